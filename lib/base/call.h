@@ -1,0 +1,43 @@
+/* What every blocking operation is given: when to give up, where to count, and where to report. */
+#ifndef BASE_CALL_H
+#define BASE_CALL_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "base/error.h"
+
+/* The longest that a wait may go without looking at its cancel. */
+#define CANCEL_POLL_SECONDS 0.05
+
+/* Never fires when zeroed. Only `requested` may change once other threads see it. */
+struct cancel {
+    atomic_bool requested;
+    double deadline; /* by clock_now, or 0 */
+    struct cancel *parent;
+    /* Asked only on the thread `owner`. */
+    bool (*interrupted)(void *user);
+    void *user;
+    pthread_t owner;
+};
+
+struct traffic {
+    atomic_uint_least64_t requests, retries;
+};
+
+/* Each member may be NULL. */
+struct call {
+    struct cancel *cancel;
+    struct traffic *traffic;
+    s3ckpt_error *error;
+};
+
+void cancel_request(struct cancel *cancel);
+/* S3CKPT_OK, S3CKPT_CANCELLED or S3CKPT_TIMEOUT. It may run the caller's callback, so hold no lock. */
+s3ckpt_status cancel_check(struct cancel *cancel, s3ckpt_error *error);
+s3ckpt_status cancel_sleep(struct cancel *cancel, double seconds, s3ckpt_error *error);
+/* One bounded wait on the condition, then cancel_check with the lock let go. Call it in a loop. */
+s3ckpt_status cancel_wait(struct cancel *cancel, pthread_cond_t *condition, pthread_mutex_t *lock,
+                          s3ckpt_error *error);
+
+#endif

@@ -1,0 +1,36 @@
+#include "base/clock.h"
+
+#include <time.h>
+
+double clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int64_t clock_wall_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static struct timespec after(double seconds)
+{
+    double when = clock_now() + (seconds > 0 ? (seconds < 1e9 ? seconds : 1e9) : 0);
+    time_t whole = (time_t)when;
+    return (struct timespec){.tv_sec = whole, .tv_nsec = (long)((when - (double)whole) * 999999999.0)};
+}
+
+void clock_sleep(double seconds)
+{
+    struct timespec until = after(seconds);
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+}
+
+void clock_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds)
+{
+    struct timespec until = after(seconds);
+    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
+}

@@ -1,0 +1,50 @@
+#include "base/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/size.h"
+
+enum { LINE_SIZE = 4608 };
+
+static void deliver(struct log *log, s3ckpt_log_level level, const char *line)
+{
+    if (!log || !log->message)
+        return;
+    pthread_mutex_lock(&log->lock);
+    log->message(log->user, level, line);
+    pthread_mutex_unlock(&log->lock);
+}
+
+void log_print(struct log *log, s3ckpt_log_level level, const char *format, ...)
+{
+    if (!log || !log->message)
+        return;
+    char line[LINE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    deliver(log, level, line);
+}
+
+void log_warn(struct log *log, struct buffer *warnings, const char *format, ...)
+{
+    char line[LINE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    deliver(log, S3CKPT_LOG_WARNING, line);
+    if (warnings->size < 64 * KIB)
+        buffer_print(warnings, "%s\n", line);
+}
+
+void log_progress(struct log *log, uint64_t *done, uint64_t more, uint64_t total)
+{
+    pthread_mutex_lock(&log->lock);
+    *done += more;
+    if (log->progress)
+        log->progress(log->user, *done, total);
+    pthread_mutex_unlock(&log->lock);
+}

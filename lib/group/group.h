@@ -1,0 +1,30 @@
+/*
+ * Collectives on host memory among a root's ranks. They are used only on the trainer's thread, inside calls
+ * that every rank makes, and each has a deadline.
+ */
+#ifndef GROUP_GROUP_H
+#define GROUP_GROUP_H
+
+#include "base/call.h"
+
+struct group;
+
+struct group_ops {
+    s3ckpt_status (*broadcast)(struct group *, void *data, size_t size, int from_rank, const struct call *);
+    /* `all` takes `size` bytes from each rank, in rank order. NULL where the group cannot gather. */
+    s3ckpt_status (*all_gather)(struct group *, const void *mine, void *all, size_t size,
+                                const struct call *);
+    void (*close)(struct group *);
+};
+
+/* An implementation embeds this as its first member. */
+struct group {
+    const struct group_ops *ops;
+    int rank, world_size;
+};
+
+s3ckpt_status group_open_nccl(struct group **group, void *comm, double timeout_seconds, s3ckpt_error *error);
+s3ckpt_status group_open_callbacks(struct group **group, const s3ckpt_collective *collective, int rank,
+                                   int world_size, s3ckpt_error *error);
+
+#endif

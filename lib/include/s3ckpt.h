@@ -1,0 +1,529 @@
+/*
+ * s3ckpt: sharded training checkpoints, from GPU or host memory to S3 or a directory, and back.
+ *
+ *     s3ckpt_open(&root, "s3://bucket/run", &S3CKPT_OPTIONS(.keep = 3), &error);
+ *     s3ckpt_state_new(&state);
+ *     s3ckpt_add_tensor(state, "wte", &S3CKPT_TENSOR(.data = wte, .dtype = S3CKPT_BF16, .ndim = 2,
+ *                                                    .shape = {V, C}));
+ *     s3ckpt_resume(root, state, stream, &step, &error);
+ *     while (step < last) {
+ *         forward_and_backward(stream);
+ *         s3ckpt_fence(root, stream, &error);
+ *         update(stream);
+ *         if (++step % 500 == 0)
+ *             s3ckpt_save(root, step, state, stream, NULL, NULL, &error);
+ *     }
+ *     s3ckpt_close(root, &error);
+ *
+ * Conventions
+ * - A call returns S3CKPT_OK, or a status with its detail in `error`, which may be NULL.
+ * - An option struct starts with its size, which its macro fills in. Zero means default, and so does a NULL
+ *   struct. Structs and strings passed in are copied.
+ * - What comes through an out-parameter is yours to free; what a getter returns is borrowed. Structs that the
+ *   library hands out may grow at their end.
+ * - A stream is a cudaStream_t or CUstream. NULL is the default stream. Host memory ignores it.
+ * - One thread at a time uses a root, with its checkpoints. A job may be used from any thread.
+ * - After fork, the child must open its own root. Inherited ones refuse work, and closing them does nothing.
+ */
+#ifndef S3CKPT_H
+#define S3CKPT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define S3CKPT_API __attribute__((visibility("default")))
+#define S3CKPT_VERSION "0.1.0"
+
+/* The version of the library that is loaded. */
+S3CKPT_API const char *s3ckpt_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum s3ckpt_status {
+    S3CKPT_OK = 0,
+    S3CKPT_INVALID = 1,     /* a wrong argument, option or setting */
+    S3CKPT_NOT_FOUND = 2,   /* no such checkpoint */
+    S3CKPT_EXISTS = 3,      /* the checkpoint or file is already there */
+    S3CKPT_MISMATCH = 4,    /* ranks disagree, or the state does not fit the checkpoint */
+    S3CKPT_DAMAGED = 5,     /* stored bytes are missing, malformed or fail their checksum */
+    S3CKPT_TOO_NEW = 6,     /* written by a newer s3ckpt: upgrade */
+    S3CKPT_DENIED = 7,      /* credentials are missing or wrong, or lack a permission */
+    S3CKPT_IO = 8,          /* the store or the file system failed */
+    S3CKPT_DEVICE = 9,      /* the GPU driver or a collective failed */
+    S3CKPT_TIMEOUT = 10,    /* a deadline passed */
+    S3CKPT_CANCELLED = 11,  /* cancelled, interrupted or superseded */
+    S3CKPT_UNKNOWN = 12,    /* the save may or may not be committed */
+    S3CKPT_NO_MEMORY = 13,  /* out of memory or threads */
+    S3CKPT_PRUNED = 14,     /* the checkpoint was deleted while it was being read */
+    S3CKPT_IN_PROGRESS = 15 /* the job has not ended yet */
+} s3ckpt_status;
+
+/* Written only on failure. Details that do not apply are zero or empty. */
+typedef struct s3ckpt_error {
+    s3ckpt_status status;
+    int rank; /* the rank at fault, or -1 */
+    int http_status;
+    int system_error; /* errno */
+    char operation[32];
+    char s3_code[64];
+    char request_id[64];
+    char key[1104];
+    char message[4096]; /* what failed, where, and what to do */
+} s3ckpt_error;
+
+/* A status as a word or two, such as "not found". */
+S3CKPT_API const char *s3ckpt_status_name(s3ckpt_status status);
+
+/* ---- Opening a root ---- */
+
+typedef struct s3ckpt_root s3ckpt_root;
+
+typedef enum s3ckpt_log_level { S3CKPT_LOG_WARNING = 1, S3CKPT_LOG_INFO, S3CKPT_LOG_DEBUG } s3ckpt_log_level;
+
+typedef enum s3ckpt_compression {
+    S3CKPT_COMPRESS_AUTO, /* while the network is the bottleneck */
+    S3CKPT_COMPRESS_ON,
+    S3CKPT_COMPRESS_OFF
+} s3ckpt_compression;
+
+typedef enum s3ckpt_addressing {
+    S3CKPT_ADDRESSING_AUTO,
+    S3CKPT_ADDRESSING_PATH,
+    S3CKPT_ADDRESSING_VIRTUAL
+} s3ckpt_addressing;
+
+/* Whatever is left unset comes from the standard AWS_* variables and files. */
+typedef struct s3ckpt_s3_options {
+    size_t size;
+    const char *endpoint;
+    const char *region;
+    const char *profile;
+    const char *access_key_id;
+    const char *secret_access_key;
+    const char *session_token;
+    const char *ca_bundle;
+    const char *storage_class; /* of data objects, such as "STANDARD_IA" */
+    const char *encryption;    /* server-side: "AES256" or "aws:kms" */
+    const char *kms_key_id;
+    s3ckpt_addressing addressing;
+    uint64_t max_bytes_per_second; /* default: no cap */
+    double stall_seconds;          /* a request that moves no byte for this long is sent again */
+    double retry_seconds;          /* how long a request is retried, once the store has answered at all */
+} s3ckpt_s3_options;
+#define S3CKPT_S3_OPTIONS(...) ((s3ckpt_s3_options){.size = sizeof(s3ckpt_s3_options), __VA_ARGS__})
+
+/* A checkpoint is kept if any rule keeps it. Pinned and named ones, and the most recent commit, always are.
+ */
+typedef struct s3ckpt_policy {
+    size_t size;
+    int64_t keep;       /* the N highest whole checkpoints; at least 1 */
+    int64_t keep_every; /* steps that are a multiple of this */
+    double keep_within; /* commits of the last so many seconds */
+    int64_t keep_best;  /* the N best by `metric` */
+    const char *metric; /* a number in the checkpoint's metadata */
+    bool maximize;      /* higher is better; default: lower */
+    double
+        grace_seconds; /* idle time after which an unfinished save is swept; default 24 h, negative: none */
+} s3ckpt_policy;
+#define S3CKPT_POLICY(...) ((s3ckpt_policy){.size = sizeof(s3ckpt_policy), __VA_ARGS__})
+
+/*
+ * The trainer's own collectives, on host memory, among the ranks of the root. They are called only on the
+ * calling thread, inside calls that every rank makes. They return 0 on success and keep their own deadline.
+ */
+typedef struct s3ckpt_collective {
+    size_t size;
+    void *user;
+    int (*broadcast)(void *user, void *data, size_t bytes, int from_rank);
+    /* Optional. `all` takes `bytes` from each rank, in rank order. Without it, ranks gather in the store. */
+    int (*all_gather)(void *user, const void *mine, void *all, size_t bytes);
+} s3ckpt_collective;
+#define S3CKPT_COLLECTIVE(...) ((s3ckpt_collective){.size = sizeof(s3ckpt_collective), __VA_ARGS__})
+
+typedef struct s3ckpt_options {
+    size_t size;
+    const char *name_template;   /* default "{step}steps" */
+    int64_t keep;                /* prune to this many after each commit; default: never prune */
+    const s3ckpt_policy *policy; /* the long form of `keep` */
+    const s3ckpt_s3_options *s3;
+
+    /* With several ranks, give one of nccl_comm, collective and run_id. Ranks count within that group. */
+    int rank;
+    int world_size; /* default 1; nccl_comm supplies both numbers */
+    int coordinator;
+    void *nccl_comm; /* a borrowed ncclComm_t */
+    const s3ckpt_collective *collective;
+    const char *run_id;     /* from s3ckpt_new_run_id on one rank, fresh for every open */
+    double timeout_seconds; /* how long a silent rank or GPU is waited for; default 600, equal on all ranks */
+
+    uint64_t memory_budget; /* most bytes of staging buffers; default: a quarter of this rank's memory */
+    uint64_t part_size;     /* default 8 to 64 MiB, by shard and world size */
+    int connections;        /* default 16 */
+    int threads;            /* for checksums and compression; default: the CPU allowance, at most 16 */
+    s3ckpt_compression compression;
+
+    /* `log` and `progress` run on any thread, one call at a time, and must not call the library. */
+    void *user;
+    void (*log)(void *user, s3ckpt_log_level level, const char *message);
+    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total); /* of one save or read */
+    /* Asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. */
+    bool (*interrupted)(void *user);
+} s3ckpt_options;
+#define S3CKPT_OPTIONS(...) ((s3ckpt_options){.size = sizeof(s3ckpt_options), __VA_ARGS__})
+
+/* `url` is s3://bucket/prefix or a directory. Every rank calls it. It does not contact the store. */
+S3CKPT_API s3ckpt_status s3ckpt_open(s3ckpt_root **root, const char *url, const s3ckpt_options *options,
+                                     s3ckpt_error *error);
+
+/* Waits for saves in flight, frees the root whatever happens, and returns a failure not yet reported. */
+S3CKPT_API s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error);
+
+#define S3CKPT_RUN_ID_SIZE 33
+S3CKPT_API s3ckpt_status s3ckpt_new_run_id(char id[S3CKPT_RUN_ID_SIZE], s3ckpt_error *error);
+
+/* With several GPUs in one process: orders memory on `device` by this stream, not by the one given to calls.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error);
+
+/* ---- Describing state ---- */
+
+typedef struct s3ckpt_state s3ckpt_state;
+
+#define S3CKPT_MAX_DIMS 8
+
+/* The low byte is DLPack's type code, the high byte the bits of one element. */
+typedef enum s3ckpt_dtype {
+    S3CKPT_I8 = 0x0800,
+    S3CKPT_I16 = 0x1000,
+    S3CKPT_I32 = 0x2000,
+    S3CKPT_I64 = 0x4000,
+    S3CKPT_U8 = 0x0801,
+    S3CKPT_U16 = 0x1001,
+    S3CKPT_U32 = 0x2001,
+    S3CKPT_U64 = 0x4001,
+    S3CKPT_F16 = 0x1002,
+    S3CKPT_F32 = 0x2002,
+    S3CKPT_F64 = 0x4002,
+    S3CKPT_BF16 = 0x1004,
+    S3CKPT_C32 = 0x2005,
+    S3CKPT_C64 = 0x4005,
+    S3CKPT_C128 = 0x8005,
+    S3CKPT_BOOL = 0x0806,
+    S3CKPT_F8_E4M3 = 0x080a,
+    S3CKPT_F8_E4M3_FNUZ = 0x080b,
+    S3CKPT_F8_E5M2 = 0x080c,
+    S3CKPT_F8_E5M2_FNUZ = 0x080d,
+    S3CKPT_F8_E8M0 = 0x080e,
+    S3CKPT_F4_E2M1_X2 = 0x0811 /* an element is a byte that packs two values */
+} s3ckpt_dtype;
+
+/* Such as "bf16"; NULL and 0 for a number that is no dtype. */
+S3CKPT_API const char *s3ckpt_dtype_name(s3ckpt_dtype dtype);
+S3CKPT_API size_t s3ckpt_dtype_size(s3ckpt_dtype dtype);
+
+typedef enum s3ckpt_kind {
+    S3CKPT_KIND_BLOB,  /* bytes */
+    S3CKPT_KIND_VALUE, /* plain data, as tagged JSON */
+    S3CKPT_KIND_FILE,  /* bytes, whose name is a relative path */
+    S3CKPT_KIND_TENSOR
+} s3ckpt_kind;
+
+enum {
+    S3CKPT_PER_RANK = 1 << 0,    /* each rank has its own; restores only on the same world size */
+    S3CKPT_FROM_RANK = 1 << 1,   /* restore: take the per-rank copy of `from_rank`, on any world size */
+    S3CKPT_OPTIONAL = 1 << 2,    /* restore: left as it is when the checkpoint has no copy for this rank */
+    S3CKPT_CAPTURE_NOW = 1 << 3, /* GPU memory that changes before the fence, such as batch-norm statistics */
+    S3CKPT_FLAT = 1 << 4,        /* a flat range, even when its start and count are both 0 */
+    S3CKPT_MUST_MATCH = 1 << 5,  /* replicas that differ fail the save, however small */
+    S3CKPT_MAY_DIFFER = 1 << 6   /* replica 0 is saved whole and a difference only warns, however large */
+};
+
+/*
+ * Stands in for memory, for data in files or made on the fly. `offset` counts bytes from where `data` would
+ * point. Calls come from several threads at once, in any order, until the fence or the end of the read; each
+ * covers whole elements, and `write` sees only verified bytes. They return 0 or an errno value.
+ */
+typedef struct s3ckpt_io {
+    size_t size;
+    void *user;
+    int (*read)(void *user, uint64_t offset, void *data, size_t bytes);
+    int (*write)(void *user, uint64_t offset, const void *data, size_t bytes);
+} s3ckpt_io;
+#define S3CKPT_IO_CALLBACKS(...) ((s3ckpt_io){.size = sizeof(s3ckpt_io), __VA_ARGS__})
+
+/* One box of a tensor, in host or GPU memory. Add a name several times to hold several boxes of it. */
+typedef struct s3ckpt_tensor {
+    size_t size;
+    void *data;
+    const s3ckpt_io *io;
+    s3ckpt_dtype dtype;
+    int ndim;
+    int64_t shape[S3CKPT_MAX_DIMS]; /* of the whole tensor */
+    const int64_t *offset;          /* of the box; default: zeros */
+    const int64_t *extent;          /* of the box; default: from the offset to the end */
+    const int64_t *strides;         /* of the memory, in elements; default: row-major */
+    /* `data` holds only these elements of the box, in row-major order. What lies past its end is padding. */
+    int64_t flat_start;
+    int64_t flat_count;
+    /* This is copy `replica` of `replicas` alike ones. Those of over 64 KiB share the writing, and must
+     * match. */
+    int replica;
+    int replicas;
+    unsigned flags;
+    int from_rank;
+} s3ckpt_tensor;
+#define S3CKPT_TENSOR(...) ((s3ckpt_tensor){.size = sizeof(s3ckpt_tensor), __VA_ARGS__})
+#define S3CKPT_DIMS(...) ((const int64_t[]){__VA_ARGS__})
+
+/*
+ * A blob, value or file. Without `replicas`, every rank that holds it writes it, the lowest rank's copy
+ * counts, and a difference warns. A restore needs the stored length, which s3ckpt_checkpoint_find tells.
+ */
+typedef struct s3ckpt_blob {
+    size_t size;
+    void *data;
+    const s3ckpt_io *io;
+    uint64_t length;
+    s3ckpt_kind kind;
+    int replica;
+    int replicas;
+    unsigned flags;
+    int64_t from_rank;
+} s3ckpt_blob;
+#define S3CKPT_BLOB(...) ((s3ckpt_blob){.size = sizeof(s3ckpt_blob), __VA_ARGS__})
+
+/*
+ * A state names memory once, for any number of saves and restores. It may be freed while a save is in flight.
+ *
+ * A name is a path of keys joined by "/". In a string key, "%", "/", NUL and a leading "#" are written "%25",
+ * "%2F", "%00" and "%23". An integer key is "#" and its digits.
+ *
+ * A state remembers its first failed s3ckpt_add_*, and every save or restore of it then fails with the
+ * detail.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_state_new(s3ckpt_state **state);
+S3CKPT_API void s3ckpt_state_free(s3ckpt_state *state);
+S3CKPT_API s3ckpt_status s3ckpt_add_tensor(s3ckpt_state *state, const char *name,
+                                           const s3ckpt_tensor *tensor);
+S3CKPT_API s3ckpt_status s3ckpt_add_blob(s3ckpt_state *state, const char *name, const s3ckpt_blob *blob);
+S3CKPT_API s3ckpt_status s3ckpt_add_bytes(s3ckpt_state *state, const char *name, void *data, size_t length,
+                                          unsigned flags);
+S3CKPT_API s3ckpt_status s3ckpt_add_int(s3ckpt_state *state, const char *name, int64_t *value);
+S3CKPT_API s3ckpt_status s3ckpt_add_double(s3ckpt_state *state, const char *name, double *value);
+
+/* ---- Reports ---- */
+
+/* One figure across the ranks. */
+typedef struct s3ckpt_spread {
+    double min, max, mean, median, deviation;
+    int64_t slowest_rank;
+} s3ckpt_spread;
+
+/* One save or restore, on this rank. The stages overlap, so their times do not add up. */
+typedef struct s3ckpt_report {
+    const char *name;
+    int64_t step;
+    bool skipped; /* the checkpoint existed, and the save was told to skip it */
+    uint64_t bytes;
+    uint64_t stored_bytes;
+    uint64_t metadata_bytes; /* fetched by a restore */
+    uint64_t requests;
+    uint64_t retries;
+    double seconds;
+    double blocked_seconds; /* the caller spent in save, fence and wait */
+    double copy_seconds;    /* until memory was captured */
+    double transfer_seconds;
+    double commit_seconds;
+    s3ckpt_spread ranks;  /* of transfer_seconds */
+    const char *warnings; /* one a line, or empty */
+    const char *receipt;  /* of an upload_only save, or empty */
+} s3ckpt_report;
+
+/* ---- Saving ---- */
+
+typedef struct s3ckpt_job s3ckpt_job;
+
+#define S3CKPT_NO_STEP INT64_C(-1)
+#define S3CKPT_LATEST INT64_C(-1)
+
+typedef enum s3ckpt_if_exists { S3CKPT_REFUSE, S3CKPT_SKIP, S3CKPT_REPLACE } s3ckpt_if_exists;
+
+typedef struct s3ckpt_save_options {
+    size_t size;
+    const char *name;     /* a named checkpoint, never pruned; the step may then be S3CKPT_NO_STEP */
+    const char *metadata; /* a JSON object of metrics and tags, at most 64 KiB; the coordinator's counts */
+    s3ckpt_if_exists if_exists;
+    bool blocking; /* return at the commit; host memory is then sent from where it lies */
+    bool rewind;   /* start a new timeline, abandoning higher steps */
+    bool urgent;   /* cancel the saves in flight first */
+    /*
+     * For callers that bring the ranks' results together themselves. An upload_only save ends, uncommitted,
+     * with a receipt in its report. One rank then saves the same step with every rank's receipt, which adds
+     * that call's state as further entries and commits.
+     */
+    bool upload_only;
+    const char *const *receipts;
+    size_t receipt_count;
+    double deadline_seconds; /* for the whole save; default: none while it makes progress */
+} s3ckpt_save_options;
+#define S3CKPT_SAVE_OPTIONS(...) ((s3ckpt_save_options){.size = sizeof(s3ckpt_save_options), __VA_ARGS__})
+
+/*
+ * Starts a save. Every rank calls it, in the same order. Host memory is captured before it returns. GPU
+ * memory is captured in the order of `stream`, and must not change before s3ckpt_fence. `job` may be NULL.
+ *
+ * If an earlier save failed and no call has reported that yet, this save still starts and sets *job, and the
+ * earlier failure is returned.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *state, void *stream,
+                                     const s3ckpt_save_options *options, s3ckpt_job **job,
+                                     s3ckpt_error *error);
+
+/*
+ * Work queued on `stream` after this may change the state. The host waits only while the staging buffers have
+ * no room for the rest of the snapshot. It fails only if that order could not be set up.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_fence(s3ckpt_root *root, void *stream, s3ckpt_error *error);
+
+/* Maps and pins the buffers that saving `state` needs, which the first save otherwise does. */
+S3CKPT_API s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckpt_error *error);
+
+/* Waits for every save in flight, and returns a failure not yet reported. */
+S3CKPT_API s3ckpt_status s3ckpt_flush(s3ckpt_root *root, s3ckpt_error *error);
+
+/* For pre-emption. Every rank calls it at the same steps; *any is true on all if `signalled` is on one. */
+S3CKPT_API s3ckpt_status s3ckpt_any_rank(s3ckpt_root *root, bool signalled, bool *any, s3ckpt_error *error);
+
+/* The save's result, or S3CKPT_IN_PROGRESS after `seconds`: 0 polls, and a negative number waits to the end.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *error);
+/* Whether the save has ended. Unlike a wait, it does not count as reporting a failure. */
+S3CKPT_API bool s3ckpt_job_done(s3ckpt_job *job);
+/* Whether the library has finished reading the state's memory, which may then be freed. */
+S3CKPT_API bool s3ckpt_job_captured(s3ckpt_job *job);
+/* Asks the save to stop, on all ranks. It may commit all the same; the wait tells. */
+S3CKPT_API void s3ckpt_job_cancel(s3ckpt_job *job);
+/* NULL until the save has ended. */
+S3CKPT_API const s3ckpt_report *s3ckpt_job_report(s3ckpt_job *job);
+/* The save goes on. A job may outlive its root. */
+S3CKPT_API void s3ckpt_job_free(s3ckpt_job *job);
+
+/* ---- Restoring ---- */
+
+typedef struct s3ckpt_checkpoint s3ckpt_checkpoint;
+
+typedef struct s3ckpt_restore_options {
+    size_t size;
+    const char *name; /* a checkpoint by name; the step is then ignored */
+    bool rewind;      /* the next commit starts a new timeline */
+    bool fallback;    /* if the checkpoint is damaged, take the next older one, and rewind */
+    /*
+     * Called on the calling thread for each checkpoint tried, with an empty state to fill in place of the one
+     * passed. It may read from the checkpoint. S3CKPT_DAMAGED from it leads to the fallback.
+     */
+    s3ckpt_status (*prepare)(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
+                             s3ckpt_error *error);
+    void *user;
+} s3ckpt_restore_options;
+#define S3CKPT_RESTORE_OPTIONS(...)                                                                          \
+    ((s3ckpt_restore_options){.size = sizeof(s3ckpt_restore_options), __VA_ARGS__})
+
+/*
+ * Fills the state from the latest checkpoint and sets *step. With no checkpoint it succeeds and changes
+ * neither. Every rank calls it.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_resume(s3ckpt_root *root, const s3ckpt_state *state, void *stream,
+                                       int64_t *step, s3ckpt_error *error);
+
+/*
+ * Fills the state from `step`, or S3CKPT_LATEST. Every rank calls it; all take the same checkpoint, and all
+ * fail if one does. Missing and mismatched entries are reported together, before this rank's memory is
+ * written. After any other failure the memory may be partly written. `restored` may be NULL.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_restore(s3ckpt_root *root, int64_t step, const s3ckpt_state *state,
+                                        void *stream, const s3ckpt_restore_options *options,
+                                        int64_t *restored, s3ckpt_error *error);
+
+/* Of the last restore or resume that succeeded, or NULL. Valid until the next one. */
+S3CKPT_API const s3ckpt_report *s3ckpt_restore_report(const s3ckpt_root *root);
+
+/* ---- Looking into one checkpoint, on this rank alone ---- */
+
+typedef struct s3ckpt_info {
+    const char *name;
+    const char *name_template; /* empty for a named checkpoint */
+    const char *save_id;
+    int64_t step;
+    int64_t timeline; /* from 1; 0 for a named checkpoint */
+    int64_t committed_ms;
+    int world_size;
+    uint64_t bytes;
+    uint64_t stored_bytes;
+    const char *metadata; /* a JSON object */
+    s3ckpt_spread upload_seconds;
+} s3ckpt_info;
+
+/* What is not a tensor shows as one dimension of S3CKPT_U8. */
+typedef struct s3ckpt_entry {
+    const char *name;
+    s3ckpt_kind kind;
+    bool per_rank; /* dtype, shape and bytes are then those of the lowest rank that has it */
+    s3ckpt_dtype dtype;
+    int ndim;
+    int64_t shape[S3CKPT_MAX_DIMS];
+    uint64_t bytes;
+    uint64_t stored_bytes; /* of all ranks */
+    uint64_t boxes;        /* that it was saved in; for a per-rank entry, the ranks that have it */
+} s3ckpt_entry;
+
+/* Opens `name` if that is given, else `step` or S3CKPT_LATEST. Close it before its root. */
+S3CKPT_API s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root *root,
+                                                int64_t step, const char *name, s3ckpt_error *error);
+S3CKPT_API void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint);
+S3CKPT_API const s3ckpt_info *s3ckpt_checkpoint_info(const s3ckpt_checkpoint *checkpoint);
+
+/* Entries are sorted by name, bytewise. The getters return NULL where there is none. */
+S3CKPT_API size_t s3ckpt_checkpoint_count(const s3ckpt_checkpoint *checkpoint);
+S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_entry(const s3ckpt_checkpoint *checkpoint, size_t index);
+S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, const char *name);
+
+/* One rank's copy of a per-rank entry, or NULL if it has none. *entry is borrowed until the next such call.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name,
+                                                     int rank, const s3ckpt_entry **entry,
+                                                     s3ckpt_error *error);
+
+/* Visits the boxes that an entry was saved in. For a per-rank entry, offset and extent are NULL. */
+S3CKPT_API void s3ckpt_checkpoint_boxes(const s3ckpt_checkpoint *checkpoint, const s3ckpt_entry *entry,
+                                        void (*visit)(void *user, int rank, const int64_t *offset,
+                                                      const int64_t *extent),
+                                        void *user);
+
+/* Fills the state, as s3ckpt_restore does, without involving other ranks or moving the timeline. */
+S3CKPT_API s3ckpt_status s3ckpt_checkpoint_read(s3ckpt_checkpoint *checkpoint, const s3ckpt_state *state,
+                                                void *stream, s3ckpt_error *error);
+
+/*
+ * Reads every byte, or with `quick` checks that every object is there with its size. `damaged`, which may be
+ * NULL, is called on the calling thread for each entry in each damaged object; `entry` is NULL where none can
+ * be named.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint, bool quick,
+                                                  void (*damaged)(void *user, const char *key,
+                                                                  const char *entry, const char *problem),
+                                                  void *user, s3ckpt_error *error);
+
+#include "s3ckpt_doctor.h"
+#include "s3ckpt_files.h"
+#include "s3ckpt_retain.h"
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
