@@ -1,0 +1,38 @@
+# `make test`, and `make test-full` with the exhaustive cases. ONLY="store cli" picks suites by part of their name.
+#
+# Each test/c/test_X.c is a suite in each flavour, and each folder of test/ with a test_*.py is one. Other
+# mk files may add to these variables:
+#   PYTEST_SUITES += NAME     a suite run by PYTEST_COMMAND_NAME, a pytest command to which options are appended.
+#                             A folder test/NAME is then left to it.
+#   TEST_NEEDS_NAME += TARGET made, in the plain flavour, before suite NAME runs
+#   UNTHREADED_TESTS += test_X   a C test that gains nothing from TSan
+# What C tests load or start, in any flavour, is a prerequisite of test-programs.
+
+JOBS ?= $(shell nproc)
+PARALLEL_MAKE = $(MAKE) -s --no-print-directory $(if $(findstring -j,$(MAKEFLAGS)),,-j$(JOBS))
+FLAVOURS ?= asan tsan
+UNTHREADED_TESTS += test_codec test_crc32c
+
+pytest_folders = $(sort $(patsubst test/%/,%,$(dir $(wildcard test/*/test_*.py))))
+pytest_suites = $(PYTEST_SUITES) $(filter-out $(PYTEST_SUITES),$(pytest_folders))
+pytest_command = $(or $(PYTEST_COMMAND_$1),$$tools/bin/python -m pytest test/$1)
+c_suites = $(foreach flavour,$(FLAVOURS),\
+               $(addprefix $(BUILD)/$(flavour)/test/,\
+                   $(filter-out $(if $(filter tsan,$(flavour)),$(UNTHREADED_TESTS)),$(notdir $(C_TESTS))))) \
+           $(C_TESTS)
+chosen = $(if $(ONLY),$(foreach suite,$1,$(if $(strip $(foreach word,$(ONLY),$(findstring $(word),$(suite)))),$(suite))),$1)
+test_needs = $(foreach suite,$(call chosen,$(pytest_suites)),$(TEST_NEEDS_$(suite)))
+
+.PHONY: test test-full
+test: SUITE_SECONDS ?= 600
+test-full: SUITE_SECONDS ?= 2400
+test-full: export S3CKPT_TEST_FULL := 1
+test test-full:
+	@scripts/setup test
+	+@$(PARALLEL_MAKE) test-programs $(test_needs)
+	+@$(foreach flavour,$(FLAVOURS),$(if $(filter $(BUILD)/$(flavour)/%,$(call chosen,$(c_suites))),\
+	    $(PARALLEL_MAKE) FLAVOUR=$(flavour) BUILD=$(BUILD)/$(flavour) test-programs &&)) true
+	@tools=$$(scripts/setup python) && unset MAKEFLAGS MAKELEVEL MFLAGS && S3CKPT_BUILD=$(BUILD) \
+	    $$tools/bin/python scripts/run_tests.py --logs $(BUILD)/logs --jobs $(JOBS) --timeout $(SUITE_SECONDS) \
+	    $(foreach suite,$(call chosen,$(pytest_suites)),--pytest $(suite) "$(call pytest_command,$(suite))") \
+	    -- $(call chosen,$(c_suites))
