@@ -13,7 +13,15 @@ struct transfer {
     int64_t to_stride[S3CKPT_MAX_DIMS], from_stride[S3CKPT_MAX_DIMS]; /* in bytes, never negative */
 };
 
-/* Drops loops of one turn and merges the rest where it can. Start with `run` as the size of an element. */
+static inline void *host_pointer(uint64_t address)
+{
+    return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+/*
+ * Drops loops of one turn and merges the rest where it can. Start with `run` as the size of an element. A
+ * transfer of nothing becomes a single run of 0 bytes.
+ */
 void transfer_simplify(struct transfer *transfer);
 
 /* Visits each turn of the outermost `depth` loops, until `visit` returns other than 0, and returns that. */
@@ -22,5 +30,7 @@ int transfer_walk(const struct transfer *transfer, int depth,
 
 /* Both sides are host memory. */
 void transfer_on_host(const struct transfer *transfer);
+/* The same, for a destination that will not be read soon: long runs are stored past the cache. */
+void transfer_on_host_uncached(const struct transfer *transfer);
 
 #endif

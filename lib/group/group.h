@@ -1,6 +1,7 @@
 /*
  * Collectives on host memory among a root's ranks. They are used only on the trainer's thread, inside calls
- * that every rank makes, and each has a deadline.
+ * that every rank makes, and each has a deadline. After one has failed the ranks may be out of step, so all
+ * later ones fail at once.
  */
 #ifndef GROUP_GROUP_H
 #define GROUP_GROUP_H
@@ -26,5 +27,9 @@ struct group {
 s3ckpt_status group_open_nccl(struct group **group, void *comm, double timeout_seconds, s3ckpt_error *error);
 s3ckpt_status group_open_callbacks(struct group **group, const s3ckpt_collective *collective, int rank,
                                    int world_size, s3ckpt_error *error);
+
+#define group_fail_broken(error)                                                                             \
+    fail(error, S3CKPT_DEVICE,                                                                               \
+         "an earlier collective failed and left the ranks out of step. Restart the job.")
 
 #endif

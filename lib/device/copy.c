@@ -1,0 +1,92 @@
+/* A strided transfer as few 1-D, 2-D or 3-D copies. */
+#include "device/lane.h"
+
+/* One of a transfer's loops, which the copy engine runs by itself. */
+struct axis {
+    size_t count, to, from;
+};
+
+struct plan {
+    const struct lane *lane;
+    bool to_host;
+    size_t width;
+    struct axis rows, slices;
+    s3ckpt_error *error;
+};
+
+static bool can_be_rows(const struct plan *plan, struct axis axis)
+{
+    size_t most = (size_t)plan->lane->max_pitch;
+    return axis.to >= plan->width && axis.from >= plan->width && axis.to <= most && axis.from <= most;
+}
+
+/* The driver takes the distance between slices as a number of rows. */
+static bool can_be_slices(const struct plan *plan, struct axis axis)
+{
+    struct axis rows = plan->rows;
+    return rows.count > 1 && axis.to % rows.to == 0 && axis.from % rows.from == 0 &&
+           axis.to / rows.to >= rows.count && axis.from / rows.from >= rows.count &&
+           axis.to <= (size_t)plan->lane->max_pitch && axis.from <= (size_t)plan->lane->max_pitch;
+}
+
+/* Takes the longest loop that suits out of the transfer, or returns a loop of one turn. */
+static struct axis take_axis(const struct plan *plan, struct transfer *transfer,
+                             bool (*suits)(const struct plan *, struct axis))
+{
+    struct axis best = {.count = 1};
+    int taken = -1;
+    for (int d = 0; d < transfer->ndim; d++) {
+        struct axis axis = {(size_t)transfer->count[d], (size_t)transfer->to_stride[d],
+                            (size_t)transfer->from_stride[d]};
+        if (axis.count > best.count && suits(plan, axis)) {
+            best = axis;
+            taken = d;
+        }
+    }
+    if (taken >= 0)
+        transfer->count[taken] = 1;
+    return best;
+}
+
+/* The members that the driver's 2-D and 3-D descriptions share. */
+#define PLANE(plan, target, source)                                                                          \
+    .srcMemoryType = (plan)->to_host ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST,                            \
+    .srcHost = (plan)->to_host ? NULL : host_pointer(source), .srcDevice = (plan)->to_host ? (source) : 0,   \
+    .dstMemoryType = (plan)->to_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE,                            \
+    .dstHost = (plan)->to_host ? host_pointer(target) : NULL, .dstDevice = (plan)->to_host ? 0 : (target),   \
+    .srcPitch = (plan)->rows.from, .dstPitch = (plan)->rows.to, .WidthInBytes = (plan)->width,               \
+    .Height = (plan)->rows.count
+
+static int submit(void *user, uint64_t to, uint64_t from)
+{
+    const struct plan *plan = user;
+    const struct lane *lane = plan->lane;
+    if (plan->slices.count > 1) {
+        CUDA_MEMCPY3D copy = {PLANE(plan, to, from), .srcHeight = plan->slices.from / plan->rows.from,
+                              .dstHeight = plan->slices.to / plan->rows.to, .Depth = plan->slices.count};
+        return (int)LANE_CALL(lane, plan->error, cuMemcpy3DAsync_v2, &copy, lane->stream);
+    }
+    if (plan->rows.count > 1) {
+        CUDA_MEMCPY2D copy = {PLANE(plan, to, from)};
+        return (int)LANE_CALL(lane, plan->error, cuMemcpy2DAsync_v2, &copy, lane->stream);
+    }
+    if (plan->to_host)
+        return (int)LANE_CALL(lane, plan->error, cuMemcpyDtoHAsync_v2, host_pointer(to), from, plan->width,
+                              lane->stream);
+    return (int)LANE_CALL(lane, plan->error, cuMemcpyHtoDAsync_v2, to, host_pointer(from), plan->width,
+                          lane->stream);
+}
+
+s3ckpt_status lane_copy(const struct lane *lane, enum device_direction direction,
+                        const struct transfer *transfer, s3ckpt_error *error)
+{
+    struct transfer rest = *transfer;
+    transfer_simplify(&rest);
+    if (rest.run == 0)
+        return S3CKPT_OK;
+    struct plan plan = {
+        .lane = lane, .to_host = direction == DEVICE_TO_HOST, .width = rest.run, .error = error};
+    plan.rows = take_axis(&plan, &rest, can_be_rows);
+    plan.slices = take_axis(&plan, &rest, can_be_slices);
+    return (s3ckpt_status)transfer_walk(&rest, rest.ndim, submit, &plan);
+}

@@ -1,0 +1,45 @@
+/*
+ * The driver calls that the library makes, by their exported names: one without its _v2 is an older ABI. Each
+ * returns a CUresult. A test compares the list with cuda.h.
+ */
+#ifndef DEVICE_CUDA_CALLS_H
+#define DEVICE_CUDA_CALLS_H
+
+#define CUDA_CALLS(X)                                                                                        \
+    X(cuInit, unsigned)                                                                                      \
+    X(cuDriverGetVersion, int *)                                                                             \
+    X(cuGetErrorName, CUresult, const char **)                                                               \
+    X(cuGetErrorString, CUresult, const char **)                                                             \
+    X(cuDeviceGetCount, int *)                                                                               \
+    X(cuDeviceGet, CUdevice *, int)                                                                          \
+    X(cuDeviceGetName, char *, int, CUdevice)                                                                \
+    X(cuDeviceGetAttribute, int *, CUdevice_attribute, CUdevice)                                             \
+    X(cuDeviceGetPCIBusId, char *, int, CUdevice)                                                            \
+    X(cuDevicePrimaryCtxRetain, CUcontext *, CUdevice)                                                       \
+    X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                                \
+    X(cuCtxGetCurrent, CUcontext *)                                                                          \
+    X(cuCtxGetDevice, CUdevice *)                                                                            \
+    X(cuCtxPushCurrent_v2, CUcontext)                                                                        \
+    X(cuCtxPopCurrent_v2, CUcontext *)                                                                       \
+    X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                              \
+    X(cuPointerGetAttributes, unsigned, CUpointer_attribute *, void **, CUdeviceptr)                         \
+    X(cuMemAlloc_v2, CUdeviceptr *, size_t)                                                                  \
+    X(cuMemFree_v2, CUdeviceptr)                                                                             \
+    X(cuMemHostRegister_v2, void *, size_t, unsigned)                                                        \
+    X(cuMemHostUnregister, void *)                                                                           \
+    X(cuStreamCreate, CUstream *, unsigned)                                                                  \
+    X(cuStreamDestroy_v2, CUstream)                                                                          \
+    X(cuStreamGetCtx, CUstream, CUcontext *)                                                                 \
+    X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                                                \
+    X(cuStreamQuery, CUstream)                                                                               \
+    X(cuStreamWaitEvent, CUstream, CUevent, unsigned)                                                        \
+    X(cuEventCreate, CUevent *, unsigned)                                                                    \
+    X(cuEventDestroy_v2, CUevent)                                                                            \
+    X(cuEventRecord, CUevent, CUstream)                                                                      \
+    X(cuEventQuery, CUevent)                                                                                 \
+    X(cuMemcpyDtoHAsync_v2, void *, CUdeviceptr, size_t, CUstream)                                           \
+    X(cuMemcpyHtoDAsync_v2, CUdeviceptr, const void *, size_t, CUstream)                                     \
+    X(cuMemcpy2DAsync_v2, const CUDA_MEMCPY2D *, CUstream)                                                   \
+    X(cuMemcpy3DAsync_v2, const CUDA_MEMCPY3D *, CUstream)
+
+#endif

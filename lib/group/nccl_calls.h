@@ -1,0 +1,14 @@
+/* The NCCL calls that the library makes, each after its result type. A test compares the list with nccl.h. */
+#ifndef GROUP_NCCL_CALLS_H
+#define GROUP_NCCL_CALLS_H
+
+#define NCCL_CALLS(X)                                                                                        \
+    X(const char *, ncclGetErrorString, ncclResult_t)                                                        \
+    X(ncclResult_t, ncclCommCount, ncclComm_t, int *)                                                        \
+    X(ncclResult_t, ncclCommUserRank, ncclComm_t, int *)                                                     \
+    X(ncclResult_t, ncclCommCuDevice, ncclComm_t, int *)                                                     \
+    X(ncclResult_t, ncclCommGetAsyncError, ncclComm_t, ncclResult_t *)                                       \
+    X(ncclResult_t, ncclBroadcast, const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, CUstream)  \
+    X(ncclResult_t, ncclAllGather, const void *, void *, size_t, ncclDataType_t, ncclComm_t, CUstream)
+
+#endif
