@@ -234,8 +234,9 @@ class Server:
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         names = [f"{x}.port{y}" for x in ("s3", "master", "volume", "filer") for y in ("", ".grpc")]
         command = f"""server -dir=data -ip={HOST} -ip.bind={HOST} -master.telemetry=false -master.peers=none
-            -master.volumeSizeLimitMB=256 -volume.max=1000 -volume.minFreeSpace=0 -filer -s3 -s3.config=s3.json
-            -s3.ip.bind={HOST} -s3.port.iceberg=0 -s3.localSocket=s3.sock -filer.localSocket=filer.sock"""
+            -master.volumeSizeLimitMB=256 -volume.max=1000 -volume.minFreeSpace=0 -filer -s3
+            -s3.config=s3.json -s3.ip.bind={HOST} -s3.port.iceberg=0
+            -s3.localSocket=s3.sock -filer.localSocket=filer.sock"""
         ports = [f"-{name}={port}" for name, port in zip(names, self._ports, strict=True)]
         return command.split() + ports, {}
 
@@ -273,7 +274,7 @@ class Server:
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="scripts/s3-server",
-        description=f"Runs COMMAND with AWS_* pointing at a new local S3 server that has the bucket {BUCKET}, "
+        description=f"Runs COMMAND with AWS_* pointing at a new local S3 server with the bucket {BUCKET}, "
         "then stops the server. With no COMMAND, prints the variables and serves until interrupted.",
     )
     parser.add_argument("--kind", choices=PROGRAMS, help="default: minio, or moto where that cannot be had")
