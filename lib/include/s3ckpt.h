@@ -315,6 +315,9 @@ S3CKPT_API s3ckpt_status s3ckpt_add_bytes(s3ckpt_state *state, const char *name,
                                           unsigned flags);
 S3CKPT_API s3ckpt_status s3ckpt_add_int(s3ckpt_state *state, const char *name, int64_t *value);
 S3CKPT_API s3ckpt_status s3ckpt_add_double(s3ckpt_state *state, const char *name, double *value);
+/* For a rank that could not gather its state: saving this one tells the other ranks at once, with the
+ * message. */
+S3CKPT_API void s3ckpt_state_fail(s3ckpt_state *state, const char *message);
 
 /* ---- Reports ---- */
 

@@ -1,0 +1,221 @@
+#include "format/index.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "format/limits.h"
+
+#define BLOCK_TARGET (32 * KIB)
+
+static void move_bytes(struct buffer *to, struct buffer *from)
+{
+    wire_put_bytes(to, from->data, from->size);
+    to->failed |= from->failed;
+    buffer_truncate(from, 0);
+}
+
+void index_add_chunk(struct index_builder *builder, const struct chunk *chunk)
+{
+    struct buffer *out = &builder->chunks;
+    wire_put(out, chunk->codec);
+    wire_put(out, chunk->object);
+    wire_put_signed(out, (int64_t)(chunk->offset - builder->chunk_end));
+    wire_put(out, chunk->stored_size);
+    wire_put(out, chunk->raw_size);
+    wire_put(out, chunk->crc32c);
+    builder->chunk_end = chunk->offset + chunk->stored_size;
+}
+
+void index_add_piece(struct index_builder *builder, int ndim, const struct box *box)
+{
+    for (int d = 0; d < ndim; d++) {
+        wire_put(&builder->pieces, (uint64_t)box->offset[d]);
+        wire_put(&builder->pieces, (uint64_t)box->extent[d]);
+    }
+    move_bytes(&builder->pieces, &builder->chunks);
+    builder->chunk_end = 0;
+}
+
+void index_add_claim(struct index_builder *builder, const struct claim *claim)
+{
+    wire_put(&builder->claims, claim->box_hash);
+    wire_put(&builder->claims, claim->digest);
+    wire_put(&builder->claims, claim->strict);
+}
+
+static s3ckpt_status close_block(struct index_builder *builder, s3ckpt_error *error)
+{
+    struct frame frame;
+    TRY(frame_pack(&builder->block, &builder->blocks, &frame, error));
+    wire_put_string(&builder->directory, builder->block.data); /* a block starts with its first name */
+    wire_put_frame(&builder->directory, frame);
+    builder->block_count++;
+    buffer_truncate(&builder->block, 0);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status index_add_record(struct index_builder *builder, const char *name, const struct form *form,
+                               unsigned flags, s3ckpt_error *error)
+{
+    wire_put_string(&builder->block, name);
+    wire_put_form(&builder->block, form);
+    wire_put(&builder->block, flags);
+    move_bytes(&builder->block, &builder->claims);
+    move_bytes(&builder->block, &builder->pieces);
+    if (builder->block.failed)
+        return fail_memory(error);
+    return builder->block.size >= BLOCK_TARGET ? close_block(builder, error) : S3CKPT_OK;
+}
+
+s3ckpt_status index_finish(struct index_builder *builder, const struct index_summary *summary,
+                           struct buffer *out, struct frame *head, s3ckpt_error *error)
+{
+    if (builder->block.size)
+        TRY(close_block(builder, error));
+    struct buffer content = {.failed = builder->directory.failed};
+    wire_put_signed(&content, summary->step);
+    wire_put(&content, summary->world_size);
+    wire_put(&content, summary->upload_micros);
+    wire_put(&content, summary->object_count);
+    for (size_t i = 0; i < summary->object_count; i++)
+        wire_put(&content, summary->object_sizes[i]);
+    wire_put(&content, builder->block_count);
+    buffer_append(&content, builder->directory.data, builder->directory.size);
+    buffer_truncate(out, 0);
+    s3ckpt_status status = frame_pack(&content, out, head, error);
+    buffer_free(&content);
+    buffer_append(out, builder->blocks.data, builder->blocks.size);
+    return !status && out->failed ? fail_memory(error) : status;
+}
+
+void index_builder_free(struct index_builder *builder)
+{
+    struct buffer *buffers[] = {&builder->directory, &builder->blocks, &builder->block,
+                                &builder->claims,    &builder->pieces, &builder->chunks};
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        buffer_free(buffers[i]);
+}
+
+s3ckpt_status index_head_parse(const void *stored, struct frame frame, uint64_t index_size,
+                               struct index_head *head, s3ckpt_error *error)
+{
+    *head = (struct index_head){0};
+    TRY(frame_unpack(stored, frame, &head->content, error));
+    struct wire in = wire_over(head->content.data, head->content.size);
+    head->summary.step = wire_get_signed(&in);
+    head->summary.world_size = (uint32_t)wire_get(&in, LIMIT_RANKS);
+    head->summary.upload_micros = wire_get(&in, UINT64_MAX);
+    for (size_t left = wire_get_count(&in, LIMIT_OBJECTS); left && !in.bad; left--)
+        if (!array_push(&head->object_sizes, wire_get(&in, LIMIT_ENTRY_BYTES)))
+            return fail_memory(error);
+    head->summary.object_sizes = head->object_sizes.items;
+    head->summary.object_count = head->object_sizes.count;
+
+    uint64_t offset = frame.size;
+    const char *previous = NULL;
+    for (size_t left = wire_get_count(&in, LIMIT_ENTRIES); left && !in.bad; left--) {
+        struct index_block block = {.first_name = wire_get_string(&in), .offset = offset};
+        block.frame = wire_get_frame(&in);
+        if (previous && strcmp(previous, block.first_name) >= 0)
+            wire_refuse(&in);
+        if (!array_push(&head->blocks, block))
+            return fail_memory(error);
+        previous = block.first_name;
+        offset += block.frame.size;
+    }
+    return in.bad || offset != index_size ? fail_malformed(error) : S3CKPT_OK;
+}
+
+void index_head_free(struct index_head *head)
+{
+    free(head->blocks.items);
+    free(head->object_sizes.items);
+    buffer_free(&head->content);
+    *head = (struct index_head){0};
+}
+
+const struct index_block *index_head_find(const struct index_head *head, const char *name)
+{
+    size_t low = 0, high = head->blocks.count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (strcmp(head->blocks.items[middle].first_name, name) <= 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low ? &head->blocks.items[low - 1] : NULL;
+}
+
+bool index_next_record(struct wire *block, struct record *record)
+{
+    if (!wire_more(block))
+        return false;
+    record->name = wire_get_string(block);
+    wire_get_form(block, &record->form);
+    record->flags = (unsigned)wire_get(block, RECORD_PER_RANK | RECORD_LOOSE);
+    record->claims = wire_get_bytes(block);
+    record->pieces = wire_get_bytes(block);
+    return !block->bad;
+}
+
+bool index_next_claim(struct record *record, struct claim *claim)
+{
+    struct wire *in = &record->claims;
+    if (!wire_more(in))
+        return false;
+    claim->box_hash = wire_get(in, UINT64_MAX);
+    claim->digest = (uint32_t)wire_get(in, UINT32_MAX);
+    claim->strict = wire_get(in, 1);
+    return !in->bad;
+}
+
+bool index_next_piece(struct record *record, struct piece *piece)
+{
+    struct wire *in = &record->pieces;
+    if (!wire_more(in))
+        return false;
+    *piece = (struct piece){.item_size = s3ckpt_dtype_size(record->form.dtype)};
+    for (int d = 0; d < record->form.ndim; d++) {
+        piece->box.offset[d] = (int64_t)wire_get(in, INT64_MAX);
+        piece->box.extent[d] = (int64_t)wire_get(in, INT64_MAX);
+    }
+    piece->chunks = wire_get_bytes(in);
+    if (!form_holds(&record->form, &piece->box))
+        wire_refuse(in);
+    if (in->bad)
+        return false;
+    piece->bytes_left = (uint64_t)box_elements(record->form.ndim, &piece->box) * piece->item_size;
+    return true;
+}
+
+static bool chunk_fits(const struct chunk *chunk, const struct index_summary *summary)
+{
+    if (chunk->codec == CODEC_ZEROS)
+        return chunk->stored_size == 0;
+    if (chunk->codec == CODEC_RAW ? chunk->stored_size != chunk->raw_size
+                                  : chunk->stored_size >= chunk->raw_size)
+        return false;
+    if (!chunk->stored_size || chunk->object >= summary->object_count)
+        return false;
+    uint64_t size = summary->object_sizes[chunk->object];
+    return chunk->offset <= size && chunk->stored_size <= size - chunk->offset;
+}
+
+bool index_next_chunk(struct piece *piece, const struct index_summary *summary, struct chunk *chunk)
+{
+    struct wire *in = &piece->chunks;
+    if (!wire_more(in) && !piece->bytes_left)
+        return false;
+    chunk->codec = (enum codec)wire_get(in, CODEC_COUNT - 1);
+    chunk->object = (uint32_t)wire_get(in, LIMIT_OBJECTS);
+    chunk->offset = piece->chunk_end + (uint64_t)wire_get_signed(in);
+    chunk->stored_size = (uint32_t)wire_get(in, CHUNK_MAX);
+    chunk->raw_size = (uint32_t)wire_get(in, MIN(CHUNK_MAX, piece->bytes_left));
+    chunk->crc32c = (uint32_t)wire_get(in, UINT32_MAX);
+    if (!chunk->raw_size || chunk->raw_size % piece->item_size || !chunk_fits(chunk, summary))
+        wire_refuse(in);
+    piece->bytes_left -= chunk->raw_size;
+    piece->chunk_end = chunk->offset + chunk->stored_size;
+    return !in->bad;
+}

@@ -1,0 +1,71 @@
+/*
+ * The names of checkpoints and the keys of their objects, relative to the root:
+ *
+ *     NAME/manifest-GENERATION-TIMELINE-SAVE.json
+ *     NAME/SAVE/catalog-NONCE
+ *     NAME/SAVE/index/RANK-NONCE
+ *     NAME/SAVE/data/RANK-NONCE-NUMBER
+ *     NAME/pin
+ *     NAME/deleting-SAVE-NONCE
+ *     .s3ckpt/RUN/...
+ *
+ * A nonce is drawn by each writer, so that two processes that claim one rank still never share a key.
+ */
+#ifndef FORMAT_KEYS_H
+#define FORMAT_KEYS_H
+
+#include "base/error.h"
+
+#define NAME_SIZE 201
+#define SAVE_ID_SIZE 51
+#define DEFAULT_TEMPLATE "{step}steps"
+#define NOTES_FOLDER ".s3ckpt/"
+
+/* Every key fits. Returned by value, and good until the end of the expression unless assigned. */
+struct key {
+    char text[400];
+};
+
+/* One path segment of UTF-8, without control characters or a leading dot. */
+s3ckpt_status name_check(const char *name, s3ckpt_error *error);
+s3ckpt_status template_check(const char *name_template, s3ckpt_error *error);
+void name_of_step(const char *name_template, int64_t step, char name[NAME_SIZE]);
+/* True only for what name_of_step gives, so not for "007steps". */
+bool name_to_step(const char *name_template, const char *name, int64_t *step);
+
+bool run_id_valid(const char *run_id);
+void save_id_make(const char *run_id, uint32_t count, const char *root_url, const char *name,
+                  char save[SAVE_ID_SIZE]);
+/* Whether the text starts with a save id. */
+bool save_id_starts(const char *text);
+/* Whether the save was written under this root and name, rather than copied there. */
+bool save_id_is_native(const char *save, const char *root_url, const char *name);
+
+/* What a manifest's key tells. The timeline is in it so that even a damaged checkpoint has its place. */
+struct commit_id {
+    int64_t generation;
+    int64_t timeline; /* 0 for a named checkpoint */
+    char save[SAVE_ID_SIZE];
+};
+
+/* By generation, then save. The highest under a name is the checkpoint. */
+int commit_id_compare(const struct commit_id *a, const struct commit_id *b);
+
+struct writer_id {
+    uint32_t rank, nonce;
+};
+
+struct key key_manifest(const char *name, const struct commit_id *id);
+struct key key_catalog(const char *name, const char *save, uint32_t nonce);
+struct key key_index(const char *name, const char *save, struct writer_id writer);
+struct key key_data(const char *name, const char *save, struct writer_id writer, uint32_t number);
+struct key key_pin(const char *name);
+struct key key_mark(const char *name, const char *save, uint32_t nonce);
+struct key key_format(const char *format, ...) PRINTF_LIKE(1);
+
+enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK };
+
+/* Takes what follows "NAME/". A manifest fills in all of *id; an object or a mark, the save. */
+enum key_kind key_classify(const char *rest, struct commit_id *id);
+
+#endif

@@ -1,0 +1,30 @@
+/* The commit record: readable JSON whose last field is the checksum of everything before it. */
+#ifndef FORMAT_MANIFEST_H
+#define FORMAT_MANIFEST_H
+
+#include "format/keys.h"
+#include "format/wire.h"
+
+struct manifest {
+    char name[NAME_SIZE];
+    char name_template[NAME_SIZE]; /* empty for a named checkpoint */
+    struct commit_id id;
+    int64_t step, committed_ms;
+    int world_size;
+    uint64_t bytes, stored_bytes;
+    s3ckpt_spread upload_seconds;
+    uint32_t catalog_nonce;
+    struct frame catalog;
+    char *metadata; /* a JSON object; manifest_parse allocates it */
+};
+
+s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error);
+s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out, s3ckpt_error *error);
+/* Can fail with S3CKPT_DAMAGED or S3CKPT_TOO_NEW. */
+s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *manifest, s3ckpt_error *error);
+void manifest_free(struct manifest *manifest);
+
+/* Its strings point into the manifest. */
+s3ckpt_info manifest_info(const struct manifest *manifest);
+
+#endif

@@ -1,0 +1,217 @@
+#include "pipeline/workers.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/size.h"
+
+enum { YIELDING_NICENESS = 5 };
+
+struct workers {
+    const char *name;
+    int limit;
+    bool yielding;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct task *first, **last;
+    int queued, idle, started;
+    bool closing;
+    pthread_t threads[];
+};
+
+static void *serve(void *argument)
+{
+    struct workers *workers = argument;
+    pthread_setname_np(pthread_self(), workers->name);
+    if (workers->yielding) {
+        id_t self = (id_t)gettid(); /* on Linux, niceness belongs to the thread */
+        setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + YIELDING_NICENESS);
+    }
+    pthread_mutex_lock(&workers->lock);
+    while (workers->first || !workers->closing) {
+        struct task *task = workers->first;
+        if (!task) {
+            pthread_cond_wait(&workers->wake, &workers->lock);
+            continue;
+        }
+        workers->first = task->next;
+        if (!workers->first)
+            workers->last = &workers->first;
+        workers->queued--;
+        workers->idle--;
+        pthread_mutex_unlock(&workers->lock);
+        task->run(task);
+        pthread_mutex_lock(&workers->lock);
+        workers->idle++;
+    }
+    pthread_mutex_unlock(&workers->lock);
+    return NULL;
+}
+
+/* With the lock held. If it fails, the threads already there do the work. */
+static bool start_thread(struct workers *workers)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(&workers->threads[workers->started], NULL, serve, workers) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    workers->started += started;
+    workers->idle += started;
+    return started;
+}
+
+struct workers *workers_new(const char *name, int limit, bool yielding)
+{
+    struct workers *workers = calloc(1, sizeof *workers + (size_t)limit * sizeof(pthread_t));
+    if (!workers)
+        return NULL;
+    *workers = (struct workers){.name = name,
+                                .limit = limit,
+                                .yielding = yielding,
+                                .last = &workers->first,
+                                .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .wake = PTHREAD_COND_INITIALIZER};
+    pthread_mutex_lock(&workers->lock);
+    bool started = start_thread(workers);
+    pthread_mutex_unlock(&workers->lock);
+    if (started)
+        return workers;
+    free(workers);
+    return NULL;
+}
+
+void workers_free(struct workers *workers)
+{
+    if (!workers)
+        return;
+    pthread_mutex_lock(&workers->lock);
+    workers->closing = true;
+    pthread_cond_broadcast(&workers->wake);
+    pthread_mutex_unlock(&workers->lock);
+    for (int i = 0; i < workers->started; i++)
+        pthread_join(workers->threads[i], NULL);
+    pthread_cond_destroy(&workers->wake);
+    pthread_mutex_destroy(&workers->lock);
+    free(workers);
+}
+
+void workers_submit(struct workers *workers, struct task *task)
+{
+    pthread_mutex_lock(&workers->lock);
+    task->next = NULL;
+    *workers->last = task;
+    workers->last = &task->next;
+    if (++workers->queued > workers->idle && workers->started < workers->limit && !workers->closing)
+        start_thread(workers);
+    pthread_cond_signal(&workers->wake);
+    pthread_mutex_unlock(&workers->lock);
+}
+
+/* One workers_each. */
+struct round {
+    indexed_work *work;
+    void *user;
+    size_t count;
+    struct traffic *traffic;
+    struct cancel cancel;
+    atomic_size_t next;
+
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    size_t helping;
+    s3ckpt_error error;
+};
+
+struct helper {
+    struct task task;
+    struct round *round;
+};
+
+static void take_turns(struct round *round)
+{
+    s3ckpt_error error;
+    struct call call = {&round->cancel, round->traffic, &error};
+    for (size_t index; (index = atomic_fetch_add(&round->next, 1)) < round->count;) {
+        s3ckpt_status status = cancel_check(&round->cancel, &error);
+        if (!status)
+            status = round->work(round->user, index, &call);
+        if (!status)
+            continue;
+        pthread_mutex_lock(&round->lock);
+        if (!round->error.status) {
+            round->error = error;
+            round->error.status = status;
+        }
+        pthread_mutex_unlock(&round->lock);
+        cancel_request(&round->cancel);
+        return;
+    }
+}
+
+static void help(struct task *task)
+{
+    struct round *round = CONTAINER_OF(task, struct helper, task)->round;
+    take_turns(round);
+    pthread_mutex_lock(&round->lock);
+    round->helping--;
+    pthread_cond_signal(&round->ended);
+    pthread_mutex_unlock(&round->lock);
+}
+
+/* Takes back the round's helpers that have not begun, which may be queued behind long uploads. */
+static size_t withdraw(struct workers *workers, const struct round *round)
+{
+    size_t withdrawn = 0;
+    pthread_mutex_lock(&workers->lock);
+    struct task **link = &workers->first;
+    while (*link) {
+        if ((*link)->run == help && CONTAINER_OF(*link, struct helper, task)->round == round) {
+            *link = (*link)->next;
+            workers->queued--;
+            withdrawn++;
+        } else {
+            link = &(*link)->next;
+        }
+    }
+    workers->last = link;
+    pthread_mutex_unlock(&workers->lock);
+    return withdrawn;
+}
+
+s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
+                           const struct call *call)
+{
+    size_t helper_count = count ? MIN(count, (size_t)workers->limit) - 1 : 0;
+    struct helper *helpers = helper_count ? calloc(helper_count, sizeof *helpers) : NULL;
+    if (!helpers)
+        helper_count = 0;
+    struct round round = {.work = work,
+                          .user = user,
+                          .count = count,
+                          .traffic = call->traffic,
+                          .cancel = {.parent = call->cancel},
+                          .helping = helper_count,
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .ended = PTHREAD_COND_INITIALIZER};
+    for (size_t i = 0; i < helper_count; i++) {
+        helpers[i] = (struct helper){.task.run = help, .round = &round};
+        workers_submit(workers, &helpers[i].task);
+    }
+    take_turns(&round);
+    size_t withdrawn = helper_count ? withdraw(workers, &round) : 0;
+
+    pthread_mutex_lock(&round.lock);
+    round.helping -= withdrawn;
+    while (round.helping)
+        cancel_wait(&round.cancel, &round.ended, &round.lock,
+                    NULL); /* passes an interrupt on to the helpers */
+    pthread_mutex_unlock(&round.lock);
+    pthread_cond_destroy(&round.ended);
+    pthread_mutex_destroy(&round.lock);
+    free(helpers);
+    return round.error.status ? error_copy(call->error, &round.error) : S3CKPT_OK;
+}

@@ -1,0 +1,29 @@
+#include "root.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error)
+{
+    if (!root)
+        return fail(error, S3CKPT_INVALID, "the root is NULL");
+    if (root->pid != getpid())
+        return fail(error, S3CKPT_INVALID, "this root was opened before a fork; open another in the child");
+    *cancel = (struct cancel){
+        .interrupted = root->options.interrupted, .user = root->options.user, .owner = pthread_self()};
+    return S3CKPT_OK;
+}
+
+s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name, char folder[NAME_SIZE],
+                        s3ckpt_error *error)
+{
+    if (name) {
+        TRY(name_check(name, error));
+        text_print(folder, NAME_SIZE, "%s", name);
+    } else if (step < 0) {
+        return fail(error, S3CKPT_INVALID, "the step is %" PRId64 "; give one of 0 or more, or a name", step);
+    } else {
+        name_of_step(root->name_template, step, folder);
+    }
+    return S3CKPT_OK;
+}

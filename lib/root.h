@@ -1,0 +1,48 @@
+/* An open root: what its saves, restores and prunes share. */
+#ifndef ROOT_H
+#define ROOT_H
+
+#include <sys/types.h>
+
+#include "base/log.h"
+#include "format/keys.h"
+#include "pipeline/workers.h"
+#include "store/store.h"
+
+struct s3ckpt_root {
+    /* Fixed once it is open. */
+    s3ckpt_options options; /* with defaults filled in, and pointers to the root's own copies */
+    char name_template[NAME_SIZE];
+    s3ckpt_policy policy; /* options.policy points here, or is NULL if the root never prunes */
+    char *metric;
+    char run_id[S3CKPT_RUN_ID_SIZE];
+    pid_t pid;
+    struct log log;
+    struct store *store;
+    struct group *group; /* NULL without a collective */
+    struct devices *devices;
+    struct pool *pool;
+    struct workers *network; /* one a connection */
+    struct workers *compute;
+
+    /* Set by restores and commits. */
+    atomic_int_least64_t timeline; /* 0 until one is restored from or committed to */
+    atomic_bool rewinding;         /* the next commit starts a new timeline */
+
+    /* The calling thread's. */
+    struct saver *saver; /* from the first save on */
+    uint32_t meetings;
+    s3ckpt_report restored;
+    char restored_name[NAME_SIZE];
+    struct buffer restored_warnings;
+};
+
+/* Begins a public call: refuses a NULL or inherited root, and makes `cancel` follow the `interrupted` option.
+ */
+s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
+
+/* The folder that a public call means by a step and an optional name. */
+s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name, char folder[NAME_SIZE],
+                        s3ckpt_error *error);
+
+#endif

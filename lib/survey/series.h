@@ -1,0 +1,23 @@
+/* Which checkpoints a root holds, from listings alone. A failed listing is always an error. */
+#ifndef SURVEY_SERIES_H
+#define SURVEY_SERIES_H
+
+#include "base/size.h"
+#include "root.h"
+
+/* The highest manifest in a folder. */
+struct head {
+    char name[NAME_SIZE];
+    int64_t step; /* by the root's template, or S3CKPT_NO_STEP */
+    struct commit_id id;
+};
+
+/* S3CKPT_NOT_FOUND if the folder has no manifest. */
+s3ckpt_status series_head(s3ckpt_root *root, const char *name, struct head *head, const struct call *call);
+
+typedef ARRAY(struct head) head_list;
+
+/* The root's own series, ordered by timeline and step. Free the items whatever happens. */
+s3ckpt_status series_scan(s3ckpt_root *root, head_list *heads, const struct call *call);
+
+#endif
