@@ -1,0 +1,205 @@
+/* Keys as paths: checking them, and making, syncing and removing their folders. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "store/dir_internal.h"
+
+#define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+
+const char *dir_key_name(const char *key)
+{
+    const char *slash = strrchr(key, '/');
+    return slash ? slash + 1 : key;
+}
+
+s3ckpt_status dir_key_check(const struct dir_store *dir, const char *key, size_t length, s3ckpt_error *error)
+{
+    for (size_t at = 0, size; at <= length; at += size + 1) {
+        size = strcspn(key + at, "/");
+        bool dots = size <= 2 && strspn(key + at, ".") == size;
+        if (dots || size > NAME_MAX || length >= PATH_MAX ||
+            !strncmp(key + at, DRAFT_PREFIX, strlen(DRAFT_PREFIX)))
+            return fail(error, S3CKPT_INVALID,
+                        "\"%.200s\" cannot name an object in %s: no part of it may be empty, \".\", \"..\", "
+                        "over %d bytes long, or start with " DRAFT_PREFIX,
+                        key, dir->root, NAME_MAX);
+    }
+    return S3CKPT_OK;
+}
+
+int dir_draft_name(char to[NAME_MAX + 1], const char *key, const char *id)
+{
+    return text_print(to, NAME_MAX + 1, DRAFT_PREFIX "%s-%s", id, dir_key_name(key)) ? 0 : ENAMETOOLONG;
+}
+
+int64_t dir_modified_ms(const struct stat *file)
+{
+    int64_t seconds = file->st_mtim.tv_sec;
+    return seconds < 0 || seconds >= INT64_MAX / 1000 ? 0 : seconds * 1000 + file->st_mtim.tv_nsec / 1000000;
+}
+
+bool dir_absent(int number)
+{
+    return number == ENOENT || number == ESTALE;
+}
+
+bool dir_missing(const struct dir_store *dir, int number)
+{
+    return number == ENOENT || (number == ESTALE && !access(dir->root, R_OK));
+}
+
+static const char *remedy(int number)
+{
+    switch (number) {
+    case ENOSPC:
+    case EDQUOT:
+        return ". Free some space there, or keep fewer checkpoints";
+    case EACCES:
+    case EPERM:
+    case EROFS:
+        return ". Check the folder's permissions, or choose another";
+    case EFBIG:
+        return ". Raise the limit on file sizes (ulimit -f), or choose another file system";
+    case ELOOP:
+        return ". Nothing is written or deleted through a symbolic link below the root: move what it points "
+               "to "
+               "into its place";
+    case ENOTDIR:
+    case EISDIR:
+        return ". A file stands where a folder must be, or the reverse: move it, or choose another path";
+    default:
+        return "";
+    }
+}
+
+s3ckpt_status dir_fail(const struct dir_store *dir, const char *verb, const char *key, int number,
+                       s3ckpt_error *error)
+{
+    s3ckpt_status status = number == EACCES || number == EPERM ? S3CKPT_DENIED : S3CKPT_IO;
+    error_set_system(error, number, "cannot %s %s/%s", verb, dir->root, key);
+    error_append(error, "%s", remedy(number));
+    if (error) {
+        error->status = status;
+        text_print(error->operation, sizeof error->operation, "%s", verb);
+        text_print(error->key, sizeof error->key, "%s", key);
+    }
+    return status;
+}
+
+static int make_root(struct dir_store *dir)
+{
+    char path[PATH_MAX];
+    atomic_store(&dir->root_synced, false);
+    for (size_t end = 1; dir->root[end - 1]; end++) {
+        if (dir->root[end] && dir->root[end] != '/')
+            continue;
+        memcpy(path, dir->root, end);
+        path[end] = '\0';
+        if (access(path, F_OK) && mkdir(path, 0777) && errno != EEXIST)
+            return errno;
+    }
+    return 0;
+}
+
+/* Replaces *folder by its subfolder, or closes it. */
+static int descend(int *folder, const char *name, enum dir_walk walk)
+{
+    int flags = FOLDER_FLAGS | (walk == DIR_READ ? 0 : O_NOFOLLOW);
+    int below = openat(*folder, name, flags);
+    if (below < 0 && errno == ENOENT && walk == DIR_CREATE &&
+        (!mkdirat(*folder, name, 0777) || errno == EEXIST))
+        below = openat(*folder, name, flags);
+    int number = below < 0 ? errno : 0;
+    struct stat link;
+    if (number == ENOTDIR && walk != DIR_READ && !fstatat(*folder, name, &link, AT_SYMLINK_NOFOLLOW) &&
+        S_ISLNK(link.st_mode))
+        number = ELOOP;
+    close(*folder);
+    *folder = below;
+    return number == ENOTDIR && walk != DIR_CREATE ? ENOENT : number;
+}
+
+int dir_open_folder(struct dir_store *dir, const char *key, enum dir_walk walk, int *folder)
+{
+    int number = 0;
+    *folder = open(dir->root, FOLDER_FLAGS);
+    if (*folder < 0 && errno == ENOENT && walk == DIR_CREATE && !(number = make_root(dir)))
+        *folder = open(dir->root, FOLDER_FLAGS);
+    if (*folder < 0 && !number)
+        number = errno;
+    for (const char *slash; !number && (slash = strchr(key, '/')); key = slash + 1) {
+        char name[NAME_MAX + 1];
+        text_print(name, sizeof name, "%.*s", (int)(slash - key), key);
+        number = descend(folder, name, walk);
+    }
+    return number;
+}
+
+/* Some file systems cannot sync a folder, and need not. One that has gone holds nothing of ours. */
+static int sync_folder(int folder)
+{
+    return !fsync(folder) || errno == EINVAL || errno == ENOTSUP || dir_absent(errno) ? 0 : errno;
+}
+
+static int sync_path(int from, const char *path)
+{
+    int folder = openat(from, path, FOLDER_FLAGS);
+    if (folder < 0)
+        return dir_absent(errno) ? 0 : errno;
+    int number = sync_folder(folder);
+    close(folder);
+    return number;
+}
+
+static int sync_above_root(struct dir_store *dir)
+{
+    char path[PATH_MAX];
+    memcpy(path, dir->root, sizeof path);
+    for (char *slash; (slash = strrchr(path, '/'));) {
+        *slash = '\0';
+        int number = sync_path(AT_FDCWD, *path ? path : "/");
+        /* A folder that we may not read or write is not one that we have added to. */
+        if (number && number != EACCES && number != EPERM && number != EROFS)
+            return number;
+    }
+    atomic_store(&dir->root_synced, true);
+    return 0;
+}
+
+/* Also folders that were there already: whoever made one may not have synced it yet. */
+int dir_sync_folders(struct dir_store *dir, const char *key, int folder)
+{
+    struct buffer up = {0};
+    int number = sync_folder(folder);
+    for (; !number && (key = strchr(key, '/')); key++) {
+        buffer_print(&up, "../");
+        number = up.failed ? ENOMEM : sync_path(folder, up.data);
+    }
+    buffer_free(&up);
+    return number || atomic_load(&dir->root_synced) ? number : sync_above_root(dir);
+}
+
+/* The kernel removes only an empty folder, and a writer whose folder goes before its draft is in tries again.
+ */
+int dir_tidy_folders(struct dir_store *dir, const char *key)
+{
+    char path[PATH_MAX];
+    text_print(path, sizeof path, "%s", key);
+    for (char *slash; (slash = strrchr(path, '/'));) {
+        *slash = '\0';
+        int parent, number = dir_open_folder(dir, path, DIR_DELETE, &parent);
+        if (dir_absent(number))
+            continue;
+        if (number)
+            return number;
+        bool stays = unlinkat(parent, dir_key_name(path), AT_REMOVEDIR) && !dir_absent(errno);
+        if (stays)
+            number = sync_path(parent, dir_key_name(path));
+        close(parent);
+        if (stays)
+            return number == ENOTDIR ? 0 : number;
+    }
+    return sync_path(AT_FDCWD, dir->root);
+}
