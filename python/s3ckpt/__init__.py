@@ -1,0 +1,64 @@
+"""Sharded training checkpoints in S3 or a directory. This layer needs no PyTorch; s3ckpt.torch does."""
+
+from . import _native
+from .checkpoint import Checkpoint
+from .errors import (
+    CancelledError,
+    DamagedError,
+    DeadlineError,
+    DeniedError,
+    DeviceError,
+    Error,
+    ExistsError,
+    InProgressError,
+    InvalidError,
+    MismatchError,
+    NoMemoryError,
+    NotFoundError,
+    PrunedError,
+    StoreError,
+    TooNewError,
+    UnknownOutcomeError,
+    UnsupportedError,
+)
+from .job import Job
+from .options import Collective, Policy, S3Options
+from .records import Entry, Info, Item, Report, Spread
+from .root import Root, new_run_id
+from .state import Flags, State
+
+__version__ = _native.text(_native.lib.s3ckpt_version())
+
+__all__ = [
+    "CancelledError",
+    "Checkpoint",
+    "Collective",
+    "DamagedError",
+    "DeadlineError",
+    "DeniedError",
+    "DeviceError",
+    "Entry",
+    "Error",
+    "ExistsError",
+    "Flags",
+    "InProgressError",
+    "Info",
+    "InvalidError",
+    "Item",
+    "Job",
+    "MismatchError",
+    "NoMemoryError",
+    "NotFoundError",
+    "Policy",
+    "PrunedError",
+    "Report",
+    "Root",
+    "S3Options",
+    "Spread",
+    "State",
+    "StoreError",
+    "TooNewError",
+    "UnknownOutcomeError",
+    "UnsupportedError",
+    "new_run_id",
+]
