@@ -24,28 +24,41 @@ static bool can_be_rows(const struct plan *plan, struct axis axis)
 static bool can_be_slices(const struct plan *plan, struct axis axis)
 {
     struct axis rows = plan->rows;
-    return rows.count > 1 && axis.to % rows.to == 0 && axis.from % rows.from == 0 &&
-           axis.to / rows.to >= rows.count && axis.from / rows.from >= rows.count &&
-           axis.to <= (size_t)plan->lane->max_pitch && axis.from <= (size_t)plan->lane->max_pitch;
+    return axis.to % rows.to == 0 && axis.from % rows.from == 0 && axis.to / rows.to >= rows.count &&
+           axis.from / rows.from >= rows.count && axis.to <= (size_t)plan->lane->max_pitch &&
+           axis.from <= (size_t)plan->lane->max_pitch;
 }
 
-/* Takes the longest loop that suits out of the transfer, or returns a loop of one turn. */
-static struct axis take_axis(const struct plan *plan, struct transfer *transfer,
-                             bool (*suits)(const struct plan *, struct axis))
+static struct axis axis_of(const struct transfer *transfer, int d)
 {
-    struct axis best = {.count = 1};
-    int taken = -1;
-    for (int d = 0; d < transfer->ndim; d++) {
-        struct axis axis = {(size_t)transfer->count[d], (size_t)transfer->to_stride[d],
-                            (size_t)transfer->from_stride[d]};
-        if (axis.count > best.count && suits(plan, axis)) {
-            best = axis;
-            taken = d;
+    if (d < 0)
+        return (struct axis){.count = 1};
+    return (struct axis){(size_t)transfer->count[d], (size_t)transfer->to_stride[d],
+                         (size_t)transfer->from_stride[d]};
+}
+
+/* Moves the one or two loops that save the most calls from the transfer into the plan. */
+static void take_axes(struct plan *plan, struct transfer *transfer)
+{
+    int rows = -1, slices = -1;
+    size_t most = 1;
+    for (int r = 0; r < transfer->ndim; r++) {
+        plan->rows = axis_of(transfer, r);
+        for (int s = -1; s < transfer->ndim && can_be_rows(plan, plan->rows); s++) {
+            struct axis axis = axis_of(transfer, s);
+            if (plan->rows.count * axis.count > most && (s < 0 || can_be_slices(plan, axis))) {
+                most = plan->rows.count * axis.count;
+                rows = r;
+                slices = s;
+            }
         }
     }
-    if (taken >= 0)
-        transfer->count[taken] = 1;
-    return best;
+    plan->rows = axis_of(transfer, rows);
+    plan->slices = axis_of(transfer, slices);
+    if (rows >= 0)
+        transfer->count[rows] = 1;
+    if (slices >= 0)
+        transfer->count[slices] = 1;
 }
 
 /* The members that the driver's 2-D and 3-D descriptions share. */
@@ -86,7 +99,6 @@ s3ckpt_status lane_copy(const struct lane *lane, enum device_direction direction
         return S3CKPT_OK;
     struct plan plan = {
         .lane = lane, .to_host = direction == DEVICE_TO_HOST, .width = rest.run, .error = error};
-    plan.rows = take_axis(&plan, &rest, can_be_rows);
-    plan.slices = take_axis(&plan, &rest, can_be_slices);
+    take_axes(&plan, &rest);
     return (s3ckpt_status)transfer_walk(&rest, rest.ndim, submit, &plan);
 }
