@@ -15,7 +15,10 @@ typedef struct s3ckpt_item {
     uint64_t freed_bytes;
 } s3ckpt_item;
 
-/* Items come oldest first. */
+/*
+ * Items come oldest first, and a series in the order of timeline and step. An unfinished or replaced save is
+ * an incomplete item of its own, so a name may come more than once.
+ */
 typedef struct s3ckpt_listing s3ckpt_listing;
 S3CKPT_API size_t s3ckpt_listing_count(const s3ckpt_listing *listing);
 S3CKPT_API const s3ckpt_item *s3ckpt_listing_item(const s3ckpt_listing *listing, size_t index);
@@ -30,12 +33,16 @@ S3CKPT_API s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listi
 
 /*
  * Applies the policy, or with NULL the root's own, to the root's series, and sweeps the remains of dead
- * saves. `listing` may be NULL.
+ * saves. `listing` may be NULL. If the prune fails part way, *listing is still set, and tells what went.
  */
 S3CKPT_API s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool dry_run,
                                       s3ckpt_listing **listing, s3ckpt_error *error);
 
-/* These take `name` if that is given, else `step`. A pinned checkpoint cannot be removed. */
+/*
+ * These take `name` if that is given, else `step`. Pinning is S3CKPT_UNKNOWN while a deleter that came first
+ * has neither finished nor backed off. Removing a pinned checkpoint is S3CKPT_DENIED. Where the name has no
+ * checkpoint, its unfinished saves are removed.
+ */
 S3CKPT_API s3ckpt_status s3ckpt_pin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);
 S3CKPT_API s3ckpt_status s3ckpt_unpin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);
 S3CKPT_API s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name,
@@ -45,3 +52,9 @@ S3CKPT_API s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const ch
  */
 S3CKPT_API s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, const char *url),
                                            void *user, s3ckpt_error *error);
+
+/* Visits, in order, the template of every series in the root. It takes a few requests, however long they are.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
+                                            void (*visit)(void *user, const char *name_template), void *user,
+                                            s3ckpt_error *error);

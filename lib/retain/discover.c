@@ -1,0 +1,160 @@
+/* Which roots lie under a prefix, and which series in a root. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/table.h"
+#include "retain/inventory.h"
+#include "survey/records.h"
+#include "survey/series.h"
+
+enum { MOST_PROBES = 64 };
+
+static s3ckpt_status remember(struct table *found, const char *text, size_t length, s3ckpt_error *error)
+{
+    size_t number;
+    return table_intern(found, text, length, &number) ? S3CKPT_OK : fail_memory(error);
+}
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp(((const struct table_key *)a)->data, ((const struct table_key *)b)->data);
+}
+
+/* The table is good only for table_free afterwards. */
+static void sort_table(struct table *table)
+{
+    sort_items(table->keys.items, table->keys.count, sizeof *table->keys.items, compare_keys);
+}
+
+static s3ckpt_status see_any_key(void *user, const struct store_item *item, s3ckpt_error *error)
+{
+    const char *slash;
+    for (const char *name = item->key; (slash = strchr(name, '/')); name = slash + 1) {
+        struct commit_id id;
+        enum key_kind kind = key_classify(slash + 1, &id);
+        if (key_is_note(name) || (kind != KEY_FOREIGN && kind != KEY_PIN))
+            return remember(user, item->key, name == item->key ? 0 : (size_t)(name - item->key) - 1, error);
+        /* No URL leads through "", "." or "..". */
+        if (slash - name <= 2 && name + strspn(name, ".") == slash)
+            break;
+    }
+    return S3CKPT_OK;
+}
+
+s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, const char *url), void *user,
+                                s3ckpt_error *error)
+{
+    struct cancel cancel;
+    struct call call = {.cancel = &cancel, .error = error};
+    TRY(root_enter(root, &cancel, error));
+    if (!visit)
+        return fail(error, S3CKPT_INVALID, "s3ckpt_find_roots needs a function to call");
+    struct store *store = root->store;
+    struct table found = {0};
+    struct buffer url = {0};
+    s3ckpt_status status = store->ops->list(store, "", false, see_any_key, &found, &call);
+    if (!status) {
+        s3ckpt_error detail;
+        status =
+            store->ops->list_uploads(store, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
+        status = status && status != S3CKPT_DENIED ? error_copy(error, &detail) : S3CKPT_OK;
+    }
+    sort_table(&found);
+    for (size_t i = 0; i < found.keys.count && !status; i++) {
+        buffer_truncate(&url, 0);
+        buffer_print(&url, "%s%s%s", store->url, found.keys.items[i].size ? "/" : "",
+                     found.keys.items[i].data);
+        if (url.failed)
+            status = fail_memory(error);
+        else
+            visit(user, url.data);
+    }
+    buffer_free(&url);
+    table_free(&found);
+    return status;
+}
+
+struct probe {
+    const char *name;
+    char name_template[NAME_SIZE]; /* left empty if the folder is of no series */
+};
+
+struct search {
+    s3ckpt_root *root;
+    struct table names, templates;
+    struct probe probes[MOST_PROBES];
+};
+
+static s3ckpt_status see_numbered(void *user, const struct store_item *item, s3ckpt_error *error)
+{
+    size_t length = strcspn(item->key, "/");
+    if (!item->folder || length >= NAME_SIZE || item->key[0] == '.' || !strpbrk(item->key, "0123456789"))
+        return S3CKPT_OK;
+    return remember(user, item->key, length, error);
+}
+
+static s3ckpt_status probe_folder(void *user, size_t index, const struct call *call)
+{
+    struct search *search = user;
+    struct probe *probe = &search->probes[index];
+    struct head head;
+    struct manifest manifest = {0};
+    s3ckpt_status status = series_head(search->root, probe->name, &head, call);
+    if (!status && head.id.timeline)
+        status = manifest_load(search->root->store, probe->name, &head.id, &manifest, call);
+    bool unreadable = status == S3CKPT_DAMAGED || status == S3CKPT_TOO_NEW;
+    if (unreadable && head.step != S3CKPT_NO_STEP)
+        text_print(probe->name_template, NAME_SIZE, "%s", search->root->name_template);
+    else if (!status && strcmp(manifest.name, probe->name) == 0 &&
+             !template_check(manifest.name_template, NULL))
+        text_print(probe->name_template, NAME_SIZE, "%s", manifest.name_template);
+    manifest_free(&manifest);
+    return unreadable || status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
+}
+
+static bool is_explained(const struct search *search, const char *name)
+{
+    int64_t step;
+    for (size_t i = 0; i < search->templates.keys.count; i++)
+        if (name_to_step(search->templates.keys.items[i].data, name, &step))
+            return true;
+    return false;
+}
+
+/* One probe usually explains every name. The batches grow for roots where it does not. */
+static s3ckpt_status search_series(struct search *search, const struct call *call)
+{
+    struct store *store = search->root->store;
+    TRY(store->ops->list(store, "", true, see_numbered, &search->names, call));
+    for (size_t next = 0, batch = 1; next < search->names.keys.count;
+         batch = MIN(2 * batch, (size_t)MOST_PROBES)) {
+        size_t count = 0;
+        for (; next < search->names.keys.count && count < batch; next++)
+            if (!is_explained(search, search->names.keys.items[next].data))
+                search->probes[count++] = (struct probe){.name = search->names.keys.items[next].data};
+        TRY(workers_each(search->root->network, count, probe_folder, search, call));
+        for (size_t i = 0; i < count; i++) {
+            const char *found = search->probes[i].name_template;
+            if (found[0])
+                TRY(remember(&search->templates, found, strlen(found), call->error));
+        }
+    }
+    return S3CKPT_OK;
+}
+
+s3ckpt_status s3ckpt_find_series(s3ckpt_root *root, void (*visit)(void *user, const char *name_template),
+                                 void *user, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    TRY(root_enter(root, &cancel, error));
+    if (!visit)
+        return fail(error, S3CKPT_INVALID, "s3ckpt_find_series needs a function to call");
+    struct search search = {.root = root};
+    s3ckpt_status status = search_series(&search, &(struct call){.cancel = &cancel, .error = error});
+    sort_table(&search.templates);
+    for (size_t i = 0; i < search.templates.keys.count && !status; i++)
+        visit(user, search.templates.keys.items[i].data);
+    table_free(&search.names);
+    table_free(&search.templates);
+    return status;
+}

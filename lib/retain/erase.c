@@ -1,0 +1,356 @@
+#include "retain/erase.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+
+/* A round fills a batch of deletes, and its listings fit in some tens of megabytes. */
+enum { ROUND_SLOTS = 1000, ROUND_OBJECTS = 200000, MARK_LIMIT = 8192, WITHDRAW_SECONDS = 5 };
+
+/* The order of deletion. */
+enum stage { LOWER_MANIFESTS, TOP_MANIFESTS, OBJECTS, MARKS };
+
+struct target {
+    struct slot *slot;
+    struct folder folder; /* listed after the marks were written */
+};
+
+struct eraser {
+    s3ckpt_root *root;
+    uint32_t nonce;
+    ARRAY(const struct slot *) keepers;
+
+    /* Of one round. */
+    ARRAY(struct target) targets;
+    size_t keepers_to_check;
+    atomic_bool keeper_lost;
+};
+
+s3ckpt_status mark_was_made_here(struct store *store, const char *key, bool *here, const struct call *call)
+{
+    struct buffer text = {0};
+    size_t length = strlen(store->url);
+    s3ckpt_status status = store->ops->load(store, key, MARK_LIMIT, &text, call);
+    *here = !status && text.size > length && memcmp(text.data, store->url, length) == 0 &&
+            text.data[length] == '/' && strcmp(text.data + length + 1, key) == 0;
+    buffer_free(&text);
+    return status == S3CKPT_NOT_FOUND || status == S3CKPT_DAMAGED ? S3CKPT_OK : status;
+}
+
+/* Aborting an upload cannot harm a checkpoint, so a save that has nothing else needs no mark. */
+static bool needs_mark(const struct save *save)
+{
+    return save_is_dropped(save) && (save->soundness != SAVE_UNFINISHED || save->objects ||
+                                     save->half_deleted || save->marked || save->stale_marks);
+}
+
+static struct key own_mark(const struct eraser *eraser, const struct slot *slot, const struct save *save)
+{
+    return key_mark(slot->name, save->id.save, eraser->nonce);
+}
+
+static s3ckpt_status mark_target(void *user, size_t index, const struct call *call)
+{
+    const struct eraser *eraser = user;
+    const struct slot *slot = eraser->targets.items[index].slot;
+    struct store *store = eraser->root->store;
+    s3ckpt_status status = S3CKPT_OK;
+    for (size_t i = 0; i < slot->saves.count && !status; i++) {
+        if (!needs_mark(&slot->saves.items[i]))
+            continue;
+        struct key key = own_mark(eraser, slot, &slot->saves.items[i]);
+        struct buffer text = {0};
+        buffer_print(&text, "%s/%s", store->url, key.text);
+        status = text.failed ? fail_memory(call->error)
+                             : store_put_bytes(store, key.text, text.data, text.size, call);
+        buffer_free(&text);
+    }
+    return status;
+}
+
+static bool belongs(const struct folder_object *object, const struct save *save)
+{
+    return object->kind != KEY_FOREIGN && object->kind != KEY_PIN &&
+           strcmp(object->id.save, save->id.save) == 0;
+}
+
+static bool holds(const struct folder *folder, const struct save *save, enum key_kind kind)
+{
+    for (size_t i = 0; i < folder->objects.count; i++)
+        if (folder->objects.items[i].kind == kind && belongs(&folder->objects.items[i], save))
+            return true;
+    return false;
+}
+
+/* Whether the save is still the checkpoint, with the objects that it had, and no deleter is after it. */
+static bool still_stands(const struct folder *folder, const struct save *save, int64_t now_ms)
+{
+    const struct folder_object *head = folder_head(folder);
+    uint64_t fingerprint = 0;
+    for (size_t i = 0; i < folder->objects.count; i++) {
+        const struct folder_object *object = &folder->objects.items[i];
+        if (object->kind == KEY_MARK && belongs(object, save) && !mark_is_stale(object, now_ms))
+            return false;
+        if (object->kind == KEY_OBJECT && belongs(object, save))
+            fingerprint += object_fingerprint(object->key, object->size);
+    }
+    return head && commit_id_compare(&head->id, &save->id) == 0 && fingerprint == save->fingerprint;
+}
+
+/* The targets come first, then the keepers. */
+static s3ckpt_status look_again(void *user, size_t index, const struct call *call)
+{
+    struct eraser *eraser = user;
+    struct store *store = eraser->root->store;
+    if (index < eraser->targets.count) {
+        struct target *target = &eraser->targets.items[index];
+        return folder_list(store, target->slot->name, &target->folder, call);
+    }
+    const struct slot *keeper = eraser->keepers.items[index - eraser->targets.count];
+    struct folder folder = {0};
+    s3ckpt_status status = folder_list(store, keeper->name, &folder, call);
+    if (!status && !still_stands(&folder, slot_head(keeper), store->ops->now_ms(store)))
+        atomic_store(&eraser->keeper_lost, true);
+    folder_free(&folder);
+    return status;
+}
+
+static struct save *owner(const struct slot *slot, const struct folder_object *object)
+{
+    for (size_t i = 0; i < slot->saves.count; i++)
+        if (belongs(object, &slot->saves.items[i]))
+            return &slot->saves.items[i];
+    return NULL;
+}
+
+/* The committed saves of a slot go or stay together, so that a replaced one never comes back. */
+static bool may_drop_commits(const struct eraser *eraser, const struct target *target)
+{
+    const struct save *head = slot_head(target->slot);
+    struct store *store = eraser->root->store;
+    if (!head)
+        return false;
+    if (!save_is_dropped(head))
+        return still_stands(&target->folder, head, store->ops->now_ms(store));
+    for (size_t i = 0; i < target->folder.objects.count; i++) {
+        const struct folder_object *object = &target->folder.objects.items[i];
+        if (object->kind != KEY_MANIFEST)
+            continue;
+        const struct save *save = owner(target->slot, object);
+        if (!save || save->soundness == SAVE_UNFINISHED || !save_is_dropped(save) ||
+            !folder_find(&target->folder, own_mark(eraser, target->slot, save).text))
+            return false;
+    }
+    return head->verdict != DROP_OLD || !atomic_load(&eraser->keeper_lost);
+}
+
+static void reconsider(const struct eraser *eraser, const struct target *target)
+{
+    struct slot *slot = target->slot;
+    const struct folder *folder = &target->folder;
+    bool commits_may_go = may_drop_commits(eraser, target);
+    slot->pinned = folder_find(folder, key_pin(slot->name).text) != NULL;
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        if (!needs_mark(save))
+            continue;
+        bool has_manifest = holds(folder, save, KEY_MANIFEST);
+        bool may_go = (save->soundness == SAVE_UNFINISHED ? !has_manifest : commits_may_go) &&
+                      folder_find(folder, own_mark(eraser, slot, save).text);
+        if (save->soundness != SAVE_UNFINISHED && !has_manifest && !holds(folder, save, KEY_OBJECT))
+            save->verdict = VANISHED;
+        else if (slot->pinned)
+            save->verdict = KEEP_PINNED;
+        else if (!may_go)
+            save->verdict = KEEP_CONTESTED;
+    }
+}
+
+static bool goes_at(const struct eraser *eraser, const struct target *target,
+                    const struct folder_object *object, const struct folder_object *head, enum stage stage)
+{
+    const struct save *save = owner(target->slot, object);
+    struct store *store = eraser->root->store;
+    if (!save)
+        return false;
+    if (object->kind == KEY_MANIFEST)
+        return needs_mark(save) && stage == (object == head ? TOP_MANIFESTS : LOWER_MANIFESTS);
+    if (object->kind == KEY_OBJECT)
+        return needs_mark(save) && stage == OBJECTS;
+    if (stage != MARKS)
+        return false;
+    if (needs_mark(save))
+        return true;
+    /*
+     * A spared save that was unfinished keeps our mark. Its coordinator may have seen that and be about to
+     * take its manifest back, so nobody may count on it meanwhile.
+     */
+    if (save->soundness == SAVE_UNFINISHED)
+        return false;
+    return strcmp(object->key, own_mark(eraser, target->slot, save).text) == 0 ||
+           (mark_is_stale(object, store->ops->now_ms(store)) && holds(&target->folder, save, KEY_MANIFEST));
+}
+
+static s3ckpt_status delete_stage(const struct eraser *eraser, enum stage stage, const struct call *call)
+{
+    struct store *store = eraser->root->store;
+    ARRAY(const char *) keys = {0};
+    bool gathered = true;
+    for (size_t t = 0; t < eraser->targets.count; t++) {
+        const struct target *target = &eraser->targets.items[t];
+        const struct folder_object *head = folder_head(&target->folder);
+        for (size_t i = 0; i < target->folder.objects.count && gathered; i++)
+            if (goes_at(eraser, target, &target->folder.objects.items[i], head, stage))
+                gathered = array_push(&keys, target->folder.objects.items[i].key);
+    }
+    s3ckpt_status status = gathered ? S3CKPT_OK : fail_memory(call->error);
+    if (!status && keys.count)
+        status = store->ops->remove(store, keys.items, keys.count, call);
+    free(keys.items);
+    return status;
+}
+
+/* Takes back the marks on checkpoints, as far as it can, so that a failed round does not hold up pins. */
+static void withdraw(const struct eraser *eraser, struct traffic *traffic)
+{
+    struct store *store = eraser->root->store;
+    struct cancel cancel = {.deadline = clock_now() + WITHDRAW_SECONDS};
+    ARRAY(char *) keys = {0};
+    for (size_t t = 0; t < eraser->targets.count; t++) {
+        const struct slot *slot = eraser->targets.items[t].slot;
+        for (size_t i = 0; i < slot->saves.count && slot->saves.items[i].soundness != SAVE_UNFINISHED; i++) {
+            char *key = needs_mark(&slot->saves.items[i])
+                            ? strdup(own_mark(eraser, slot, &slot->saves.items[i]).text)
+                            : NULL;
+            if (key && !array_push(&keys, key))
+                free(key);
+        }
+    }
+    s3ckpt_error ignored;
+    if (keys.count)
+        store->ops->remove(store, (const char *const *)keys.items, keys.count,
+                           &(struct call){&cancel, traffic, &ignored});
+    for (size_t i = 0; i < keys.count; i++)
+        free(keys.items[i]);
+    free(keys.items);
+}
+
+static s3ckpt_status mark_and_look(struct eraser *eraser, const struct call *call)
+{
+    struct store *store = eraser->root->store;
+    int64_t began_ms = store->ops->now_ms(store);
+    TRY(workers_each(eraser->root->network, eraser->targets.count, mark_target, eraser, call));
+    TRY(workers_each(eraser->root->network, eraser->targets.count + eraser->keepers_to_check, look_again,
+                     eraser, call));
+    /* The call's deadline does not count time that the machine spent suspended. */
+    if (store->ops->now_ms(store) - began_ms > DELETER_LEASE_MS)
+        return fail(call->error, S3CKPT_TIMEOUT,
+                    "marking what to delete in %s took so long that the marks may have expired; try again",
+                    store->url);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status erase_round(struct eraser *eraser, const struct call *call)
+{
+    struct cancel lease = {.deadline = clock_now() + (double)DELETER_LEASE_MS / 1000, .parent = call->cancel};
+    struct call leased = {&lease, call->traffic, call->error};
+    s3ckpt_status status = mark_and_look(eraser, &leased);
+    if (status) {
+        withdraw(eraser, call->traffic);
+        return status;
+    }
+    for (size_t t = 0; t < eraser->targets.count; t++)
+        reconsider(eraser, &eraser->targets.items[t]);
+    /* From here on a failure leaves the marks: a delete that was sent may yet land. */
+    TRY(delete_stage(eraser, LOWER_MANIFESTS, &leased));
+    TRY(delete_stage(eraser, TOP_MANIFESTS, &leased));
+    TRY(delete_stage(eraser, OBJECTS, call));
+    for (size_t t = 0; t < eraser->targets.count; t++) {
+        const struct slot *slot = eraser->targets.items[t].slot;
+        for (size_t i = 0; i < slot->saves.count; i++)
+            slot->saves.items[i].erased = needs_mark(&slot->saves.items[i]);
+    }
+    return delete_stage(eraser, MARKS, call);
+}
+
+static bool is_target(const struct slot *slot)
+{
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        const struct save *save = &slot->saves.items[i];
+        if (needs_mark(save) || (save->stale_marks && save->soundness != SAVE_UNFINISHED))
+            return true;
+    }
+    return false;
+}
+
+/* Takes the next round's targets, from slot *next on. The keepers are listed once a round. */
+static void fill_round(struct eraser *eraser, slot_list *slots, size_t *next)
+{
+    size_t most = MAX((size_t)ROUND_SLOTS, eraser->keepers.count), objects = 0;
+    eraser->targets.count = eraser->keepers_to_check = 0;
+    for (; *next < slots->count && eraser->targets.count < most && objects < ROUND_OBJECTS; ++*next) {
+        struct slot *slot = &slots->items[*next];
+        if (!is_target(slot))
+            continue;
+        eraser->targets.items[eraser->targets.count++] = (struct target){.slot = slot};
+        for (size_t i = 0; i < slot->saves.count; i++)
+            objects += slot->saves.items[i].objects;
+        if (slot->saves.items[0].verdict == DROP_OLD)
+            eraser->keepers_to_check = eraser->keepers.count;
+    }
+}
+
+struct aborts {
+    struct store *store;
+    slot_list *slots;
+};
+
+static s3ckpt_status abort_uploads(void *user, size_t index, const struct call *call)
+{
+    const struct aborts *aborts = user;
+    const struct slot *slot = &aborts->slots->items[index];
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        if (!save_is_dropped(save) && !save->stray_uploads)
+            continue;
+        for (size_t u = 0; u < slot->uploads.count; u++) {
+            const struct open_upload *upload = &slot->uploads.items[u];
+            if (strcmp(upload->save, save->id.save) == 0)
+                TRY(aborts->store->ops->abort_upload(aborts->store, upload->key, upload->id, call));
+        }
+        save->erased = save_is_dropped(save);
+    }
+    return S3CKPT_OK;
+}
+
+s3ckpt_status erase_dropped(s3ckpt_root *root, slot_list *slots, const struct call *call)
+{
+    struct eraser eraser = {.root = root};
+    char digits[9] = "";
+    s3ckpt_status status = random_hex(digits, sizeof digits - 1, call->error);
+    eraser.nonce = (uint32_t)strtoul(digits, NULL, 16);
+    if (!status &&
+        (!array_reserve(&eraser.keepers, slots->count) || !array_reserve(&eraser.targets, slots->count)))
+        status = fail_memory(call->error);
+    bool uploads = false;
+    for (size_t i = 0; i < slots->count && !status; i++) {
+        const struct save *head = slot_head(&slots->items[i]);
+        if (head && head->relied_on)
+            eraser.keepers.items[eraser.keepers.count++] = &slots->items[i];
+        uploads |= slots->items[i].uploads.count > 0;
+    }
+    for (size_t next = 0; next < slots->count && !status;) {
+        fill_round(&eraser, slots, &next);
+        status = erase_round(&eraser, call);
+        for (size_t t = 0; t < eraser.targets.count; t++)
+            folder_free(&eraser.targets.items[t].folder);
+    }
+    free(eraser.keepers.items);
+    free(eraser.targets.items);
+    if (status || !uploads)
+        return status;
+    return workers_each(root->network, slots->count, abort_uploads, &(struct aborts){root->store, slots},
+                        call);
+}

@@ -1,0 +1,230 @@
+#include "retain/plan.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "retain/retain.h"
+
+#define DEFAULT_GRACE_SECONDS (24 * 3600.0)
+
+s3ckpt_status retain_check_policy(const s3ckpt_policy *policy, s3ckpt_error *error)
+{
+    if (policy->keep < 1)
+        return fail(error, S3CKPT_INVALID,
+                    "keep must be at least 1, since pruning never deletes the last checkpoint; "
+                    "`s3ckpt rm` does");
+    if (policy->keep_every < 0 || policy->keep_best < 0 || !(policy->keep_within >= 0))
+        return fail(error, S3CKPT_INVALID,
+                    "keep_every, keep_within and keep_best must be positive, or 0 to leave that rule out");
+    if (policy->keep_best && !(policy->metric && policy->metric[0]))
+        return fail(error, S3CKPT_INVALID,
+                    "keep_best needs a metric: the name of a number in the checkpoints' metadata");
+    if (isnan(policy->grace_seconds))
+        return fail(error, S3CKPT_INVALID, "the grace period is not a number; give it in seconds");
+    return S3CKPT_OK;
+}
+
+static int64_t to_ms(double seconds)
+{
+    return (int64_t)ceil(fmin(seconds * 1000, 0x1p60));
+}
+
+int64_t policy_grace_ms(const s3ckpt_policy *policy)
+{
+    if (policy->grace_seconds < 0)
+        return 0;
+    return to_ms(policy->grace_seconds > 0 ? policy->grace_seconds : DEFAULT_GRACE_SECONDS);
+}
+
+bool plan_is_idle(const struct rules *rules, int64_t changed_ms)
+{
+    if (!rules->sweep)
+        return false;
+    int64_t grace_ms = policy_grace_ms(rules->policy);
+    return !grace_ms || (changed_ms > 0 && changed_ms <= rules->now_ms - grace_ms);
+}
+
+/* UNJUDGED for a whole checkpoint of the series. */
+static enum verdict judge_outsider(const struct slot *slot, const struct save *head,
+                                   const struct rules *rules)
+{
+    if (head->soundness != SAVE_WHOLE)
+        return KEEP_UNSOUND;
+    if (save_is_copy(slot, head))
+        return KEEP_COPY;
+    if (!head->id.timeline)
+        return KEEP_NAMED;
+    if (slot->step == S3CKPT_NO_STEP ||
+        (head->manifest && strcmp(head->manifest->name_template, rules->name_template) != 0))
+        return KEEP_OTHER_SERIES;
+    return UNJUDGED;
+}
+
+/* A whole checkpoint of the series. */
+struct member {
+    const struct slot *slot;
+    struct save *save;
+    double merit; /* by the metric; higher is better */
+};
+typedef ARRAY(struct member) member_list;
+
+static int highest_first(const void *left, const void *right)
+{
+    const struct member *a = left, *b = right;
+    int order = COMPARE(b->save->id.timeline, a->save->id.timeline);
+    return order ? order : COMPARE(b->slot->step, a->slot->step);
+}
+
+static int latest_first(const void *left, const void *right)
+{
+    const struct save *a = ((const struct member *)left)->save, *b = ((const struct member *)right)->save;
+    int order = COMPARE(save_committed_ms(b), save_committed_ms(a));
+    return order ? order : highest_first(left, right);
+}
+
+static int best_first(const void *left, const void *right)
+{
+    const struct member *a = left, *b = right;
+    int order = COMPARE(b->save->has_score, a->save->has_score);
+    if (!order)
+        order = COMPARE(b->merit, a->merit);
+    return order ? order : highest_first(left, right);
+}
+
+/* The first reason stands. */
+static void keep(struct save *save, enum verdict reason)
+{
+    if (save->verdict == UNJUDGED)
+        save->verdict = reason;
+}
+
+/* One that another deleter has marked is left to it, and takes up no place. */
+static void keep_first(member_list *members, int (*order)(const void *, const void *), int64_t places,
+                       enum verdict reason)
+{
+    sort_items(members->items, members->count, sizeof *members->items, order);
+    for (size_t i = 0; i < members->count && places > 0; i++) {
+        struct save *save = members->items[i].save;
+        if (reason == KEEP_BEST && !save->has_score)
+            break;
+        keep(save, save->marked ? KEEP_MARKED : reason);
+        save->relied_on |= !save->marked;
+        places -= !save->marked;
+    }
+}
+
+static bool covers_too_new(const struct slot *slot)
+{
+    for (size_t i = 1; i < slot->saves.count; i++)
+        if (slot->saves.items[i].soundness == SAVE_TOO_NEW)
+            return true;
+    return false;
+}
+
+static enum verdict judge_alone(const struct member *member, const struct rules *rules)
+{
+    const s3ckpt_policy *policy = rules->policy;
+    if (member->slot->pinned)
+        return KEEP_PINNED;
+    if (!policy || (rules->committed && strcmp(member->slot->name, rules->committed) == 0))
+        return KEEP_LATEST_COMMIT;
+    if (policy->keep_every && member->slot->step % policy->keep_every == 0)
+        return KEEP_EVERY;
+    if (policy->keep_within > 0 &&
+        save_committed_ms(member->save) >= rules->now_ms - to_ms(policy->keep_within))
+        return KEEP_WITHIN;
+    return covers_too_new(member->slot) ? KEEP_COVER : DROP_OLD;
+}
+
+static void judge_series(member_list *members, const struct rules *rules)
+{
+    const s3ckpt_policy *policy = rules->policy;
+    bool unranked = false;
+    if (policy && members->count) {
+        keep_first(members, highest_first, policy->keep, KEEP_HIGHEST);
+        keep_first(members, latest_first, 1, KEEP_LATEST_COMMIT);
+        keep_first(members, best_first, policy->keep_best, KEEP_BEST);
+        unranked = policy->keep_best && !members->items[0].save->has_score; /* as when it is misspelt */
+    }
+    for (size_t i = 0; i < members->count; i++) {
+        enum verdict verdict = judge_alone(&members->items[i], rules);
+        keep(members->items[i].save, verdict == DROP_OLD && unranked ? KEEP_UNRANKED : verdict);
+    }
+}
+
+static enum verdict judge_replaced(const struct slot *slot, const struct save *save)
+{
+    const struct save *head = slot_head(slot);
+    if (save->soundness == SAVE_TOO_NEW)
+        return KEEP_UNSOUND;
+    if (head->verdict == DROP_OLD)
+        return DROP_REPLACED;
+    return head->soundness == SAVE_WHOLE && !head->marked && head->verdict != KEEP_COPY ? DROP_REPLACED
+                                                                                        : KEEP_FALLBACK;
+}
+
+/* A run commits its saves in order, so those of ours up to `own_latest` have ended. */
+static enum verdict judge_unfinished(const struct save *save, const struct rules *rules,
+                                     const char *own_latest)
+{
+    if (save->half_deleted)
+        return DROP_HALF_DELETED;
+    if (!save->native)
+        return KEEP_COPIED_IN;
+    if (rules->own_run && same_run(save->id.save, rules->own_run) && strcmp(save->id.save, own_latest) > 0)
+        return KEEP_ACTIVE;
+    return plan_is_idle(rules, save->changed_ms) ? DROP_DEAD : KEEP_ACTIVE;
+}
+
+static void judge_rest(struct slot *slot, const struct rules *rules, const char *own_latest)
+{
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        bool unfinished = save->soundness == SAVE_UNFINISHED;
+        save->stray_uploads = !unfinished && save->native && plan_is_idle(rules, save->changed_ms);
+        if (save == slot_head(slot))
+            continue;
+        if (slot->pinned)
+            save->verdict = KEEP_PINNED;
+        else
+            save->verdict =
+                unfinished ? judge_unfinished(save, rules, own_latest) : judge_replaced(slot, save);
+    }
+}
+
+s3ckpt_status plan_make(slot_list *slots, const struct rules *rules, s3ckpt_error *error)
+{
+    member_list members = {0};
+    const char *own_latest = "";
+    if (!array_reserve(&members, slots->count))
+        return fail_memory(error);
+    for (size_t i = 0; i < slots->count; i++) {
+        const struct slot *slot = &slots->items[i];
+        struct save *head = slot_head(slot);
+        if (!head)
+            continue;
+        if (rules->own_run && same_run(head->id.save, rules->own_run) &&
+            strcmp(head->id.save, own_latest) > 0)
+            own_latest = head->id.save;
+        head->relied_on = false;
+        head->verdict = judge_outsider(slot, head, rules);
+        double merit = rules->policy && rules->policy->maximize ? head->score : -head->score;
+        if (head->verdict == UNJUDGED)
+            members.items[members.count++] = (struct member){slot, head, merit};
+    }
+    judge_series(&members, rules);
+    free(members.items);
+    for (size_t i = 0; i < slots->count; i++)
+        judge_rest(&slots->items[i], rules, own_latest);
+    return S3CKPT_OK;
+}
+
+void plan_removal(struct slot *slot)
+{
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        bool goes = save->soundness != SAVE_UNFINISHED || save->half_deleted || !slot_head(slot);
+        save->verdict = goes ? DROP_ASKED : KEEP_ACTIVE;
+    }
+}

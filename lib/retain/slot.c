@@ -1,0 +1,161 @@
+#include "retain/slot.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "base/table.h"
+
+uint64_t object_fingerprint(const char *key, uint64_t size)
+{
+    return hash_mix(hash_mix(hash_bytes(HASH_START, key, strlen(key))) + size);
+}
+
+bool mark_is_stale(const struct folder_object *mark, int64_t now_ms)
+{
+    return mark->modified_ms > 0 && mark->modified_ms < now_ms - MARK_LIFETIME_MS;
+}
+
+bool same_run(const char *a, const char *b)
+{
+    return strncmp(a, b, S3CKPT_RUN_ID_SIZE - 1) == 0;
+}
+
+struct save *slot_head(const struct slot *slot)
+{
+    return slot->saves.count && slot->saves.items[0].soundness != SAVE_UNFINISHED ? slot->saves.items : NULL;
+}
+
+bool save_is_copy(const struct slot *slot, const struct save *save)
+{
+    return save->manifest && strcmp(save->manifest->name, slot->name) != 0;
+}
+
+bool save_is_dropped(const struct save *save)
+{
+    return save->verdict >= DROP_OLD;
+}
+
+int64_t save_committed_ms(const struct save *save)
+{
+    if (!save->manifest)
+        return 0;
+    /* A writer's clock may have run ahead, but no commit is later than its manifest, dated to the second. */
+    int64_t claimed = save->manifest->committed_ms;
+    return save->manifest_ms > 0 && claimed > save->manifest_ms
+               ? MIN(claimed - save->manifest_ms, 1000) + save->manifest_ms
+               : claimed;
+}
+
+static void clear_saves(struct slot *slot)
+{
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        if (save->manifest)
+            manifest_free(save->manifest);
+        free(save->manifest);
+        free(save->problem);
+    }
+    slot->saves.count = 0;
+}
+
+void uploads_free(upload_list *uploads)
+{
+    for (size_t i = 0; i < uploads->count; i++) {
+        free(uploads->items[i].key);
+        free(uploads->items[i].id);
+    }
+    free(uploads->items);
+    *uploads = (upload_list){0};
+}
+
+void slot_free(struct slot *slot)
+{
+    clear_saves(slot);
+    free(slot->saves.items);
+    uploads_free(&slot->uploads);
+    *slot = (struct slot){0};
+}
+
+static struct save *save_of(struct slot *slot, struct table *ids, const char *id)
+{
+    size_t number;
+    if (!table_intern(ids, id, strlen(id), &number))
+        return NULL;
+    if (number == slot->saves.count) {
+        if (!array_push(&slot->saves, (struct save){0}))
+            return NULL;
+        text_print(slot->saves.items[number].id.save, SAVE_ID_SIZE, "%s", id);
+    }
+    return &slot->saves.items[number];
+}
+
+static void add_object(struct save *save, const struct folder_object *object, int64_t now_ms)
+{
+    if (object->kind == KEY_MARK) {
+        *(mark_is_stale(object, now_ms) ? &save->stale_marks : &save->marked) = true;
+        return;
+    }
+    save->bytes += object->size;
+    save->changed_ms = MAX(save->changed_ms, object->modified_ms);
+    if (object->kind == KEY_OBJECT) {
+        save->objects++;
+        save->fingerprint += object_fingerprint(object->key, object->size);
+    } else if (save->soundness == SAVE_UNFINISHED || commit_id_compare(&object->id, &save->id) > 0) {
+        save->soundness = SAVE_WHOLE;
+        save->id = object->id;
+        save->manifest_ms = object->modified_ms;
+    }
+}
+
+static bool add_saves(struct slot *slot, const struct folder *folder, struct table *ids, int64_t now_ms)
+{
+    for (size_t i = 0; i < folder->objects.count; i++) {
+        const struct folder_object *object = &folder->objects.items[i];
+        if (object->kind == KEY_PIN) {
+            slot->pinned = true;
+        } else if (object->kind == KEY_FOREIGN) {
+            slot->foreign +=
+                object->key[strlen(object->key) - 1] != '/'; /* some tools write folders as keys */
+        } else {
+            struct save *save = save_of(slot, ids, object->id.save);
+            if (!save)
+                return false;
+            add_object(save, object, now_ms);
+        }
+    }
+    for (size_t i = 0; i < slot->uploads.count; i++) {
+        const struct open_upload *upload = &slot->uploads.items[i];
+        struct save *save = save_of(slot, ids, upload->save);
+        if (!save)
+            return false;
+        save->uploads++;
+        save->bytes += upload->size;
+        save->changed_ms = MAX(save->changed_ms, upload->modified_ms);
+    }
+    return slot->saves.count || !slot->pinned || save_of(slot, ids, "");
+}
+
+static int compare_saves(const void *left, const void *right)
+{
+    const struct save *a = left, *b = right;
+    int order = COMPARE(a->soundness == SAVE_UNFINISHED, b->soundness == SAVE_UNFINISHED);
+    return order ? order : commit_id_compare(&b->id, &a->id);
+}
+
+s3ckpt_status slot_fill(struct slot *slot, const struct folder *folder, const char *root_url, int64_t now_ms,
+                        s3ckpt_error *error)
+{
+    struct table ids = {0};
+    clear_saves(slot);
+    slot->pinned = false;
+    slot->foreign = 0;
+    bool added = add_saves(slot, folder, &ids, now_ms);
+    table_free(&ids);
+    for (size_t i = 0; i < slot->saves.count; i++) {
+        struct save *save = &slot->saves.items[i];
+        save->native = save->id.save[0] && save_id_is_native(save->id.save, root_url, slot->name);
+    }
+    sort_items(slot->saves.items, slot->saves.count, sizeof *slot->saves.items, compare_saves);
+    return added ? S3CKPT_OK : fail_memory(error);
+}
