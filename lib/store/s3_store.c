@@ -1,0 +1,259 @@
+#include "store/s3_store.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "codec/crc32c.h"
+#include "s3/text.h"
+
+struct s3_store {
+    struct store store;
+    struct s3_client *client;
+    struct buffer url;
+    char prefix[S3_MAX_KEY + 1]; /* empty, or ending in "/" */
+};
+
+struct full_key {
+    char text[S3_MAX_KEY + 1];
+};
+
+static struct s3_store *self(struct store *store)
+{
+    return CONTAINER_OF(store, struct s3_store, store);
+}
+
+static s3ckpt_status resolve_prefix(struct store *store, const char *prefix, struct full_key *full,
+                                    const struct call *call)
+{
+    if (!text_print(full->text, sizeof full->text, "%s%s", self(store)->prefix, prefix))
+        return fail(call->error, S3CKPT_INVALID,
+                    "%s/%s is longer than the %d bytes that S3 allows; shorten the root", store->url, prefix,
+                    S3_MAX_KEY);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status resolve(struct store *store, const char *key, struct full_key *full,
+                             const struct call *call)
+{
+    /* At the top of a bucket, an empty key would address the bucket itself. */
+    if (!*key)
+        return fail(call->error, S3CKPT_INVALID, "an object in %s needs a key", store->url);
+    return resolve_prefix(store, key, full, call);
+}
+
+static struct s3_body body_of(const struct store_body *body)
+{
+    return (struct s3_body){body->spans, body->span_count, body->size, body->crc32c, body->bulk};
+}
+
+static s3ckpt_status put(struct store *store, const char *key, const struct store_body *body,
+                         const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    struct s3_body bytes = body_of(body);
+    return s3_put(self(store)->client, full.text, &bytes, call);
+}
+
+static s3ckpt_status get(struct store *store, const char *key, uint64_t offset, uint64_t size,
+                         store_sink *sink, void *user, const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    return s3_get(self(store)->client, full.text, offset, size, sink, user, call);
+}
+
+static s3ckpt_status load(struct store *store, const char *key, size_t limit, struct buffer *content,
+                          const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    return s3_load(self(store)->client, full.text, limit, crc32c, content, call);
+}
+
+struct relay {
+    size_t prefix_length;
+    store_visitor *visit;
+    void *user;
+};
+
+static s3ckpt_status relay_item(void *user, const struct s3_item *item, s3ckpt_error *error)
+{
+    const struct relay *relay = user;
+    const char *key = item->key + relay->prefix_length;
+    /* Consoles and mounts make an empty object to stand for a folder. */
+    if (!*key || (!item->folder && !item->upload_id && !item->size && text_ends(key, "/")))
+        return S3CKPT_OK;
+    return relay->visit(relay->user,
+                        &(struct store_item){.key = key,
+                                             .folder = item->folder,
+                                             .size = item->size,
+                                             .modified_ms = item->modified_ms,
+                                             .upload_id = item->upload_id},
+                        error);
+}
+
+static s3ckpt_status list(struct store *store, const char *prefix, bool shallow, store_visitor *visit,
+                          void *user, const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve_prefix(store, prefix, &full, call));
+    struct relay relay = {strlen(self(store)->prefix), visit, user};
+    return s3_list(self(store)->client, full.text, shallow, relay_item, &relay, call);
+}
+
+static s3ckpt_status remove_keys(struct store *store, const char *const *keys, size_t count,
+                                 const struct call *call)
+{
+    ARRAY(char *) names = {0};
+    s3ckpt_status status = array_reserve(&names, count) ? S3CKPT_OK : fail_memory(call->error);
+    for (size_t i = 0; i < count && status == S3CKPT_OK; i++) {
+        struct full_key full;
+        status = resolve(store, keys[i], &full, call);
+        if (status == S3CKPT_OK && !(names.items[names.count++] = strdup(full.text)))
+            status = fail_memory(call->error);
+    }
+    if (status == S3CKPT_OK)
+        status = s3_delete(self(store)->client, (const char *const *)names.items, count, call);
+    for (size_t i = 0; i < names.count; i++)
+        free(names.items[i]);
+    free((void *)names.items);
+    return status;
+}
+
+/* A struct store_upload of this store is a struct s3_upload. */
+static s3ckpt_status upload_begin(struct store *store, const char *key, uint64_t part_size,
+                                  struct store_upload **upload, const struct call *call)
+{
+    (void)part_size;
+    struct full_key full;
+    struct s3_upload *begun;
+    *upload = NULL;
+    TRY(resolve(store, key, &full, call));
+    TRY(s3_upload_begin(self(store)->client, full.text, &begun, call));
+    *upload = (struct store_upload *)begun;
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status upload_part(struct store_upload *upload, uint32_t number, const struct store_body *body,
+                                 const struct call *call)
+{
+    struct s3_body bytes = body_of(body);
+    return s3_upload_part((struct s3_upload *)upload, number, &bytes, call);
+}
+
+static s3ckpt_status upload_complete(struct store_upload *upload, const struct call *call)
+{
+    return s3_upload_complete((struct s3_upload *)upload, call);
+}
+
+static void upload_end(struct store_upload *upload)
+{
+    s3_upload_end((struct s3_upload *)upload);
+}
+
+static s3ckpt_status list_uploads(struct store *store, const char *prefix, store_visitor *visit, void *user,
+                                  const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve_prefix(store, prefix, &full, call));
+    struct relay relay = {strlen(self(store)->prefix), visit, user};
+    return s3_list_uploads(self(store)->client, full.text, relay_item, &relay, call);
+}
+
+static s3ckpt_status abort_upload(struct store *store, const char *key, const char *upload_id,
+                                  const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    return s3_abort(self(store)->client, full.text, upload_id, call);
+}
+
+static int64_t now_ms(struct store *store)
+{
+    return s3_now_ms(self(store)->client);
+}
+
+static bool keeps_versions(struct store *store, const struct call *call)
+{
+    bool enabled;
+    struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};
+    return s3_versioning(self(store)->client, &enabled, &quiet) == S3CKPT_OK && enabled;
+}
+
+static void close_store(struct store *store)
+{
+    s3_close(self(store)->client);
+    buffer_free(&self(store)->url);
+    free(self(store));
+}
+
+static const struct store_ops OPS = {.put = put,
+                                     .get = get,
+                                     .load = load,
+                                     .list = list,
+                                     .remove = remove_keys,
+                                     .upload_begin = upload_begin,
+                                     .upload_part = upload_part,
+                                     .upload_complete = upload_complete,
+                                     .upload_end = upload_end,
+                                     .list_uploads = list_uploads,
+                                     .abort_upload = abort_upload,
+                                     .now_ms = now_ms,
+                                     .keeps_versions = keeps_versions,
+                                     .close = close_store};
+
+/* Doubled and trailing slashes are dropped, as in a path. Stores disagree on what they and dots mean in a
+ * key. */
+static s3ckpt_status parse_prefix(struct s3_store *store, const char *path, s3ckpt_error *error)
+{
+    if (text_has_control(path))
+        return fail(error, S3CKPT_INVALID,
+                    "the root holds a control character, such as a line end; remove it");
+    for (size_t used = 0, length; *(path += strspn(path, "/")); path += length, used += length + 1) {
+        length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return fail(error, S3CKPT_INVALID, "an s3:// root cannot have \".\" or \"..\" in its path");
+        if (length > S3_MAX_KEY ||
+            !text_print(store->prefix + used, sizeof store->prefix - used, "%.*s/", (int)length, path))
+            return fail(error, S3CKPT_INVALID, "the root is longer than the %d bytes that S3 allows",
+                        S3_MAX_KEY);
+    }
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status set_up(struct s3_store *store, const char *location, const s3ckpt_s3_options *options,
+                            struct log *log, s3ckpt_error *error)
+{
+    char bucket[S3_MAX_KEY];
+    size_t length = strcspn(location, "/");
+    text_print(bucket, sizeof bucket, "%.*s", (int)MIN(length, sizeof bucket), location);
+    TRY(parse_prefix(store, location + length, error));
+    TRY(s3_open(&store->client, bucket, options, log, error));
+    buffer_print(&store->url, "s3://%s/%s", bucket, store->prefix);
+    if (store->url.failed)
+        return fail_memory(error);
+    buffer_truncate(&store->url, store->url.size - 1);
+    store->store = (struct store){.ops = &OPS, .url = store->url.data};
+    return S3CKPT_OK;
+}
+
+s3ckpt_status s3_store_open(struct store **store, const char *location, const s3ckpt_s3_options *options,
+                            struct log *log, s3ckpt_error *error)
+{
+    struct s3_store *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory(error);
+    s3ckpt_status status = set_up(made, location, options, log, error);
+    if (status == S3CKPT_OK)
+        *store = &made->store;
+    else
+        close_store(&made->store);
+    return status;
+}
+
+struct s3_client *s3_store_client(struct store *store)
+{
+    return store->ops == &OPS ? self(store)->client : NULL;
+}

@@ -1,0 +1,37 @@
+#include "store/store.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "codec/crc32c.h"
+#include "store/dir.h"
+#include "store/s3_store.h"
+
+s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_options *options,
+                         struct log *log, s3ckpt_error *error)
+{
+    *store = NULL;
+    if (!url || !*url)
+        return fail(error, S3CKPT_INVALID, "the root is empty; give s3://bucket/prefix or a directory");
+    if (strncasecmp(url, "s3://", 5) == 0)
+        return s3_store_open(store, url + 5, options, log, error);
+    /* pathlib turns s3://bucket into s3:/bucket, which must not become a local folder. */
+    if (strncasecmp(url, "s3:", 3) == 0)
+        return fail(error, S3CKPT_INVALID, "%s lacks a slash; write s3://bucket/prefix", url);
+    size_t scheme = strcspn(url, ":/");
+    if (scheme && strncmp(url + scheme, "://", 3) == 0)
+        return fail(
+            error, S3CKPT_INVALID,
+            "%.*s:// roots are not supported; give a directory's plain path, or s3://bucket/prefix with "
+            "the store's address in AWS_ENDPOINT_URL",
+            (int)scheme, url);
+    return dir_store_open(store, url, error);
+}
+
+s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,
+                              const struct call *call)
+{
+    struct iovec span = {(void *)data, size};
+    struct store_body body = {.spans = &span, .span_count = 1, .size = size, .crc32c = crc32c(0, data, size)};
+    return store->ops->put(store, key, &body, call);
+}

@@ -1,0 +1,143 @@
+#include "s3/connection.h"
+
+#include <linux/sockios.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/size.h"
+#include "s3/runtime.h"
+
+static const long BUFFER_BYTES = 512L * 1024;
+/* S3 closes a connection after about 5 idle seconds. */
+static const long IDLE_SECONDS = 4;
+
+static void replace_socket(struct connection *connection, int from, int to)
+{
+    for (size_t i = 0; i < COUNT_OF(connection->sockets); i++)
+        if (connection->sockets[i] == from) {
+            connection->sockets[i] = to;
+            return;
+        }
+}
+
+static curl_socket_t open_socket(void *user, curlsocktype purpose, struct curl_sockaddr *address)
+{
+    (void)purpose;
+    int fd = socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+    replace_socket(user, -1, fd);
+    return fd;
+}
+
+static int close_socket(void *user, curl_socket_t fd)
+{
+    replace_socket(user, fd, -1);
+    /* A forked child may hold a copy, which would keep the connection open. */
+    shutdown(fd, SHUT_RDWR);
+    return close(fd);
+}
+
+static void destroy(struct connection *connection)
+{
+    curl_easy_cleanup(connection->easy);
+    curl_multi_cleanup(connection->multi);
+    free(connection);
+}
+
+static struct connection *create(void)
+{
+    struct connection *connection = malloc(sizeof *connection);
+    if (!connection)
+        return NULL;
+    *connection = (struct connection){
+        .multi = curl_multi_init(), .easy = curl_easy_init(), .sockets = {-1, -1, -1, -1}};
+    if (connection->multi && connection->easy)
+        return connection;
+    destroy(connection);
+    return NULL;
+}
+
+static bool configure(const struct connections *pool, struct connection *connection)
+{
+    CURL *easy = connection->easy;
+    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
+    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+    curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, BUFFER_BYTES);
+    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, BUFFER_BYTES);
+    curl_easy_setopt(easy, CURLOPT_MAXAGE_CONN, IDLE_SECONDS);
+    /* Each handle has its own DNS cache, so this spreads connections over the endpoint's addresses. */
+    curl_easy_setopt(easy, CURLOPT_DNS_SHUFFLE_ADDRESSES, 1L);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* do not wait for a name lookup that hangs */
+#endif
+    curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
+    curl_easy_setopt(easy, CURLOPT_OPENSOCKETDATA, connection);
+    curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
+    curl_easy_setopt(easy, CURLOPT_CLOSESOCKETDATA, connection);
+    if (pool->ca_bundle) {
+        /* With a CA folder set as well, the bundle would be parsed again for each connection. */
+        curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+        if (curl_easy_setopt(easy, CURLOPT_CAINFO, pool->ca_bundle) != CURLE_OK)
+            return false;
+    }
+    return curl_easy_setopt(easy, CURLOPT_NOPROXY, pool->no_proxy ? pool->no_proxy : "") == CURLE_OK &&
+           curl_easy_setopt(easy, CURLOPT_USERAGENT, "s3ckpt/" S3CKPT_VERSION) == CURLE_OK;
+}
+
+struct connection *connection_take(struct connections *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    struct connection *connection = pool->idle;
+    if (connection)
+        pool->idle = connection->next;
+    pthread_mutex_unlock(&pool->lock);
+    if (!connection)
+        connection = create();
+    if (connection && !configure(pool, connection)) {
+        destroy(connection);
+        return NULL;
+    }
+    return connection;
+}
+
+void connection_give(struct connections *pool, struct connection *connection, bool reuse)
+{
+    if (!reuse) {
+        destroy(connection);
+        return;
+    }
+    curl_easy_reset(connection->easy);
+    pthread_mutex_lock(&pool->lock);
+    connection->next = pool->idle;
+    pool->idle = connection;
+    pthread_mutex_unlock(&pool->lock);
+}
+
+uint64_t connection_backlog(const struct connection *connection)
+{
+    uint64_t total = 0;
+    for (size_t i = 0; i < COUNT_OF(connection->sockets); i++) {
+        int bytes = 0;
+        if (connection->sockets[i] >= 0 && ioctl(connection->sockets[i], SIOCOUTQ, &bytes) == 0)
+            total += (uint64_t)bytes;
+    }
+    return total;
+}
+
+void connections_close(struct connections *pool)
+{
+    if (runtime_enter(NULL) != S3CKPT_OK)
+        return;
+    struct pipe_guard guard;
+    pipe_guard_begin(&guard);
+    while (pool->idle) {
+        struct connection *connection = pool->idle;
+        pool->idle = connection->next;
+        destroy(connection);
+    }
+    pipe_guard_end(&guard);
+    runtime_leave();
+}

@@ -1,0 +1,121 @@
+/* Deleting in batches, and one by one whatever a batch cannot. */
+#include <string.h>
+
+#include <libxml/xmlstring.h>
+
+#include "s3/request.h"
+#include "s3/runtime.h"
+#include "s3/text.h"
+#include "s3/xml.h"
+
+enum { BATCH = 1000, REPLY_LIMIT = 8 << 20 };
+
+static s3ckpt_status delete_one(struct s3_client *client, const char *key, const struct call *call)
+{
+    struct request request = {.client = client,
+                              .call = call,
+                              .operation = "DeleteObject",
+                              .permission = "s3:DeleteObject",
+                              .method = "DELETE",
+                              .key = key};
+    s3ckpt_status status = request_run(&request);
+    if (request_failed_with(&request, "NoSuchKey"))
+        status = S3CKPT_OK;
+    request_free(&request);
+    return status;
+}
+
+static bool fits_xml(const char *key)
+{
+    return !text_has_control(key) && xmlCheckUTF8((const unsigned char *)key);
+}
+
+static enum fault accept_result(struct request *request)
+{
+    const struct buffer *body = &request->reply.body;
+    return request_garbled(request, parse_undeleted(request->user, "", body->data, body->size));
+}
+
+/* Sets *refused, and succeeds, if the store will not take this batch. */
+static s3ckpt_status send_batch(struct s3_client *client, const char *first_key,
+                                const struct buffer *document, struct page *undeleted, bool *refused,
+                                const struct call *call)
+{
+    struct iovec span = {document->data, document->size};
+    struct md5 md5;
+    TRY(runtime_enter(call->error));
+    *refused = !digest_md5(&md5, &span, 1); /* as under FIPS */
+    runtime_leave();
+    if (*refused)
+        return S3CKPT_OK;
+    struct request request = {.client = client,
+                              .call = call,
+                              .operation = "DeleteObjects",
+                              .permission = "s3:DeleteObject",
+                              .method = "POST",
+                              .prefix = first_key,
+                              .body =
+                                  &(struct s3_body){.spans = &span, .span_count = 1, .size = span.iov_len},
+                              .patient = true,
+                              .limit = REPLY_LIMIT,
+                              .accept = accept_result,
+                              .user = undeleted};
+    fields_set(&request.query, "delete", "");
+    fields_set(&request.headers, "content-md5", md5.base64);
+    fields_set(&request.headers, "content-type", "application/xml");
+    s3ckpt_status status = request_run(&request);
+    *refused = request.fault == FAULT_FINAL && request.reply.status;
+    if (request_unsupported(&request))
+        client->refuses_batch_delete = true;
+    request_free(&request);
+    return *refused ? S3CKPT_OK : status;
+}
+
+static bool holds(const char *const *keys, size_t count, const char *key)
+{
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(keys[i], key) == 0)
+            return true;
+    return false;
+}
+
+static s3ckpt_status delete_batch(struct s3_client *client, const char *const *keys, size_t count,
+                                  const struct call *call)
+{
+    struct buffer document = {0};
+    struct page undeleted = {0};
+    bool singly = count == 1 || client->refuses_batch_delete;
+    buffer_print(&document, "<Delete xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Quiet>true</Quiet>");
+    for (size_t i = 0; i < count && !singly; i++) {
+        singly = !fits_xml(keys[i]);
+        buffer_print(&document, "<Object>");
+        xml_write(&document, "Key", keys[i]);
+        buffer_print(&document, "</Object>");
+    }
+    buffer_print(&document, "</Delete>");
+    s3ckpt_status status = document.failed ? fail_memory(call->error) : S3CKPT_OK;
+    if (status == S3CKPT_OK && !singly)
+        status = send_batch(client, keys[0], &document, &undeleted, &singly, call);
+
+    /* A reply never chooses what is deleted: one that names a foreign key only shows that it is unreliable.
+     */
+    for (size_t i = 0; i < undeleted.items.count && status == S3CKPT_OK && !singly; i++) {
+        const char *key = undeleted.items.items[i].key;
+        singly = !holds(keys, count, key);
+        if (!singly)
+            status = delete_one(client, key, call);
+    }
+    for (size_t i = 0; i < count && status == S3CKPT_OK && singly; i++)
+        status = delete_one(client, keys[i], call);
+    page_free(&undeleted);
+    buffer_free(&document);
+    return status;
+}
+
+s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_t count,
+                        const struct call *call)
+{
+    for (size_t done = 0; done < count; done += BATCH)
+        TRY(delete_batch(client, keys + done, MIN(count - done, BATCH), call));
+    return S3CKPT_OK;
+}

@@ -1,0 +1,44 @@
+/* From an endpoint, bucket and key to the URL of a request. All pure. */
+#ifndef S3_ENDPOINT_H
+#define S3_ENDPOINT_H
+
+#include "s3/sign.h"
+
+enum { REGION_SIZE = 64 };
+
+struct endpoint {
+    bool tls;
+    bool aws; /* nobody named one, so the host follows from the region */
+    bool fips, dualstack;
+    char host[264]; /* with its port, unless that is the scheme's own */
+    char path[256]; /* empty, or with a slash at its start and none at its end */
+};
+
+/* NULL, or what is wrong with it. That never quotes the URL, which may hold a password. */
+const char *endpoint_parse(struct endpoint *endpoint, const char *url);
+bool endpoint_is_loopback(const struct endpoint *endpoint);
+/* Whether the bucket can be put in the host name. */
+bool endpoint_can_host(const struct endpoint *endpoint, const char *bucket);
+
+bool region_is_valid(const char *region);
+bool bucket_is_valid(const char *bucket);
+
+struct place {
+    const struct endpoint *endpoint;
+    const char *service, *region;
+    const char *bucket; /* or NULL */
+    bool virtual_hosted;
+    const char *key;            /* or NULL */
+    const struct fields *query; /* or NULL */
+};
+
+/* Empty when zeroed. */
+struct target {
+    struct buffer host, path, query, url;
+};
+
+/* False without memory. Free the target either way. */
+bool target_build(struct target *target, const struct place *place);
+void target_free(struct target *target);
+
+#endif

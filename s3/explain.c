@@ -1,0 +1,148 @@
+/* The message and status for a request that failed for good. */
+#include <string.h>
+
+#include "s3/request.h"
+#include "s3/text.h"
+
+static s3ckpt_status advise_on_transport(const struct request *request, const struct s3_facts *facts,
+                                         s3ckpt_error *error)
+{
+    if (request->reply.outcome == HTTP_UNTRUSTED) {
+        error_append(error, "If %s uses a private certificate authority, name its file in AWS_CA_BUNDLE.",
+                     facts->endpoint);
+        return S3CKPT_INVALID;
+    }
+    if (request->reply.outcome == HTTP_BAD_SETTING) {
+        error_append(error, "Check the endpoint, %s, and HTTPS_PROXY, HTTP_PROXY and NO_PROXY.",
+                     facts->endpoint);
+        return S3CKPT_INVALID;
+    }
+    const struct settings *settings = &request->client->settings;
+    bool proxied = facts->tls ? settings->https_proxy : settings->http_proxy;
+    if (facts->answered)
+        error_append(error, "The store at %s kept failing; check its health and the network, then try again.",
+                     facts->endpoint);
+    else
+        error_append(error,
+                     "The endpoint %s has never answered; check that the store is running, and that "
+                     "AWS_ENDPOINT_URL has the right scheme, host and port%s.",
+                     facts->endpoint, proxied ? ", or that the proxy is meant for it (NO_PROXY)" : "");
+    return S3CKPT_IO;
+}
+
+static s3ckpt_status advise_on_denial(const struct request *request, const struct s3_facts *facts,
+                                      s3ckpt_error *error)
+{
+    const char *source = facts->credentials;
+    if (request_failed_with(request, "SignatureDoesNotMatch"))
+        error_append(error, "Check the secret access key from %s.", source);
+    else if (request_failed_with(request, "InvalidAccessKeyId"))
+        error_append(error, "The store at %s does not know the access key from %s; check both.",
+                     facts->endpoint, source);
+    else if (request->fault == FAULT_CREDENTIALS || request->fault == FAULT_CORRECTED)
+        error_append(error,
+                     "The session token from %s has expired or is wrong; renew it, or use a source that "
+                     "refreshes itself, such as a role or credential_process.",
+                     source);
+    else if (request_failed_with(request, "RequestTimeTooSkewed"))
+        error_append(error, "Set this machine's clock.");
+    else
+        error_append(error, "The credentials from %s must be valid and allow %s here%s%s.", source,
+                     request->permission,
+                     strcmp(request->permission, "s3:GetObject") == 0
+                         ? "; without s3:ListBucket, a missing key is denied too"
+                         : "",
+                     request->client->settings.options.kms_key_id
+                         ? ", and kms:GenerateDataKey and kms:Decrypt on the KMS key"
+                         : "");
+    return S3CKPT_DENIED;
+}
+
+static s3ckpt_status advise(const struct request *request, const struct s3_facts *facts, s3ckpt_error *error)
+{
+    int status = request->reply.status;
+    const s3ckpt_s3_options *options = &request->client->settings.options;
+    bool reads = request->key && !request->query.count && text_among(request->method, "GET HEAD");
+    if (reads && request_failed_with(request, "NoSuchKey")) {
+        error_append(error, "There is no such object.");
+        return S3CKPT_NOT_FOUND;
+    }
+    if (reads && status == 416) {
+        error_append(error, "The object is shorter than it should be.");
+        return S3CKPT_DAMAGED;
+    }
+    if (!status || request->fault == FAULT_TRANSIENT)
+        return advise_on_transport(request, facts, error);
+    if (request_failed_with(request, "InvalidObjectState")) {
+        error_append(error, "The object is archived; have the store restore it first.");
+    } else if (status == 401 || status == 403 || request->fault == FAULT_CREDENTIALS ||
+               request_failed_with(request, "AccessDenied ExpiredToken")) {
+        return advise_on_denial(request, facts, error);
+    } else if (request_failed_with(request, "NoSuchBucket InvalidBucketName")) {
+        error_append(error,
+                     "There is no bucket \"%s\" at %s; create it, or check its name and AWS_ENDPOINT_URL.",
+                     request->client->bucket, facts->endpoint);
+    } else if (request->fault == FAULT_SLOW_DOWN) {
+        error_append(error,
+                     "The store kept asking for fewer requests; use larger parts or fewer connections.");
+    } else if (request->fault == FAULT_CHECKSUM) {
+        error_append(error,
+                     "The bytes never matched their checksum: %s, or the network or the store corrupts them.",
+                     request->body ? "they changed while being saved" : "the object is damaged");
+        return request->body ? S3CKPT_IO : S3CKPT_DAMAGED;
+    } else if (request_failed_with(request, "NoSuchUpload")) {
+        error_append(error, "Something aborted the upload; check the bucket's lifecycle rules, and the grace "
+                            "period of any pruning job.");
+    } else if (status == 507 ||
+               request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded")) {
+        error_append(error, "The store is full; free some space, or keep fewer checkpoints.");
+    } else if (status / 100 == 3 || request_failed_with(request, "AuthorizationHeaderMalformed")) {
+        error_append(error,
+                     "Redirects are not followed; set AWS_REGION (now %s) and AWS_ENDPOINT_URL (now %s) to "
+                     "the bucket's own.",
+                     facts->region, facts->endpoint);
+    } else if ((options->storage_class || options->encryption) && text_among(request->method, "PUT POST") &&
+               status >= 400) {
+        error_append(error,
+                     "Check that the store supports the storage class and encryption that were asked for.");
+        return S3CKPT_INVALID;
+    } else {
+        error_append(error, "Check that %s is the store's S3 endpoint; `s3ckpt doctor` tests it.",
+                     facts->endpoint);
+    }
+    return S3CKPT_IO;
+}
+
+s3ckpt_status request_explain(const struct request *request, double seconds)
+{
+    const struct http_reply *reply = &request->reply;
+    const struct complaint *complaint = &request->complaint;
+    const char *subject = request->key ? request->key : request->prefix ? request->prefix : "";
+    s3ckpt_error error;
+    error_set(&error, S3CKPT_IO, "%s", request->operation);
+    if (request->part)
+        error_append(&error, " %u", request->part);
+    error_append(&error, " of s3://%s/%s: ", request->client->bucket, subject);
+    if (*complaint->code || reply->status >= 300)
+        error_append(&error, "%d%s%s%s%s", reply->status, *complaint->code ? " " : "", complaint->code,
+                     *complaint->message ? ": " : "", complaint->message);
+    else
+        error_append(&error, "%s", request->flaw ? request->flaw : reply->problem);
+    if (text_ends(error.message, "."))
+        error.message[strlen(error.message) - 1] = '\0';
+    if (*complaint->request_id)
+        error_append(&error, " (request %s)", complaint->request_id);
+    if (request->attempts > 1 && request->fault != FAULT_FINAL)
+        error_append(&error, ", after %u attempts in %.0f s", request->attempts, seconds);
+    error_append(&error, ". ");
+
+    struct s3_facts facts;
+    s3_describe(request->client, &facts);
+    error.status = advise(request, &facts, &error);
+    error.http_status = reply->status;
+    text_print(error.operation, sizeof error.operation, "%s", request->operation);
+    text_print(error.s3_code, sizeof error.s3_code, "%s", complaint->code);
+    text_print(error.request_id, sizeof error.request_id, "%s", complaint->request_id);
+    text_print(error.key, sizeof error.key, "%s", subject);
+    return error_copy(request->call->error, &error);
+}

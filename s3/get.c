@@ -1,0 +1,205 @@
+/* Reading objects: a range that is resumed, or a whole one that is started afresh. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "s3/request.h"
+#include "s3/text.h"
+
+static const char NOT_AN_OBJECT[] = "the reply has no ETag, so it does not come from S3";
+
+static struct request get_request(struct s3_client *client, const char *key, const struct call *call)
+{
+    return (struct request){.client = client,
+                            .call = call,
+                            .operation = "GetObject",
+                            .permission = "s3:GetObject",
+                            .method = "GET",
+                            .key = key};
+}
+
+/* Ends the read for good. Returns false, for a receiver to pass on. */
+static bool refuse(struct request *request, s3ckpt_status status, const char *reason)
+{
+    s3ckpt_error *error = request->call->error;
+    request->verdict = fail(error, status, "s3://%s/%s %s", request->client->bucket, request->key, reason);
+    if (error) {
+        text_print(error->operation, sizeof error->operation, "%s", request->operation);
+        text_print(error->key, sizeof error->key, "%s", request->key);
+    }
+    return false;
+}
+
+static bool content_length(const struct http_reply *reply, uint64_t *length)
+{
+    const char *rest = text_number(http_header(reply, "content-length"), length);
+    return rest && !*rest;
+}
+
+struct range_read {
+    uint64_t next, end; /* what the sink has yet to get */
+    s3_sink *sink;
+    void *user;
+    char etag[264]; /* of the object that it has had bytes of */
+
+    /* Of this attempt. */
+    char header[64];
+    bool opened;
+    uint64_t skip;
+};
+
+static void prepare_range(struct request *request)
+{
+    struct range_read *read = request->user;
+    read->opened = false;
+    read->skip = 0;
+    text_print(read->header, sizeof read->header, "bytes=%" PRIu64 "-%" PRIu64,
+               MIN(read->next, read->end - 1), read->end - 1);
+    fields_set(&request->headers, "range", read->header);
+}
+
+/* Checks the reply's headers, before any of its body reaches the sink. */
+static bool open_range(struct request *request)
+{
+    struct range_read *read = request->user;
+    const struct http_reply *reply = &request->reply;
+    const char *etag = http_header(reply, "etag");
+    uint64_t length, first = MIN(read->next, read->end - 1);
+    bool sized = content_length(reply, &length);
+    struct content_range range = {0};
+    if (reply->status == 206) {
+        if (!parse_content_range(&range, http_header(reply, "content-range")) || range.first != first ||
+            range.last >= read->end || (sized && length != range.last - range.first + 1))
+            request->flaw = "the reply holds another range than was asked for";
+    } else if (reply->status == 200 && sized && etag && !http_header(reply, "content-range")) {
+        range.total = length; /* the store ignored the range */
+    } else {
+        request->flaw = etag ? "the reply does not say which bytes it holds" : NOT_AN_OBJECT;
+    }
+    if (request->flaw)
+        return false;
+    if (range.total < read->end) {
+        char reason[128];
+        text_print(reason, sizeof reason, "has %" PRIu64 " bytes, but should have at least %" PRIu64,
+                   range.total, read->end);
+        return refuse(request, S3CKPT_DAMAGED, reason);
+    }
+    if (*read->etag && etag && strncmp(read->etag, etag, sizeof read->etag - 1) != 0)
+        return refuse(request, S3CKPT_IO, "was replaced while it was being read; try again");
+    if (etag)
+        text_print(read->etag, sizeof read->etag, "%s", etag);
+    read->skip = read->next - range.first;
+    read->opened = true;
+    return true;
+}
+
+static bool receive_range(void *user, const struct http_reply *reply, const char *data, size_t size)
+{
+    (void)reply;
+    struct request *request = user;
+    struct range_read *read = request->user;
+    if (!read->opened && !open_range(request))
+        return false;
+    size_t skipped = (size_t)MIN(read->skip, size);
+    size_t taken = (size_t)MIN(read->end - read->next, size - skipped);
+    read->skip -= skipped;
+    if (taken) {
+        request->verdict = read->sink(read->user, data + skipped, taken, request->call->error);
+        request->progressed = true;
+        read->next += taken;
+    }
+    return request->verdict == S3CKPT_OK && skipped + taken == size;
+}
+
+static enum fault accept_range(struct request *request)
+{
+    const struct range_read *read = request->user;
+    if (request->flaw || (!read->opened && !open_range(request)))
+        return FAULT_GARBLED;
+    return request_garbled(request, read->next == read->end ? NULL : "the reply ended early");
+}
+
+s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset, uint64_t size, s3_sink *sink,
+                     void *user, const struct call *call)
+{
+    struct range_read read = {.next = offset, .sink = sink, .user = user};
+    if (!size || !checked_add(offset, size, &read.end) || read.end > INT64_MAX)
+        return fail(call->error, S3CKPT_INVALID, "no object has %" PRIu64 " bytes at offset %" PRIu64, size,
+                    offset);
+    struct request request = get_request(client, key, call);
+    request.bulk = true;
+    request.prepare = prepare_range;
+    request.receive = receive_range;
+    request.accept = accept_range;
+    request.user = &read;
+    s3ckpt_status status = request_run(&request);
+    request_free(&request);
+    return status;
+}
+
+struct whole_read {
+    struct buffer *content;
+    size_t limit;
+    s3_crc32c *crc32c;
+};
+
+static void prepare_whole(struct request *request)
+{
+    buffer_truncate(((struct whole_read *)request->user)->content, 0);
+}
+
+static bool receive_whole(void *user, const struct http_reply *reply, const char *data, size_t size)
+{
+    struct request *request = user;
+    struct whole_read *read = request->user;
+    if (!http_header(reply, "etag"))
+        return false;
+    if (size > read->limit - read->content->size) {
+        char reason[128];
+        text_print(reason, sizeof reason, "is larger than the %zu bytes that it may have", read->limit);
+        return refuse(request, S3CKPT_DAMAGED, reason);
+    }
+    buffer_append(read->content, data, size);
+    if (read->content->failed)
+        request->verdict = fail_memory(request->call->error);
+    return !read->content->failed;
+}
+
+static enum fault accept_whole(struct request *request)
+{
+    const struct whole_read *read = request->user;
+    const struct http_reply *reply = &request->reply;
+    const char *etag = http_header(reply, "etag"), *stored = http_header(reply, "x-amz-checksum-crc32c");
+    if (!etag)
+        return request_garbled(request, NOT_AN_OBJECT);
+    if (reply->status != 200 ||
+        (!content_length(reply, &(uint64_t){0}) && !http_header(reply, "transfer-encoding")))
+        return request_garbled(request, "the reply does not show that it holds the whole object");
+    /* A multipart object, whose ETag has a dash, has a checksum of its parts' checksums. */
+    if (!stored || strlen(stored) != CRC32C_BASE64_SIZE - 1 || strchr(etag, '-'))
+        return FAULT_NONE;
+    char computed[CRC32C_BASE64_SIZE];
+    crc32c_base64(computed, read->crc32c(0, buffer_text(read->content), read->content->size));
+    if (strcmp(stored, computed) == 0)
+        return FAULT_NONE;
+    request->flaw = "the object differs from its checksum";
+    return FAULT_CHECKSUM;
+}
+
+s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s3_crc32c *crc32c,
+                      struct buffer *content, const struct call *call)
+{
+    struct request request = get_request(client, key, call);
+    request.prepare = prepare_whole;
+    request.receive = receive_whole;
+    request.accept = accept_whole;
+    request.user = &(struct whole_read){.content = content, .limit = limit, .crc32c = crc32c};
+    bool with_crc = !client->refuses_crc;
+    fields_set(&request.headers, "x-amz-checksum-mode", with_crc ? "ENABLED" : NULL);
+    s3ckpt_status status = request_run(&request);
+    if (status != S3CKPT_OK && with_crc && request_unsupported(&request)) {
+        fields_set(&request.headers, "x-amz-checksum-mode", NULL);
+        status = request_run(&request);
+    }
+    request_free(&request);
+    return status;
+}

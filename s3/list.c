@@ -1,0 +1,197 @@
+/* Listings of objects, uploads and parts, and the bucket's versioning. */
+#include <string.h>
+
+#include "base/random.h"
+#include "s3/request.h"
+#include "s3/text.h"
+#include "s3/xml.h"
+
+enum { PAGE_LIMIT = 16 << 20, MOST_EMPTY_PAGES = 10000 };
+
+struct listing {
+    struct request request;
+    page_parser *parse;
+    const char *next_parameter;
+    s3_visitor *visit;
+    void *user;
+    struct page page;
+};
+
+/*
+ * Stores disagree on URL-encoded listings, so one is asked for only when XML cannot carry a key. That shows
+ * as a malformed reply, or as U+FFFD in the key's place.
+ */
+static enum fault accept_page(struct request *request)
+{
+    struct listing *listing = request->user;
+    const struct buffer *body = &request->reply.body;
+    const char *flaw = listing->parse(&listing->page, request->prefix, body->data, body->size);
+    size_t parameters = request->query.count;
+    if (!request->key && (flaw || strstr(buffer_text(body), "\xef\xbf\xbd")))
+        fields_set(&request->query, "encoding-type", "url");
+    request->flaw = flaw;
+    return request->query.count > parameters ? FAULT_CORRECTED : request_garbled(request, flaw);
+}
+
+static uint64_t position_of(const struct page *page)
+{
+    uint64_t hash = hash_bytes(HASH_START, page->next, strlen(page->next) + 1);
+    return page->next_upload ? hash_bytes(hash, page->next_upload, strlen(page->next_upload)) : hash;
+}
+
+static s3ckpt_status walk(struct listing *listing)
+{
+    struct request *request = &listing->request;
+    request->method = "GET";
+    request->limit = PAGE_LIMIT;
+    request->accept = accept_page;
+    request->user = listing;
+    struct page page = {0}; /* the query borrows from it */
+    uint64_t landmark = 0, empty = 0;
+    s3ckpt_status status;
+    for (uint64_t number = 1; (status = request_run(request)) == S3CKPT_OK; number++) {
+        page_free(&page);
+        page = listing->page;
+        listing->page = (struct page){0};
+        for (size_t i = 0; i < page.items.count && status == S3CKPT_OK; i++)
+            status = listing->visit(listing->user, &page.items.items[i], request->call->error);
+        if (status != S3CKPT_OK || !page.truncated)
+            break;
+        empty = page.items.count ? 0 : empty + 1;
+        if (position_of(&page) == landmark || empty > MOST_EMPTY_PAGES) {
+            request->fault = request_garbled(request, "the listing never ends");
+            status = request_explain(request, 0);
+            break;
+        }
+        /* A landmark that moves at each power of two finds a cycle of any length. */
+        if ((number & (number - 1)) == 0)
+            landmark = position_of(&page);
+        fields_set(&request->query, "marker", page.by_marker ? page.next : NULL);
+        fields_set(&request->query, listing->next_parameter, page.by_marker ? NULL : page.next);
+        fields_set(&request->query, "upload-id-marker", page.next_upload);
+        request->attempts = 0;
+    }
+    page_free(&page);
+    page_free(&listing->page);
+    request_free(request);
+    return status;
+}
+
+s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
+                      void *user, const struct call *call)
+{
+    struct listing listing = {.request = {.client = client,
+                                          .call = call,
+                                          .operation = "ListObjectsV2",
+                                          .permission = "s3:ListBucket",
+                                          .prefix = prefix},
+                              .parse = parse_objects,
+                              .next_parameter = "continuation-token",
+                              .visit = visit,
+                              .user = user};
+    fields_set(&listing.request.query, "list-type", "2");
+    fields_set(&listing.request.query, "prefix", prefix);
+    fields_set(&listing.request.query, "delimiter", shallow ? "/" : NULL);
+    return walk(&listing);
+}
+
+struct upload_search {
+    struct s3_client *client;
+    const struct call *call;
+    const char *prefix;
+    s3_visitor *visit;
+    void *user;
+    bool whole_bucket;
+    bool prefix_works; /* the store has listed an upload whose key is longer than the prefix */
+    bool visiting;     /* so a failure is not the bucket listing's own */
+};
+
+static s3ckpt_status note_part(void *user, const struct s3_item *part, s3ckpt_error *error)
+{
+    (void)error;
+    struct s3_item *upload = user;
+    upload->modified_ms = MAX(upload->modified_ms, part->modified_ms);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_error *error)
+{
+    struct upload_search *search = user;
+    bool exact = strcmp(item->key, search->prefix) == 0;
+    if (!text_starts(item->key, search->prefix) || (search->whole_bucket && exact))
+        return S3CKPT_OK;
+    search->prefix_works |= !exact;
+    struct s3_item upload = *item;
+    struct listing parts = {.request = {.client = search->client,
+                                        .call = search->call,
+                                        .operation = "ListParts",
+                                        .permission = "s3:ListMultipartUploadParts",
+                                        .key = item->key},
+                            .parse = parse_parts,
+                            .next_parameter = "part-number-marker",
+                            .visit = note_part,
+                            .user = &upload};
+    fields_set(&parts.request.query, "uploadId", item->upload_id);
+    s3ckpt_status status = walk(&parts);
+    if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
+        return S3CKPT_OK;
+    /* Where parts may not be listed, the start is all that is known. */
+    if (status == S3CKPT_OK || parts.request.fault == FAULT_FINAL)
+        status = search->visit(search->user, &upload, error);
+    search->visiting = status != S3CKPT_OK;
+    return status;
+}
+
+static s3ckpt_status search_uploads(struct upload_search *search)
+{
+    struct listing listing = {.request = {.client = search->client,
+                                          .call = search->call,
+                                          .operation = "ListMultipartUploads",
+                                          .permission = "s3:ListBucketMultipartUploads",
+                                          .prefix = search->whole_bucket ? "" : search->prefix},
+                              .parse = parse_uploads,
+                              .next_parameter = "key-marker",
+                              .visit = date_upload,
+                              .user = search};
+    fields_set(&listing.request.query, "uploads", "");
+    fields_set(&listing.request.query, "prefix", *listing.request.prefix ? listing.request.prefix : NULL);
+    s3ckpt_status status = walk(&listing);
+    return search->whole_bucket && status == S3CKPT_DENIED && !search->visiting ? S3CKPT_OK : status;
+}
+
+s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_visitor *visit, void *user,
+                              const struct call *call)
+{
+    struct upload_search search = {
+        .client = client, .call = call, .prefix = prefix, .visit = visit, .user = user};
+    TRY(search_uploads(&search));
+    /* MinIO takes the prefix for a whole key, and lists the rest only when there is no prefix. */
+    search.whole_bucket = true;
+    return search.prefix_works || !*prefix ? S3CKPT_OK : search_uploads(&search);
+}
+
+static enum fault accept_versioning(struct request *request)
+{
+    xmlNode *root = xml_parse(request->reply.body.data, request->reply.body.size, "VersioningConfiguration");
+    const char *state = xml_text(root, "Status");
+    *(bool *)request->user = state && strcmp(state, "Enabled") == 0;
+    enum fault fault = request_garbled(request, root ? NULL : XML_UNEXPECTED);
+    xml_free(root);
+    return fault;
+}
+
+s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call)
+{
+    *enabled = false;
+    struct request request = {.client = client,
+                              .call = call,
+                              .operation = "GetBucketVersioning",
+                              .permission = "s3:GetBucketVersioning",
+                              .method = "GET",
+                              .accept = accept_versioning,
+                              .user = enabled};
+    fields_set(&request.query, "versioning", "");
+    s3ckpt_status status = request_run(&request);
+    request_free(&request);
+    return status;
+}

@@ -1,0 +1,286 @@
+/* Multipart uploads, whose every step may take effect without its reply arriving. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "s3/put.h"
+#include "s3/text.h"
+#include "s3/xml.h"
+
+/* A random mark in the object's metadata tells this upload's object from any other under its key. */
+#define MARK_HEADER "x-amz-meta-s3ckpt-upload"
+
+enum { MARK_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, LOOKS_IN_DOUBT = 6 };
+
+struct part {
+    char *etag; /* NULL until it is stored */
+    uint64_t size;
+    uint32_t crc32c;
+    bool with_crc;
+};
+
+struct s3_upload {
+    struct s3_client *client;
+    char key[S3_MAX_KEY + 1];
+    char mark[MARK_DIGITS + 1];
+    char *id;
+    bool with_crc;
+    bool has_twins; /* a Create whose reply was lost may have opened another upload */
+    bool completed;
+
+    pthread_mutex_t lock; /* guards the rest */
+    ARRAY(struct part) parts;
+};
+
+static struct request upload_request(struct s3_upload *upload, const char *operation, const char *method,
+                                     const struct call *call)
+{
+    struct request request = {.client = upload->client,
+                              .call = call,
+                              .operation = operation,
+                              .permission = "s3:PutObject",
+                              .method = method,
+                              .key = upload->key,
+                              .user = upload};
+    fields_set(&request.query, "uploadId", upload->id);
+    return request;
+}
+
+static enum fault accept_creation(struct request *request)
+{
+    struct s3_upload *upload = request->user;
+    xmlNode *root =
+        xml_parse(request->reply.body.data, request->reply.body.size, "InitiateMultipartUploadResult");
+    const char *id = xml_text(root, "UploadId");
+    bool found = id && *id;
+    if (found && !(upload->id = strdup(id)))
+        request->verdict = fail_memory(request->call->error);
+    xml_free(root);
+    return request_garbled(request, found ? NULL : XML_UNEXPECTED);
+}
+
+static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
+{
+    struct request request = upload_request(upload, "CreateMultipartUpload", "POST", call);
+    request.accept = accept_creation;
+    put_describe_object(&request, true);
+    fields_set(&request.query, "uploads", "");
+    fields_set(&request.headers, MARK_HEADER, upload->mark);
+    fields_set(&request.headers, "x-amz-checksum-algorithm", upload->with_crc ? "CRC32C" : NULL);
+    s3ckpt_status status = request_run(&request);
+    if (upload->with_crc && request_unsupported(&request)) {
+        upload->with_crc = false;
+        fields_set(&request.headers, "x-amz-checksum-algorithm", NULL);
+        status = request_run(&request);
+    }
+    upload->has_twins = request.in_doubt;
+    request_free(&request);
+    return status;
+}
+
+s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct s3_upload **upload,
+                              const struct call *call)
+{
+    *upload = NULL;
+    struct s3_upload *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory(call->error);
+    made->client = client;
+    made->with_crc = !client->refuses_crc;
+    s3ckpt_status status = text_print(made->key, sizeof made->key, "%s", key)
+                               ? random_hex(made->mark, MARK_DIGITS, call->error)
+                               : fail(call->error, S3CKPT_INVALID, "the key %s is too long", key);
+    if (status == S3CKPT_OK)
+        status = create(made, call);
+    if (status == S3CKPT_OK)
+        *upload = made;
+    else
+        s3_upload_end(made);
+    return status;
+}
+
+static bool record_part(struct s3_upload *upload, uint32_t number, struct part part)
+{
+    pthread_mutex_lock(&upload->lock);
+    bool ok = part.etag != NULL;
+    while (ok && upload->parts.count < number)
+        ok = array_push(&upload->parts, (struct part){0});
+    free(ok ? upload->parts.items[number - 1].etag : part.etag);
+    if (ok)
+        upload->parts.items[number - 1] = part;
+    pthread_mutex_unlock(&upload->lock);
+    return ok;
+}
+
+s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
+                             const struct call *call)
+{
+    if (number < 1 || number > S3_MAX_PARTS)
+        return fail(call->error, S3CKPT_INVALID, "%s cannot have a part %u; use larger parts", upload->key,
+                    number);
+    char digits[16];
+    text_print(digits, sizeof digits, "%u", number);
+    struct s3_body bulk = *body;
+    bulk.bulk = true;
+    struct request request = upload_request(upload, "UploadPart", "PUT", call);
+    request.part = number;
+    request.body = &bulk;
+    request.bulk = true;
+    fields_set(&request.query, "partNumber", digits);
+    struct part part = {.size = body->size,
+                        .crc32c = body->crc32c,
+                        .with_crc = upload->with_crc && !upload->client->refuses_crc};
+    s3ckpt_status status = put_checked(&request, &part.with_crc);
+    if (status == S3CKPT_OK) {
+        part.etag = strdup(http_header(&request.reply, "etag"));
+        if (!record_part(upload, number, part))
+            status = fail_memory(call->error);
+    }
+    request_free(&request);
+    return status;
+}
+
+static void write_parts(const struct s3_upload *upload, bool with_crc, struct buffer *document)
+{
+    buffer_print(document, "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">");
+    for (size_t i = 0; i < upload->parts.count; i++) {
+        char crc[CRC32C_BASE64_SIZE];
+        crc32c_base64(crc, upload->parts.items[i].crc32c);
+        buffer_print(document, "<Part><PartNumber>%zu</PartNumber>", i + 1);
+        xml_write(document, "ETag", upload->parts.items[i].etag);
+        if (with_crc)
+            xml_write(document, "ChecksumCRC32C", crc);
+        buffer_print(document, "</Part>");
+    }
+    buffer_print(document, "</CompleteMultipartUpload>");
+}
+
+static enum fault accept_completion(struct request *request)
+{
+    xmlNode *root =
+        xml_parse(request->reply.body.data, request->reply.body.size, "CompleteMultipartUploadResult");
+    enum fault fault = request_garbled(request, root ? NULL : XML_UNEXPECTED);
+    xml_free(root);
+    return fault;
+}
+
+static s3ckpt_status send_parts(struct request *request, bool with_crc)
+{
+    struct buffer document = {0};
+    write_parts(request->user, with_crc, &document);
+    request->body = &(struct s3_body){
+        .spans = &(struct iovec){document.data, document.size}, .span_count = 1, .size = document.size};
+    s3ckpt_status status = document.failed ? fail_memory(request->call->error) : request_run(request);
+    request->body = NULL;
+    buffer_free(&document);
+    return status;
+}
+
+/* Whether the key holds this upload's object. A Complete that is still at work gets a moment to finish. */
+static bool has_landed(struct s3_upload *upload, uint64_t size, int looks, const struct call *call)
+{
+    struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};
+    bool landed = false;
+    for (int look = 0; look < looks && !landed; look++) {
+        if (look && cancel_sleep(call->cancel, 0.05 * (1 << look), NULL) != S3CKPT_OK)
+            break;
+        struct request request = upload_request(upload, "HeadObject", "HEAD", &quiet);
+        request.query.count = 0;
+        if (request_run(&request) == S3CKPT_OK) {
+            const char *mark = http_header(&request.reply, MARK_HEADER);
+            uint64_t length;
+            landed = mark && strcmp(mark, upload->mark) == 0 &&
+                     text_number(http_header(&request.reply, "content-length"), &length) && length == size;
+        } else if (request.reply.status != 404) {
+            looks = 0;
+        }
+        request_free(&request);
+    }
+    return landed;
+}
+
+s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call)
+{
+    uint64_t size = 0;
+    bool with_crc = true;
+    for (size_t i = 0; i < MAX(upload->parts.count, 1); i++) {
+        if (i == upload->parts.count || !upload->parts.items[i].etag)
+            return fail(call->error, S3CKPT_INVALID, "part %zu of %s was never stored", i + 1, upload->key);
+        size += upload->parts.items[i].size;
+        with_crc &= upload->parts.items[i].with_crc;
+    }
+    struct request request = upload_request(upload, "CompleteMultipartUpload", "POST", call);
+    request.patient = true;
+    request.limit = COMPLETE_REPLY_LIMIT;
+    request.accept = accept_completion;
+    fields_set(&request.headers, "content-type", "application/xml");
+    s3ckpt_status status = send_parts(&request, with_crc);
+    if (with_crc && (request_unsupported(&request) || request_failed_with(&request, "InvalidPart")))
+        status = send_parts(&request, false);
+    if ((request.fault == FAULT_FINAL || request.fault == FAULT_GARBLED) &&
+        (request.in_doubt || request_failed_with(&request, "NoSuchUpload"))) {
+        if (has_landed(upload, size, request.in_doubt ? LOOKS_IN_DOUBT : 1, call))
+            status = S3CKPT_OK;
+    }
+    upload->completed = status == S3CKPT_OK;
+    request_free(&request);
+    return status;
+}
+
+s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *upload_id,
+                       const struct call *call)
+{
+    /* Without an id, this request would delete the object. */
+    if (!upload_id || !*upload_id)
+        return fail(call->error, S3CKPT_INVALID, "cannot abort an upload of %s without its id", key);
+    struct request request = {.client = client,
+                              .call = call,
+                              .operation = "AbortMultipartUpload",
+                              .permission = "s3:AbortMultipartUpload",
+                              .method = "DELETE",
+                              .key = key};
+    fields_set(&request.query, "uploadId", upload_id);
+    s3ckpt_status status = request_run(&request);
+    if (request_failed_with(&request, "NoSuchUpload NoSuchKey"))
+        status = S3CKPT_OK;
+    request_free(&request);
+    return status;
+}
+
+struct cleanup {
+    struct s3_upload *upload;
+    struct call call;
+};
+
+static s3ckpt_status abort_twin(void *user, const struct s3_item *item, s3ckpt_error *error)
+{
+    (void)error;
+    struct cleanup *cleanup = user;
+    return strcmp(item->key, cleanup->upload->key) == 0
+               ? s3_abort(cleanup->upload->client, item->key, item->upload_id, &cleanup->call)
+               : S3CKPT_OK;
+}
+
+void s3_upload_end(struct s3_upload *upload)
+{
+    if (!upload || upload->client->process != getpid())
+        return;
+    s3ckpt_error error;
+    struct cancel cancel = {.deadline = clock_now() + CLEANUP_SECONDS};
+    struct cleanup cleanup = {upload, {.cancel = &cancel, .error = &error}};
+    s3ckpt_status status = S3CKPT_OK;
+    if (upload->id && !upload->completed)
+        status = s3_abort(upload->client, upload->key, upload->id, &cleanup.call);
+    if (status == S3CKPT_OK && upload->has_twins && upload->client->answered)
+        status = s3_list_uploads(upload->client, upload->key, abort_twin, &cleanup, &cleanup.call);
+    if (status != S3CKPT_OK)
+        log_print(upload->client->log, S3CKPT_LOG_INFO, "an upload of %s may be left open: %s", upload->key,
+                  error.message);
+    for (size_t i = 0; i < upload->parts.count; i++)
+        free(upload->parts.items[i].etag);
+    free(upload->parts.items);
+    free(upload->id);
+    free(upload);
+}

@@ -1,0 +1,111 @@
+#include "s3/put.h"
+
+#include <string.h>
+
+#include "s3/runtime.h"
+#include "s3/text.h"
+
+#define CRC_HEADER "x-amz-checksum-crc32c"
+
+void put_describe_object(struct request *request, bool bulk)
+{
+    const s3ckpt_s3_options *options = &request->client->settings.options;
+    fields_set(&request->headers, "content-type", "application/octet-stream");
+    fields_set(&request->headers, "x-amz-storage-class", bulk ? options->storage_class : NULL);
+    fields_set(&request->headers, "x-amz-server-side-encryption", options->encryption);
+    fields_set(&request->headers, "x-amz-server-side-encryption-aws-kms-key-id", options->kms_key_id);
+}
+
+static enum fault accept_write(struct request *request)
+{
+    const char *sent = request->user, *etag = http_header(&request->reply, "etag");
+    const char *echo = http_header(&request->reply, CRC_HEADER);
+    if (!etag || !text_is_token(etag) || strlen(etag) > 256)
+        return request_garbled(request, "the reply has no ETag, so it does not come from S3");
+    if (sent && echo && *echo && strcmp(sent, echo) != 0) {
+        request->flaw = "the store computed another checksum";
+        return FAULT_CHECKSUM;
+    }
+    return FAULT_NONE;
+}
+
+static s3ckpt_status compute_md5(const struct request *request, struct md5 *md5)
+{
+    TRY(runtime_enter(request->call->error));
+    bool ok = digest_md5(md5, request->body->spans, request->body->span_count);
+    runtime_leave();
+    return ok ? S3CKPT_OK
+              : fail(request->call->error, S3CKPT_IO,
+                     "this store needs MD5, which OpenSSL here does not offer");
+}
+
+/* `crc` and `md5` may each be NULL. */
+static s3ckpt_status send_with(struct request *request, char *crc, const struct md5 *md5)
+{
+    request->accept = accept_write;
+    request->user = crc;
+    fields_set(&request->headers, CRC_HEADER, crc);
+    fields_set(&request->headers, "content-md5", md5 ? md5->base64 : NULL);
+    s3ckpt_status status = request_run(request);
+    request->user = NULL;
+    fields_set(&request->headers, CRC_HEADER, NULL);
+    fields_set(&request->headers, "content-md5", NULL);
+    return status;
+}
+
+static void switch_to_md5(struct s3_client *client, const char *reason)
+{
+    if (!atomic_exchange(&client->needs_md5, true))
+        log_print(client->log, S3CKPT_LOG_INFO, "the store %s CRC32C checksums; sending MD5, which is slower",
+                  reason);
+}
+
+s3ckpt_status put_checked(struct request *request, bool *with_crc)
+{
+    struct s3_client *client = request->client;
+    char crc[CRC32C_BASE64_SIZE];
+    crc32c_base64(crc, request->body->crc32c);
+    struct md5 md5;
+    bool with_md5 = !*with_crc || client->needs_md5;
+    if (with_md5)
+        TRY(compute_md5(request, &md5));
+    s3ckpt_status status = send_with(request, *with_crc ? crc : NULL, with_md5 ? &md5 : NULL);
+
+    /* Stores word a refusal in too many ways to match. If the request works without it, that was the cause.
+     */
+    if (status != S3CKPT_OK && *with_crc && request_unsupported(request)) {
+        *with_crc = false;
+        TRY(compute_md5(request, &md5));
+        TRY(send_with(request, NULL, &md5));
+        client->refuses_crc = true;
+        switch_to_md5(client, "refuses");
+        return S3CKPT_OK;
+    }
+
+    /* Without TLS, nothing else guards bulk data on its way to a store that ignored the checksum. */
+    if (status == S3CKPT_OK && !with_md5 && request->body->bulk && !client->settings.endpoint.tls &&
+        !http_header(&request->reply, CRC_HEADER)) {
+        switch_to_md5(client, "ignores");
+        TRY(compute_md5(request, &md5));
+        if (!strcasestr(http_header(&request->reply, "etag"), md5.hex))
+            return send_with(request, crc, &md5);
+    }
+    return status;
+}
+
+s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_body *body,
+                     const struct call *call)
+{
+    struct request request = {.client = client,
+                              .call = call,
+                              .operation = "PutObject",
+                              .permission = "s3:PutObject",
+                              .method = "PUT",
+                              .key = key,
+                              .body = body,
+                              .bulk = body->bulk};
+    put_describe_object(&request, body->bulk);
+    s3ckpt_status status = put_checked(&request, &(bool){!client->refuses_crc});
+    request_free(&request);
+    return status;
+}

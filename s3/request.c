@@ -1,0 +1,283 @@
+#include "s3/request.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "s3/runtime.h"
+#include "s3/text.h"
+
+/* An endpoint that has never answered is more likely mistyped than down. */
+static const double FIRST_CONTACT_STALL_SECONDS = 3, FIRST_CONTACT_RETRY_SECONDS = 2;
+static const double PATIENCE = 4;
+/* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
+enum { SIGNED_BODY_LIMIT = 1 << 20, ASK_FIRST_ABOVE = 64 << 10 };
+
+struct run {
+    struct request *request;
+    struct keys keys;
+    struct route route;
+    struct retries retries;
+    unsigned stalls;
+    bool broke; /* a connection broke, perhaps over a refusal that came while the body was being sent */
+    bool without_keys; /* the last attempt found no credentials, and left that in the call's error */
+};
+
+enum fault request_garbled(struct request *request, const char *flaw)
+{
+    request->flaw = flaw;
+    return flaw ? FAULT_GARBLED : FAULT_NONE;
+}
+
+bool request_failed_with(const struct request *request, const char *codes)
+{
+    return request->fault != FAULT_NONE && text_among(request->complaint.code, codes);
+}
+
+bool request_unsupported(const struct request *request)
+{
+    int status = request->reply.status;
+    return request->fault == FAULT_FINAL &&
+           (status == 501 || status == 405 || (status == 400 && !*request->complaint.code) ||
+            request_failed_with(request,
+                                "NotImplemented InvalidArgument InvalidRequest BadRequest MalformedXML "
+                                "UnsupportedHeader UnsupportedArgument MissingContentMD5"));
+}
+
+void request_free(struct request *request)
+{
+    http_reply_free(&request->reply);
+}
+
+/* Each stall doubles the wait, so that a store that is only slow gets there in the end. */
+static double stall_seconds(const struct run *run)
+{
+    const struct request *request = run->request;
+    struct s3_client *client = request->client;
+    double seconds = client->settings.options.stall_seconds;
+    if (!client->answered)
+        seconds = MIN(seconds, FIRST_CONTACT_STALL_SECONDS);
+    else if (request->patient)
+        seconds *= PATIENCE;
+    else if (request->part && !run->stalls)
+        seconds = throttle_straggler_seconds(&client->throttle, seconds);
+    return seconds * (1U << MIN(run->stalls, 3));
+}
+
+static bool sign(const struct run *run, struct target *target, struct buffer *headers)
+{
+    const struct request *request = run->request;
+    const struct s3_body *body = request->body;
+    char hash[SHA256_HEX_SIZE] = UNSIGNED_PAYLOAD;
+    if ((!body || (!body->bulk && body->size <= SIGNED_BODY_LIMIT)) &&
+        !digest_sha256(hash, body ? body->spans : NULL, body ? body->span_count : 0))
+        return false;
+    return target_build(target, &(struct place){.endpoint = &request->client->settings.endpoint,
+                                                .service = "s3",
+                                                .region = run->route.region,
+                                                .bucket = request->client->bucket,
+                                                .virtual_hosted = run->route.virtual_hosted,
+                                                .key = request->key,
+                                                .query = &request->query}) &&
+           sign_request(headers, &(struct signing){.method = request->method,
+                                                   .host = target->host.data,
+                                                   .path = target->path.data,
+                                                   .query = buffer_text(&target->query),
+                                                   .headers = &request->headers,
+                                                   .payload_hash = hash,
+                                                   .region = run->route.region,
+                                                   .service = "s3",
+                                                   .keys = &run->keys,
+                                                   .now_ms = clock_wall_ms() + run->route.signing_offset_ms});
+}
+
+static s3ckpt_status transmit(struct run *run)
+{
+    struct request *request = run->request;
+    struct s3_client *client = request->client;
+    const struct s3_body *body = request->body;
+    struct target target = {0};
+    struct buffer headers = {0};
+    s3ckpt_status status = sign(run, &target, &headers) ? S3CKPT_OK : fail_memory(request->call->error);
+    if (status == S3CKPT_OK) {
+        struct http_request http = {.method = request->method,
+                                    .url = target.url.data,
+                                    .headers = headers.data,
+                                    .spans = body ? body->spans : NULL,
+                                    .span_count = body ? body->span_count : 0,
+                                    .ask_first = run->broke && body && body->size > ASK_FIRST_ABOVE,
+                                    .limit = request->limit,
+                                    .receive = request->receive,
+                                    .user = request,
+                                    .stall_seconds = stall_seconds(run)};
+        /* Only objects may take as long as they like, and only they count toward the cap. */
+        if (request->bulk)
+            http.throttle = &client->throttle;
+        else if (!request->receive && (!body || body->size <= SIGNED_BODY_LIMIT))
+            http.total_seconds = MAX(client->settings.options.retry_seconds, 2 * http.stall_seconds);
+        if (request->call->traffic) {
+            request->call->traffic->requests++;
+            request->call->traffic->retries += request->attempts > 0;
+        }
+        request->attempts++;
+        status = http_send(&client->connections, &http, &request->reply, request->call);
+    }
+    target_free(&target);
+    buffer_free(&headers);
+    return status;
+}
+
+static bool read_complaint(struct run *run)
+{
+    struct complaint *complaint = &run->request->complaint;
+    const struct http_reply *reply = &run->request->reply;
+    /* A large body of a 2xx reply is a listing, not worth parsing twice. */
+    bool found = (reply->status >= 300 || reply->body.size < 4096 ||
+                  !memmem(reply->body.data, 4096, "Result", strlen("Result"))) &&
+                 parse_complaint(complaint, reply->body.data, reply->body.size);
+    if (!*complaint->request_id)
+        text_copy_clean(complaint->request_id, sizeof complaint->request_id,
+                        http_header(reply, "x-amz-request-id"));
+    text_redact(complaint->message, run->keys.secret);
+    text_redact(complaint->message, run->keys.token);
+    return found;
+}
+
+static enum fault judge(struct run *run)
+{
+    struct request *request = run->request;
+    struct s3_client *client = request->client;
+    const struct http_reply *reply = &request->reply;
+    bool complained = read_complaint(run);
+    /* A bare 5xx may come from a gateway with nothing behind it. */
+    if (reply->status && (reply->status < 500 || complained)) {
+        client->answered = true;
+        client_read_clock(client, reply);
+    }
+    if (!complained && (http_succeeded(reply) || reply->outcome == HTTP_STOPPED))
+        return request->accept ? request->accept(request) : FAULT_NONE;
+    if (client_correct(client, &run->route, reply, &request->complaint))
+        return FAULT_CORRECTED;
+    return fault_of(reply->outcome, reply->status, request->complaint.code);
+}
+
+static s3ckpt_status attempt(struct run *run)
+{
+    struct request *request = run->request;
+    struct s3_client *client = request->client;
+    bool transient = false;
+    s3ckpt_status status =
+        credentials_get(&client->credentials, s3_now_ms(client), &run->keys, &transient, request->call);
+    run->without_keys = status != S3CKPT_OK;
+    if (run->without_keys) {
+        request->fault = transient ? FAULT_TRANSIENT : FAULT_FINAL;
+        return transient ? S3CKPT_OK : status;
+    }
+    run->route = client_route(client);
+    if (request->prepare)
+        request->prepare(request);
+    status = transmit(run);
+    const struct http_reply *reply = &request->reply;
+    if (status == S3CKPT_OK && request->verdict == S3CKPT_OK)
+        request->fault = judge(run);
+    request->in_doubt |=
+        reply->resent || (request->fault != FAULT_NONE && reply->outcome != HTTP_UNREACHABLE &&
+                          (reply->status < 300 || reply->status >= 500 || reply->status == 408));
+    run->stalls += reply->outcome == HTTP_STALLED;
+    run->broke |= reply->outcome == HTTP_BROKEN;
+    if (request->part && request->fault == FAULT_NONE)
+        throttle_note_silence(&client->throttle, reply->longest_silence);
+    if (request->fault == FAULT_CREDENTIALS) {
+        status =
+            credentials_renew(&client->credentials, s3_now_ms(client), &run->keys, &transient, request->call);
+        if (status == S3CKPT_OK || transient)
+            request->fault = status == S3CKPT_OK ? FAULT_CORRECTED : FAULT_TRANSIENT;
+        status = cancel_check(request->call->cancel, request->call->error);
+    }
+    return request->verdict != S3CKPT_OK ? request->verdict : status;
+}
+
+static s3ckpt_status attempt_in_turn(struct run *run)
+{
+    struct request *request = run->request;
+    struct throttle *throttle = &request->client->throttle;
+    request_free(request);
+    request->complaint = (struct complaint){0};
+    request->flaw = NULL;
+    request->progressed = false;
+    request->fault = FAULT_TRANSIENT;
+    unsigned round = 0;
+    if (request->bulk)
+        TRY(throttle_enter(throttle, &round, request->call));
+    s3ckpt_status status = runtime_enter(request->call->error);
+    if (status == S3CKPT_OK) {
+        status = attempt(run);
+        runtime_leave();
+    }
+    if (request->bulk)
+        throttle_leave(throttle, round,
+                       request->fault == FAULT_NONE        ? PRESSURE_ACCEPTED
+                       : request->fault == FAULT_SLOW_DOWN ? PRESSURE_REFUSED
+                                                           : PRESSURE_UNKNOWN);
+    return status;
+}
+
+static double next_delay(struct run *run)
+{
+    const struct request *request = run->request;
+    struct s3_client *client = request->client;
+    if (request->progressed)
+        run->retries = (struct retries){0};
+    uint64_t retry_after = 0;
+    const char *rest = text_number(http_header(&request->reply, "retry-after"), &retry_after);
+    double window = client->settings.options.retry_seconds;
+    return retry_delay(
+        &run->retries, request->fault,
+        &(struct retry_terms){.now = clock_now(),
+                              .window = client->answered ? window : MIN(window, FIRST_CONTACT_RETRY_SECONDS),
+                              .retry_after = rest && !*rest ? (double)retry_after : 0,
+                              .chance = random_unit()});
+}
+
+static void log_retry(const struct run *run, double delay)
+{
+    enum { WARN_AT_FAILURE = 8 };
+    const struct request *request = run->request;
+    const struct http_reply *reply = &request->reply;
+    char cause[128];
+    text_print(cause, sizeof cause, "%d %s", reply->status, request->complaint.code);
+    log_print(request->client->log,
+              run->retries.failures == WARN_AT_FAILURE ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG,
+              "%s of s3://%s/%s: %s; trying again in %.2f s", request->operation, request->client->bucket,
+              request->key      ? request->key
+              : request->prefix ? request->prefix
+                                : "",
+              run->without_keys ? "no credentials"
+              : request->flaw   ? request->flaw
+              : *reply->problem ? reply->problem
+                                : cause,
+              delay);
+}
+
+s3ckpt_status request_run(struct request *request)
+{
+    const struct call *call = request->call;
+    if (request->client->process != getpid())
+        return fail(call->error, S3CKPT_INVALID,
+                    "this root was opened before a fork; open another in the child");
+    struct run run = {.request = request};
+    double start = clock_now();
+    for (;;) {
+        TRY(cancel_check(call->cancel, call->error));
+        TRY(attempt_in_turn(&run));
+        if (request->fault == FAULT_NONE)
+            return S3CKPT_OK;
+        double delay = next_delay(&run);
+        if (delay < 0)
+            return run.without_keys ? (call->error ? call->error->status : S3CKPT_DENIED)
+                                    : request_explain(request, clock_now() - start);
+        log_retry(&run, delay);
+        TRY(cancel_sleep(call->cancel, delay, call->error));
+    }
+}

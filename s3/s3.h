@@ -1,0 +1,108 @@
+/*
+ * A client for one bucket of an S3-compatible store.
+ *
+ * Every call blocks, honours its cancel and retries what is transient. Any number of threads may share a
+ * client. In a forked child an inherited client refuses work, and closing it does nothing.
+ * S3CKPT_NOT_FOUND means a missing key and nothing else.
+ */
+#ifndef S3_S3_H
+#define S3_S3_H
+
+#include <sys/uio.h>
+
+#include "base/call.h"
+#include "base/log.h"
+
+#define S3_MAX_KEY 1024
+#define S3_MAX_PARTS 10000
+
+struct s3_client;
+struct s3_upload;
+
+/* Reads the environment and the AWS files, and makes no request. `options` and `log` may be NULL. */
+s3ckpt_status s3_open(struct s3_client **client, const char *bucket, const s3ckpt_s3_options *options,
+                      struct log *log, s3ckpt_error *error);
+void s3_close(struct s3_client *client);
+
+/* Milliseconds since 1970 by the store's clock, as far as its replies have shown it. */
+int64_t s3_now_ms(struct s3_client *client);
+
+/* ---- Objects ---- */
+
+struct s3_body {
+    const struct iovec *spans;
+    size_t span_count;
+    uint64_t size;
+    uint32_t crc32c;
+    bool bulk; /* takes the storage class, and waits its turn when the store asks for fewer requests */
+};
+
+/* Takes a range's bytes in order, each once. A failure ends the read with that status. */
+typedef s3ckpt_status s3_sink(void *user, const void *data, size_t size, s3ckpt_error *error);
+/* Continues a CRC32C, which is 0 for no bytes. */
+typedef uint32_t s3_crc32c(uint32_t crc, const void *data, size_t size);
+
+s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_body *body,
+                     const struct call *call);
+/* Exactly this range, resumed where a connection broke. S3CKPT_DAMAGED if the object ends before it does. */
+s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset, uint64_t size, s3_sink *sink,
+                     void *user, const struct call *call);
+/* A whole object, checked against the store's checksum if it has one. S3CKPT_DAMAGED if over `limit`. */
+s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s3_crc32c *crc32c,
+                      struct buffer *content, const struct call *call);
+/* Missing keys are no failure. */
+s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_t count,
+                        const struct call *call);
+
+/* ---- Multipart uploads. A key has one uploader at a time. ---- */
+
+s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct s3_upload **upload,
+                              const struct call *call);
+/* Parts count from 1, and may come in any order from any thread. */
+s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
+                             const struct call *call);
+s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call);
+/* Frees it, after spending at most a few seconds on aborting what it left open. */
+void s3_upload_end(struct s3_upload *upload);
+/* An upload that is already gone is no failure. */
+s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *upload_id,
+                       const struct call *call);
+
+/* ---- Listings ---- */
+
+struct s3_item {
+    char *key;
+    char *upload_id; /* of an open upload */
+    bool folder;
+    uint64_t size;
+    int64_t modified_ms; /* 0 if unknown */
+};
+
+/* A failure ends the listing with that status. */
+typedef s3ckpt_status s3_visitor(void *user, const struct s3_item *item, s3ckpt_error *error);
+
+s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
+                      void *user, const struct call *call);
+/* An upload's time is that of its start or its newest part. */
+s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_visitor *visit, void *user,
+                              const struct call *call);
+
+/* ---- Diagnosis ---- */
+
+s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call);
+
+/* What the client was told and has since learnt. It holds no secret. */
+struct s3_facts {
+    char endpoint[512];
+    char region[64];
+    char credentials[256]; /* where they came from; empty until some were found */
+    bool tls, virtual_hosted, answered, sends_md5;
+    bool credentials_lapse; /* they are temporary, and their source cannot renew them */
+    int64_t clock_offset_ms;
+};
+
+void s3_describe(struct s3_client *client, struct s3_facts *facts);
+/* Finds credentials now, which the first request otherwise does. */
+s3ckpt_status s3_authenticate(struct s3_client *client, const struct call *call);
+
+#endif

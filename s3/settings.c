@@ -1,0 +1,259 @@
+#include "s3/settings.h"
+
+#include <curl/curl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "s3/text.h"
+
+/* A copy of two strings end to end, that lives as long as the settings. NULL if the second is NULL or empty.
+ */
+static char *keep_joined(struct settings *settings, const char *front, const char *text)
+{
+    if (!text || !*text)
+        return NULL;
+    struct buffer copy = {0};
+    buffer_print(&copy, "%s%s", front, text);
+    if (copy.failed || !array_push(&settings->strings, copy.data)) {
+        buffer_free(&copy);
+        settings->failed = true;
+    }
+    return copy.data;
+}
+
+static char *keep(struct settings *settings, const char *text)
+{
+    return keep_joined(settings, "", text);
+}
+
+static const char *keep_path(struct settings *settings, const char *path)
+{
+    const char *home = settings_variable(settings, "HOME").value;
+    if (!path || !text_starts(path, "~/"))
+        return keep(settings, path);
+    return home ? keep_joined(settings, home, path + 1) : NULL;
+}
+
+struct setting settings_variable(const struct settings *settings, const char *name)
+{
+    size_t length = strlen(name);
+    for (char **entry = settings->environment; *entry; entry++)
+        if (strncmp(*entry, name, length) == 0 && (*entry)[length] == '=' && (*entry)[length + 1])
+            return (struct setting){.value = *entry + length + 1, .name = name};
+    return (struct setting){.name = name};
+}
+
+static struct setting either(struct setting first, struct setting second)
+{
+    return first.value ? first : second;
+}
+
+static const char *either_variable(const struct settings *settings, const char *first, const char *second)
+{
+    return either(settings_variable(settings, first), settings_variable(settings, second)).value;
+}
+
+struct setting settings_find(const struct settings *settings, const struct profiles *profiles,
+                             const char *variable, const char *key)
+{
+    return either(settings_variable(settings, variable),
+                  profile_get(profiles, IN_EITHER, settings->profile, NULL, key));
+}
+
+bool setting_is_true(struct setting setting)
+{
+    return setting.value && strcasecmp(setting.value, "true") == 0;
+}
+
+static s3ckpt_status copy_environment(struct settings *settings, char *const *environment,
+                                      s3ckpt_error *error)
+{
+    size_t count = 0, kept = 0;
+    while (environment && environment[count])
+        count++;
+    settings->environment = (char **)calloc(count + 1, sizeof *settings->environment);
+    if (!settings->environment)
+        return fail_memory(error);
+    for (size_t i = 0; i < count; i++) {
+        settings->environment[kept] = keep(settings, environment[i]);
+        kept += settings->environment[kept] != NULL;
+    }
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status copy_options(struct settings *settings, const s3ckpt_s3_options *given,
+                                  s3ckpt_error *error)
+{
+    s3ckpt_s3_options *options = &settings->options;
+    TRY(options_copy(options, sizeof *options, given, "s3ckpt_s3_options", error));
+    const char **strings[] = {&options->endpoint,      &options->region,        &options->profile,
+                              &options->access_key_id, &options->session_token, &options->secret_access_key,
+                              &options->ca_bundle,     &options->storage_class, &options->encryption,
+                              &options->kms_key_id};
+    for (size_t i = 0; i < COUNT_OF(strings); i++)
+        *strings[i] = keep(settings, *strings[i]);
+    if (settings->failed)
+        return fail_memory(error);
+    if (!(options->stall_seconds >= 0) || !(options->retry_seconds >= 0))
+        return fail(error, S3CKPT_INVALID, "stall_seconds and retry_seconds must not be negative");
+    if (options->stall_seconds == 0)
+        options->stall_seconds = DEFAULT_STALL_SECONDS;
+    if (options->retry_seconds == 0)
+        options->retry_seconds = DEFAULT_RETRY_SECONDS;
+    if ((unsigned)options->addressing > S3CKPT_ADDRESSING_VIRTUAL)
+        return fail(error, S3CKPT_INVALID, "addressing must be auto, path or virtual");
+    if (!options->access_key_id != !options->secret_access_key ||
+        (options->session_token && !options->access_key_id))
+        return fail(error, S3CKPT_INVALID, "give both access_key_id and secret_access_key, or neither");
+    if (options->kms_key_id && !options->encryption)
+        options->encryption = "aws:kms";
+    if (options->encryption &&
+        !text_among(options->encryption,
+                    options->kms_key_id ? "aws:kms aws:kms:dsse" : "AES256 aws:kms aws:kms:dsse"))
+        return fail(error, S3CKPT_INVALID,
+                    "encryption must be AES256 or aws:kms, and only aws:kms takes a key id");
+    TRY(setting_check_word(&(struct setting){.value = options->kms_key_id, .name = "kms_key_id"}, error));
+    return setting_check_word(&(struct setting){.value = options->storage_class, .name = "storage_class"},
+                              error);
+}
+
+static s3ckpt_status choose_profile(struct settings *settings, struct profiles *profiles, s3ckpt_error *error)
+{
+    const char *config = settings_variable(settings, "AWS_CONFIG_FILE").value;
+    const char *credentials = settings_variable(settings, "AWS_SHARED_CREDENTIALS_FILE").value;
+    settings->config_path = keep_path(settings, config ? config : "~/.aws/config");
+    settings->credentials_path = keep_path(settings, credentials ? credentials : "~/.aws/credentials");
+    TRY(profiles_load(profiles, settings->config_path, settings->credentials_path, error));
+    const char *named = settings->options.profile;
+    if (!named)
+        named = either_variable(settings, "AWS_DEFAULT_PROFILE", "AWS_PROFILE");
+    settings->profile = named ? named : "default";
+    if (named && !profile_exists(profiles, named))
+        return fail(error, S3CKPT_INVALID,
+                    "there is no profile \"%s\": add [profile %s] to %s or [%s] to %s, or unset AWS_PROFILE",
+                    named, named, settings->config_path ? settings->config_path : "the config file", named,
+                    settings->credentials_path ? settings->credentials_path : "the credentials file");
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status find_endpoint(const struct settings *settings, const struct profiles *profiles,
+                                   const char *service, const char *variable, struct setting url,
+                                   struct endpoint *endpoint, s3ckpt_error *error)
+{
+    if (!url.value &&
+        !setting_is_true(settings_find(settings, profiles, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+                                       "ignore_configured_endpoint_urls"))) {
+        url = either(settings_variable(settings, variable), settings_variable(settings, "AWS_ENDPOINT_URL"));
+        struct setting services = profile_get(profiles, IN_EITHER, settings->profile, NULL, "services");
+        if (!url.value && services.value) {
+            if (!services_exist(profiles, services.value))
+                return setting_refuse(&services, "the config file has no [services] section of that name",
+                                      error);
+            url = services_get(profiles, services.value, service, "endpoint_url");
+        }
+        url = either(url, profile_get(profiles, IN_EITHER, settings->profile, NULL, "endpoint_url"));
+    }
+    if (!url.value) {
+        *endpoint = (struct endpoint){.tls = true,
+                                      .aws = true,
+                                      .fips = setting_is_true(settings_find(
+                                          settings, profiles, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"))};
+        return S3CKPT_OK;
+    }
+    TRY(setting_check_word(&url, error));
+    const char *problem = endpoint_parse(endpoint, url.value);
+    return problem ? setting_refuse(&url, problem, error) : S3CKPT_OK;
+}
+
+s3ckpt_status settings_sts_endpoint(const struct settings *settings, const struct profiles *profiles,
+                                    struct endpoint *endpoint, s3ckpt_error *error)
+{
+    return find_endpoint(settings, profiles, "sts", "AWS_ENDPOINT_URL_STS", (struct setting){0}, endpoint,
+                         error);
+}
+
+static s3ckpt_status locate_store(struct settings *settings, const struct profiles *profiles,
+                                  s3ckpt_error *error)
+{
+    const s3ckpt_s3_options *options = &settings->options;
+    struct setting region = either((struct setting){.value = options->region, .name = "the region"},
+                                   either(settings_variable(settings, "AWS_REGION"),
+                                          settings_find(settings, profiles, "AWS_DEFAULT_REGION", "region")));
+    TRY(setting_check_word(&region, error));
+    if (region.value && !region_is_valid(region.value))
+        return setting_refuse(&region, "a region is a name such as us-east-1", error);
+    settings->region = region.value ? keep(settings, region.value) : "us-east-1";
+
+    TRY(find_endpoint(settings, profiles, "s3", "AWS_ENDPOINT_URL_S3",
+                      (struct setting){.value = options->endpoint, .name = "the endpoint"},
+                      &settings->endpoint, error));
+    settings->endpoint.dualstack = setting_is_true(
+        settings_find(settings, profiles, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
+
+    settings->addressing = options->addressing;
+    struct setting style = profile_get(profiles, IN_EITHER, settings->profile, "s3", "addressing_style");
+    if (settings->addressing != S3CKPT_ADDRESSING_AUTO || !style.value || strcmp(style.value, "auto") == 0)
+        return S3CKPT_OK;
+    if (!text_among(style.value, "path virtual"))
+        return setting_refuse(&style, "it must be auto, path or virtual", error);
+    settings->addressing = *style.value == 'p' ? S3CKPT_ADDRESSING_PATH : S3CKPT_ADDRESSING_VIRTUAL;
+    return S3CKPT_OK;
+}
+
+/* A libcurl that came in a wheel was built for another distribution, and may look in the wrong place. */
+static const char *system_ca_bundle(void)
+{
+    const char *places[] = {curl_version_info(CURLVERSION_NOW)->cainfo, "/etc/ssl/certs/ca-certificates.crt",
+                            "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem",
+                            "/etc/ssl/cert.pem"};
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (places[i] && access(places[i], R_OK) == 0)
+            return places[i];
+    return NULL;
+}
+
+static s3ckpt_status find_transport(struct settings *settings, const struct profiles *profiles,
+                                    s3ckpt_error *error)
+{
+    struct setting bundle =
+        either((struct setting){.value = settings->options.ca_bundle, .name = "the CA bundle"},
+               either(settings_find(settings, profiles, "AWS_CA_BUNDLE", "ca_bundle"),
+                      settings_variable(settings, "REQUESTS_CA_BUNDLE")));
+    settings->ca_bundle = bundle.value ? keep_path(settings, bundle.value) : system_ca_bundle();
+    if (bundle.value && settings->endpoint.tls && !settings->failed &&
+        (!settings->ca_bundle || access(settings->ca_bundle, R_OK) != 0))
+        return setting_refuse(&bundle, "it must name a readable file of certificates", error);
+    settings->http_proxy = either_variable(settings, "http_proxy", "HTTP_PROXY");
+    settings->https_proxy = either_variable(settings, "https_proxy", "HTTPS_PROXY");
+    settings->no_proxy = either_variable(settings, "no_proxy", "NO_PROXY");
+    return S3CKPT_OK;
+}
+
+s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *options,
+                            char *const *environment, s3ckpt_error *error)
+{
+    *settings = (struct settings){0};
+    TRY(copy_environment(settings, environment, error));
+    TRY(copy_options(settings, options, error));
+    struct profiles profiles = {0};
+    s3ckpt_status status = choose_profile(settings, &profiles, error);
+    if (status == S3CKPT_OK)
+        status = locate_store(settings, &profiles, error);
+    if (status == S3CKPT_OK)
+        status = find_transport(settings, &profiles, error);
+    profiles_free(&profiles);
+    return settings->failed ? fail_memory(error) : status;
+}
+
+void settings_free(struct settings *settings)
+{
+    for (size_t i = 0; i < settings->strings.count; i++) {
+        explicit_bzero(settings->strings.items[i], strlen(settings->strings.items[i]));
+        free(settings->strings.items[i]);
+    }
+    free((void *)settings->strings.items);
+    free((void *)settings->environment);
+    *settings = (struct settings){0};
+}

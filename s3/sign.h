@@ -1,0 +1,52 @@
+/* AWS Signature Version 4, and the digests that requests carry. All pure. */
+#ifndef S3_SIGN_H
+#define S3_SIGN_H
+
+#include <sys/uio.h>
+
+#include "base/buffer.h"
+
+/* Headers, with lower-case names, or query parameters. The strings are borrowed. */
+struct fields {
+    struct field {
+        const char *name, *value;
+    } items[20];
+    size_t count;
+};
+
+/* Adds or replaces one, keeping them sorted. A NULL value removes it. */
+void fields_set(struct fields *fields, const char *name, const char *value);
+/* Appends them as a canonical query string. */
+void fields_encode(struct buffer *to, const struct fields *query);
+
+struct keys {
+    char id[256], secret[256], token[8192];
+    int64_t expires_ms; /* or 0 */
+};
+
+struct signing {
+    const char *method, *host;
+    const char *path, *query; /* encoded, as they are sent */
+    const struct fields *headers;
+    const char *payload_hash;
+    const char *region, *service;
+    const struct keys *keys;
+    int64_t now_ms;
+};
+
+#define UNSIGNED_PAYLOAD "UNSIGNED-PAYLOAD"
+
+/* Appends every header to send, Host and Authorization too, as a "name: value" line. False without memory. */
+bool sign_request(struct buffer *lines, const struct signing *signing);
+
+enum { SHA256_HEX_SIZE = 65, CRC32C_BASE64_SIZE = 9 };
+
+struct md5 {
+    char hex[33], base64[25];
+};
+
+bool digest_sha256(char hex[SHA256_HEX_SIZE], const struct iovec *spans, size_t count);
+bool digest_md5(struct md5 *md5, const struct iovec *spans, size_t count);
+void crc32c_base64(char text[CRC32C_BASE64_SIZE], uint32_t crc);
+
+#endif
