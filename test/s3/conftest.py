@@ -1,0 +1,62 @@
+import contextlib
+
+import pytest
+from fault_proxy import FaultProxy
+from store_shell import Shell
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as exits:
+        yield exits
+
+
+@pytest.fixture
+def shell(build, tmp_path, stack):
+    """shell(env) starts a Shell with these variables laid over the environment."""
+
+    def start(env=None):
+        started = Shell(build / "test/s3_shell", tmp_path, env or {})
+        stack.callback(started.close)
+        return started
+
+    return start
+
+
+@pytest.fixture
+def proxy(minio, stack):
+    return stack.enter_context(FaultProxy(minio.endpoint))
+
+
+@pytest.fixture
+def stand_in(stack):
+    """stand_in(answer) starts a loopback server that gives every request to answer(request)."""
+
+    def start(answer, **options):
+        server = stack.enter_context(FaultProxy(**options))
+        server.on("*", answer, times=None)
+        return server
+
+    return start
+
+
+@pytest.fixture
+def connect(shell, minio, proxy, bucket):
+    """connect(**options) opens s3://BUCKET/run through the proxy."""
+
+    def start(env=None, **options):
+        variables = minio.env | {"AWS_ENDPOINT_URL": proxy.endpoint} | (env or {})
+        return shell(variables).open(f"s3://{bucket}/run", **options)
+
+    return start
+
+
+@pytest.fixture
+def store(connect):
+    return connect()
+
+
+@pytest.fixture
+def stored(minio, bucket):
+    """stored(key) is the object as another client reads it, bypassing the proxy."""
+    return lambda key: minio.client.get_object(Bucket=bucket, Key=f"run/{key}")["Body"].read()
