@@ -127,9 +127,11 @@ static s3ckpt_status survey_slot(void *user, size_t index, const struct call *ca
     /* Another name may be a data set or a tree of other runs, too large to list in full. */
     if (slot->step == S3CKPT_NO_STEP && census->scope->others && !slot->uploads.count) {
         struct glance glance = {.prefix_length = strlen(slot->name) + 1};
-        TRY(store->ops->list(store, key_format("%s/", slot->name).text, true, see_top, &glance, call));
-        if (!glance.ours)
-            return S3CKPT_OK;
+        s3ckpt_status status =
+            store->ops->list(store, key_format("%s/", slot->name).text, true, see_top, &glance, call);
+        slot->forbidden = status == S3CKPT_DENIED;
+        if (status || !glance.ours)
+            return slot->forbidden ? S3CKPT_OK : status;
     }
     struct folder folder = {0};
     s3ckpt_status status = slot_list_folder(store, slot, &folder, call);
@@ -149,7 +151,13 @@ static s3ckpt_status take(struct census *census, struct buffer *warnings, const 
         TRY(slot_of(census, scope->name, &slot, call->error));
     if (scope->series || scope->others)
         TRY(store->ops->list(store, "", true, see_name, census, call));
-    return workers_each(census->root->network, census->inventory->slots.count, survey_slot, census, call);
+    const slot_list *slots = &census->inventory->slots;
+    TRY(workers_each(census->root->network, slots->count, survey_slot, census, call));
+    for (size_t i = 0; i < slots->count; i++)
+        if (slots->items[i].forbidden && strcmp(slots->items[i].name, "lost+found") != 0)
+            log_warn(&census->root->log, warnings, "%s/%s is left out, for lack of permission to list it",
+                     store->url, slots->items[i].name);
+    return S3CKPT_OK;
 }
 
 s3ckpt_status inventory_take(s3ckpt_root *root, const struct scope *scope, struct inventory *inventory,

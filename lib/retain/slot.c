@@ -39,7 +39,7 @@ bool save_is_dropped(const struct save *save)
 int64_t save_committed_ms(const struct save *save)
 {
     if (!save->manifest)
-        return 0;
+        return save->native ? save->manifest_ms : 0;
     /* A writer's clock may have run ahead, but no commit is later than its manifest, dated to the second. */
     int64_t claimed = save->manifest->committed_ms;
     return save->manifest_ms > 0 && claimed > save->manifest_ms

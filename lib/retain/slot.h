@@ -81,6 +81,7 @@ struct slot {
     char name[NAME_SIZE];
     int64_t step; /* by the root's template, or S3CKPT_NO_STEP */
     bool pinned, examined;
+    bool forbidden;           /* outside the series, and not ours to list, such as lost+found */
     size_t foreign;           /* objects that s3ckpt did not write */
     ARRAY(struct save) saves; /* those with a manifest first, from the highest down */
     upload_list uploads;
@@ -98,7 +99,7 @@ struct save *slot_head(const struct slot *slot);
 /* Whether the manifest was read, and was written under another name. */
 bool save_is_copy(const struct slot *slot, const struct save *save);
 bool save_is_dropped(const struct save *save);
-/* 0 while the manifest is unread. */
+/* While the manifest is unread, an estimate or 0. */
 int64_t save_committed_ms(const struct save *save);
 /* Whether both save ids, or run ids, are of one launch. */
 bool same_run(const char *a, const char *b);
