@@ -181,15 +181,7 @@ static bool goes_at(const struct eraser *eraser, const struct target *target,
         return needs_mark(save) && stage == OBJECTS;
     if (stage != MARKS)
         return false;
-    if (needs_mark(save))
-        return true;
-    /*
-     * A spared save that was unfinished keeps our mark. Its coordinator may have seen that and be about to
-     * take its manifest back, so nobody may count on it meanwhile.
-     */
-    if (save->soundness == SAVE_UNFINISHED)
-        return false;
-    return strcmp(object->key, own_mark(eraser, target->slot, save).text) == 0 ||
+    return needs_mark(save) || strcmp(object->key, own_mark(eraser, target->slot, save).text) == 0 ||
            (mark_is_stale(object, store->ops->now_ms(store)) && holds(&target->folder, save, KEY_MANIFEST));
 }
 
@@ -212,7 +204,7 @@ static s3ckpt_status delete_stage(const struct eraser *eraser, enum stage stage,
     return status;
 }
 
-/* Takes back the marks on checkpoints, as far as it can, so that a failed round does not hold up pins. */
+/* Takes back the marks, as far as it can, so that a failed round holds up no pin or commit. */
 static void withdraw(const struct eraser *eraser, struct traffic *traffic)
 {
     struct store *store = eraser->root->store;
@@ -220,7 +212,7 @@ static void withdraw(const struct eraser *eraser, struct traffic *traffic)
     ARRAY(char *) keys = {0};
     for (size_t t = 0; t < eraser->targets.count; t++) {
         const struct slot *slot = eraser->targets.items[t].slot;
-        for (size_t i = 0; i < slot->saves.count && slot->saves.items[i].soundness != SAVE_UNFINISHED; i++) {
+        for (size_t i = 0; i < slot->saves.count; i++) {
             char *key = needs_mark(&slot->saves.items[i])
                             ? strdup(own_mark(eraser, slot, &slot->saves.items[i]).text)
                             : NULL;
@@ -252,6 +244,27 @@ static s3ckpt_status mark_and_look(struct eraser *eraser, const struct call *cal
     return S3CKPT_OK;
 }
 
+/* A manifest may have landed while its save was being swept. It must not be left to pass for a checkpoint. */
+static s3ckpt_status delete_late_manifests(void *user, size_t index, const struct call *call)
+{
+    const struct eraser *eraser = user;
+    const struct slot *slot = eraser->targets.items[index].slot;
+    struct store *store = eraser->root->store;
+    bool swept = false;
+    for (size_t i = 0; i < slot->saves.count; i++)
+        swept |= slot->saves.items[i].soundness == SAVE_UNFINISHED && needs_mark(&slot->saves.items[i]);
+    struct folder folder = {0};
+    s3ckpt_status status = swept ? folder_list(store, slot->name, &folder, call) : S3CKPT_OK;
+    for (size_t i = 0; i < folder.objects.count && !status; i++) {
+        const struct folder_object *object = &folder.objects.items[i];
+        const struct save *save = object->kind == KEY_MANIFEST ? owner(slot, object) : NULL;
+        if (save && needs_mark(save))
+            status = store->ops->remove(store, (const char *const[]){object->key}, 1, call);
+    }
+    folder_free(&folder);
+    return status;
+}
+
 static s3ckpt_status erase_round(struct eraser *eraser, const struct call *call)
 {
     struct cancel lease = {.deadline = clock_now() + (double)DELETER_LEASE_MS / 1000, .parent = call->cancel};
@@ -272,6 +285,7 @@ static s3ckpt_status erase_round(struct eraser *eraser, const struct call *call)
         for (size_t i = 0; i < slot->saves.count; i++)
             slot->saves.items[i].erased = needs_mark(&slot->saves.items[i]);
     }
+    TRY(workers_each(eraser->root->network, eraser->targets.count, delete_late_manifests, eraser, call));
     return delete_stage(eraser, MARKS, call);
 }
 

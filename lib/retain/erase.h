@@ -4,7 +4,8 @@
  * 1. Mark each dropped save.
  * 2. List again. Spare what is now pinned or has a new manifest, and what was dropped in favour of a
  *    checkpoint that is now marked, changed or gone.
- * 3. Delete the replaced manifests, then the highest, then the objects, and the marks last.
+ * 3. Delete the replaced manifests, then the highest, then the objects, and the marks last. A spared save
+ *    loses only our own mark, and stale ones.
  *
  * A pin and a commit also write first and then look, so of two that race, at least one sees the other.
  */

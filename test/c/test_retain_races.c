@@ -78,18 +78,20 @@ static s3ckpt_status between_requests(struct client *self, enum request request,
     return actor->killed ? S3CKPT_IO : S3CKPT_OK;
 }
 
-/* The end of a commit: the manifest is taken back if by then the save is marked or lacks an object. */
+/* The end of a commit, on the calling thread: a mark leaves it in doubt, and a loss takes the manifest back.
+ */
 static s3ckpt_status commit(struct store *store, int64_t step, const struct call *call)
 {
     const struct forged *written = &race.written;
     struct folder folder = {0};
     TRY(forge(store, &(struct forgery){.step = step}, &race.written, call));
     s3ckpt_status status = folder_list(store, written->name, &folder, call);
-    bool intact = !folder_marked(&folder, written->id.save) && folder_find(&folder, written->data.text) &&
-                  folder_find(&folder, written->index.text) && folder_find(&folder, written->catalog.text);
+    bool marked = folder_marked(&folder, written->id.save);
+    bool intact = folder_find(&folder, written->data.text) && folder_find(&folder, written->index.text) &&
+                  folder_find(&folder, written->catalog.text) && folder_find(&folder, written->manifest.text);
     folder_free(&folder);
     if (status || intact)
-        return status;
+        return !status && marked ? S3CKPT_UNKNOWN : status;
     TRY(store->ops->remove(store, (const char *const[]){written->manifest.text}, 1, call));
     return S3CKPT_CANCELLED;
 }

@@ -245,6 +245,63 @@ TEST(a_keeper_that_changes_after_the_plan_spares_the_rest)
     assert_mentions(item("1steps")->reason, "next prune");
 }
 
+static s3ckpt_status rival_marks_at_first_mark(struct client *self, enum request request, const char *key)
+{
+    (void)key;
+    if (request == REQUEST_PUT)
+        mark(self->user, SHELF_URL);
+    return S3CKPT_OK;
+}
+
+TEST(a_keeper_that_is_marked_after_the_plan_spares_the_rest)
+{
+    struct forged old = SAVE(.step = 1), keeper = SAVE(.step = 2);
+    client.before = rival_marks_at_first_mark;
+    client.user = &keeper;
+    PRUNE(.keep = 1);
+    assert_true(whole(&old));
+}
+
+struct latecomer {
+    enum request at;
+    struct key key;
+};
+
+static s3ckpt_status land_manifest(struct client *self, enum request request, const char *key)
+{
+    const struct latecomer *late = self->user;
+    (void)key;
+    if (request == late->at && self->requests[request] == 1) {
+        shelf_copy(&shelf, "held", late->key.text);
+        shelf_delete(&shelf, "held");
+    }
+    return S3CKPT_OK;
+}
+
+static void sweep_while_manifest_lands(const struct forged *forged, enum request at)
+{
+    shelf_copy(&shelf, forged->manifest.text, "held");
+    shelf_delete(&shelf, forged->manifest.text);
+    client.before = land_manifest;
+    client.user = &(struct latecomer){at, forged->manifest};
+    PRUNE(.keep = 1, .grace_seconds = -1);
+}
+
+TEST(a_manifest_that_lands_before_the_second_look_stops_the_sweep)
+{
+    struct forged late = SAVE(.step = 1);
+    sweep_while_manifest_lands(&late, REQUEST_PUT);
+    assert_true(whole(&late));
+    assert_int_equal(shelf.objects.count, 4);
+}
+
+TEST(a_manifest_that_lands_during_the_sweep_goes_with_it)
+{
+    struct forged late = SAVE(.step = 1);
+    sweep_while_manifest_lands(&late, REQUEST_DELETE);
+    assert_folders("");
+}
+
 struct outage {
     size_t at;
     bool lasting, struck;
@@ -398,6 +455,9 @@ int main(void)
         CASE(a_pin_behind_a_mark_is_uncertain_but_stays),
         CASE(a_deleter_that_outlives_its_marks_deletes_nothing),
         CASE(a_keeper_that_changes_after_the_plan_spares_the_rest),
+        CASE(a_keeper_that_is_marked_after_the_plan_spares_the_rest),
+        CASE(a_manifest_that_lands_before_the_second_look_stops_the_sweep),
+        CASE(a_manifest_that_lands_during_the_sweep_goes_with_it),
         CASE(whichever_request_fails_the_next_prune_catches_up),
         CASE(a_failed_listing_is_never_an_empty_one),
         CASE(deletes_are_batched_and_requests_grow_linearly),
