@@ -117,7 +117,7 @@ s3ckpt_status request_explain(const struct request *request, double seconds)
 {
     const struct http_reply *reply = &request->reply;
     const struct complaint *complaint = &request->complaint;
-    const char *subject = request->key ? request->key : request->prefix ? request->prefix : "";
+    const char *subject = request_subject(request);
     s3ckpt_error error;
     error_set(&error, S3CKPT_IO, "%s", request->operation);
     if (request->part)

@@ -20,6 +20,7 @@ struct run {
     struct route route;
     struct retries retries;
     unsigned stalls;
+    char last_failure[S3_MAX_KEY + 640];
     bool broke; /* a connection broke, perhaps over a refusal that came while the body was being sent */
     bool without_keys; /* the last attempt found no credentials, and left that in the call's error */
 };
@@ -240,44 +241,56 @@ static double next_delay(struct run *run)
                               .chance = random_unit()});
 }
 
-static void log_retry(const struct run *run, double delay)
+static void note_retry(struct run *run, double delay)
 {
     enum { WARN_AT_FAILURE = 8 };
     const struct request *request = run->request;
     const struct http_reply *reply = &request->reply;
-    char cause[128];
-    text_print(cause, sizeof cause, "%d %s", reply->status, request->complaint.code);
-    log_print(request->client->log,
-              run->retries.failures == WARN_AT_FAILURE ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG,
-              "%s of s3://%s/%s: %s; trying again in %.2f s", request->operation, request->client->bucket,
-              request->key      ? request->key
-              : request->prefix ? request->prefix
-                                : "",
-              run->without_keys ? "no credentials"
-              : request->flaw   ? request->flaw
-              : *reply->problem ? reply->problem
-                                : cause,
-              delay);
+    char status[128];
+    text_print(status, sizeof status, "%d %s", reply->status, request->complaint.code);
+    const char *problem = request->flaw ? request->flaw : *reply->problem ? reply->problem : status;
+    text_print(run->last_failure, sizeof run->last_failure, "%s of s3://%s/%s: %s", request->operation,
+               request->client->bucket, request_subject(request), run->without_keys ? "no credentials" : problem);
+    bool lasting = run->retries.failures == WARN_AT_FAILURE && request->client->answered &&
+                   !atomic_exchange(&request->client->outage_reported, true);
+    log_print(request->client->log, lasting ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG, "%s; trying again in %.2f s",
+              run->last_failure, delay);
+}
+
+static s3ckpt_status repeat(struct run *run)
+{
+    struct request *request = run->request;
+    const struct call *call = request->call;
+    double start = clock_now();
+    for (;;) {
+        TRY(cancel_check(call->cancel, call->error));
+        TRY(attempt_in_turn(run));
+        if (request->fault == FAULT_NONE)
+            return S3CKPT_OK;
+        double delay = next_delay(run);
+        if (delay < 0)
+            return run->without_keys ? S3CKPT_DENIED : request_explain(request, clock_now() - start);
+        note_retry(run, delay);
+        TRY(cancel_sleep(call->cancel, delay, call->error));
+    }
 }
 
 s3ckpt_status request_run(struct request *request)
 {
-    const struct call *call = request->call;
+    s3ckpt_error *error = request->call->error;
     if (request->client->process != getpid())
-        return fail(call->error, S3CKPT_INVALID,
-                    "this root was opened before a fork; open another in the child");
+        return fail(error, S3CKPT_INVALID, "this root was opened before a fork; open another in the child");
     struct run run = {.request = request};
-    double start = clock_now();
-    for (;;) {
-        TRY(cancel_check(call->cancel, call->error));
-        TRY(attempt_in_turn(&run));
-        if (request->fault == FAULT_NONE)
-            return S3CKPT_OK;
-        double delay = next_delay(&run);
-        if (delay < 0)
-            return run.without_keys ? (call->error ? call->error->status : S3CKPT_DENIED)
-                                    : request_explain(request, clock_now() - start);
-        log_retry(&run, delay);
-        TRY(cancel_sleep(call->cancel, delay, call->error));
-    }
+    request->fault = FAULT_NONE;
+    s3ckpt_status status = repeat(&run);
+    if (status == S3CKPT_OK && run.retries.failures)
+        request->client->outage_reported = false;
+    if (status == S3CKPT_TIMEOUT && *run.last_failure)
+        error_append(error, " while retrying %s", run.last_failure);
+    return status;
+}
+
+const char *request_subject(const struct request *request)
+{
+    return request->key ? request->key : request->prefix ? request->prefix : "";
 }

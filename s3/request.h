@@ -49,6 +49,8 @@ struct request {
 s3ckpt_status request_run(struct request *request);
 void request_free(struct request *request);
 
+/* The key or prefix, for messages. */
+const char *request_subject(const struct request *request);
 /* FAULT_GARBLED with this reason, or FAULT_NONE if it is NULL. */
 enum fault request_garbled(struct request *request, const char *flaw);
 /* Whether the last run failed with one of these space-separated S3 codes. */

@@ -31,6 +31,7 @@ static s3ckpt_status fetch(struct credentials *credentials, int64_t now_ms, cons
 {
     enum source known = credentials->found.source;
     credentials->fetching = true;
+    credentials->after_refusal = false;
     pthread_mutex_unlock(&credentials->lock);
     s3ckpt_error error = {0};
     struct search search = {.settings = credentials->settings,
@@ -103,8 +104,10 @@ s3ckpt_status credentials_renew(struct credentials *credentials, int64_t now_ms,
     pthread_mutex_lock(&credentials->lock);
     s3ckpt_status status = await_fetch(credentials, call);
     if (status == S3CKPT_OK && same_keys(refused, &credentials->found.keys) &&
-        clock_now() >= credentials->quiet_until)
+        (!credentials->after_refusal || clock_now() >= credentials->quiet_until)) {
         status = fetch(credentials, now_ms, call);
+        credentials->after_refusal = status == S3CKPT_OK;
+    }
     if (status == S3CKPT_OK && same_keys(refused, &credentials->found.keys)) {
         *transient = credentials->failure.status != S3CKPT_OK && credentials->transient;
         status = S3CKPT_DENIED;

@@ -22,6 +22,7 @@ struct credentials {
 
     /* The last fetch answers for its successors for a moment, so that many workers make one request. */
     double quiet_until;
+    bool after_refusal; /* it was made because the store refused the keys */
     s3ckpt_error failure;
     bool transient;
 };

@@ -26,6 +26,7 @@ struct search {
     struct connections *connections;
     const struct call *call;
     int64_t now_ms;
+    bool renewing; /* credentials have been found before */
     struct profiles profiles;
     struct found found;
     bool transient; /* the failure may pass */
@@ -36,5 +37,36 @@ struct search {
  * must not change its identity because one source had a bad moment.
  */
 s3ckpt_status search_chain(struct search *search, enum source only);
+
+/* ---- The sources, which fill in search->found.keys ---- */
+
+s3ckpt_status search_process(struct search *search, const struct setting *command);
+s3ckpt_status search_container(struct search *search);
+s3ckpt_status search_instance(struct search *search);
+
+/* What may be NULL is left out of the request. */
+struct role {
+    const char *arn, *session_name, *external_id, *duration;
+    const char *token_file; /* for web identity; without it, the keys found so far sign the request */
+};
+
+s3ckpt_status search_role(struct search *search, const struct role *role);
+
+/* Where the two metadata sources are, without contacting them. Both append to `url`. */
+s3ckpt_status container_url(const struct settings *settings, struct buffer *url, s3ckpt_error *error);
+s3ckpt_status instance_url(const struct search *search, struct buffer *url);
+
+/* ---- For the sources ---- */
+
+/* Sends a request, up to `attempts` times while it fails in a way that may pass. It succeeds on any outcome. */
+s3ckpt_status search_ask(struct search *search, const struct http_request *request, int attempts,
+                         struct http_reply *reply);
+/* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */
+s3ckpt_status search_refused(struct search *search, const char *service, const struct http_reply *reply,
+                             const char *secret, const char *remedy);
+/* Fails because a parser found this flaw in what `service` gave, or succeeds if it is NULL. */
+s3ckpt_status search_parsed(struct search *search, const char *service, const char *flaw);
+/* Reads a token file, without the whitespace that ends it. */
+s3ckpt_status search_read_token(struct search *search, const char *path, struct buffer *token);
 
 #endif

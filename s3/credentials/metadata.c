@@ -1,0 +1,171 @@
+/* Credentials from the machine itself: the container endpoint (ECS, EKS Pod Identity) and EC2's metadata. */
+#include <string.h>
+#include <strings.h>
+
+#include "s3/credentials/parse.h"
+#include "s3/credentials/source.h"
+#include "s3/text.h"
+
+static const double CONTAINER_STALL_SECONDS = 2, INSTANCE_STALL_SECONDS = 1;
+enum { ATTEMPTS = 4 };
+
+struct inquiry {
+    struct buffer url, token, headers;
+    struct http_reply reply;
+};
+
+static s3ckpt_status finish(struct inquiry *inquiry, s3ckpt_status status)
+{
+    buffer_free(&inquiry->url);
+    buffer_free(&inquiry->token);
+    buffer_free(&inquiry->headers);
+    http_reply_free(&inquiry->reply);
+    return status;
+}
+
+static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method, double stall_seconds)
+{
+    if (inquiry->url.failed || inquiry->headers.failed)
+        return fail_memory(search->call->error);
+    return search_ask(search,
+                      &(struct http_request){.method = method,
+                                             .url = inquiry->url.data,
+                                             .headers = inquiry->headers.data,
+                                             .direct = true,
+                                             .stall_seconds = stall_seconds},
+                      ATTEMPTS, &inquiry->reply);
+}
+
+static s3ckpt_status take_keys(struct search *search, const struct inquiry *inquiry, const char *service,
+                               const char *remedy)
+{
+    const struct buffer *body = &inquiry->reply.body;
+    if (!http_succeeded(&inquiry->reply))
+        return search_refused(search, service, &inquiry->reply, inquiry->token.data, remedy);
+    text_print(search->found.origin, sizeof search->found.origin, "%s", service);
+    return search_parsed(search, service, parse_metadata_keys(&search->found.keys, buffer_text(body), body->size));
+}
+
+/* Credentials cross the wire in the clear, so plain HTTP must not leave the machine. */
+static const char *check_container_url(const char *url)
+{
+    const char *slashes = strstr(url, "://");
+    char origin[300];
+    struct endpoint endpoint;
+    size_t length = slashes ? (size_t)(slashes + 3 - url) + strcspn(slashes + 3, "/") : 0;
+    if (!text_is_token(url) || !text_print(origin, sizeof origin, "%.*s", (int)length, url))
+        return "it is not a URL";
+    const char *problem = endpoint_parse(&endpoint, origin);
+    if (problem || endpoint.tls || endpoint_is_loopback(&endpoint) ||
+        text_among(endpoint.host, "169.254.170.2 169.254.170.23 [fd00:ec2::23]"))
+        return problem;
+    return "plain HTTP is allowed only to loopback and to the fixed addresses of ECS and EKS; use https://";
+}
+
+s3ckpt_status container_url(const struct settings *settings, struct buffer *url, s3ckpt_error *error)
+{
+    struct setting relative = settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
+    struct setting given = relative.value ? relative : settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_FULL_URI");
+    if (!given.value)
+        return S3CKPT_NOT_FOUND;
+    buffer_print(url, "%s%s", relative.value ? "http://169.254.170.2" : "", given.value);
+    if (url->failed)
+        return fail_memory(error);
+    const char *problem = check_container_url(url->data);
+    return problem ? setting_refuse(&given, problem, error) : S3CKPT_OK;
+}
+
+static s3ckpt_status ask_container(struct search *search, struct inquiry *inquiry)
+{
+    TRY(container_url(search->settings, &inquiry->url, search->call->error));
+    struct setting token = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
+    const char *file = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").value;
+    if (file)
+        TRY(search_read_token(search, file, &inquiry->token));
+    else if (token.value && text_has_control(token.value))
+        return setting_refuse(&token, "it holds a line end", search->call->error);
+    else if (token.value)
+        buffer_print(&inquiry->token, "%s", token.value);
+    if (inquiry->token.size)
+        buffer_print(&inquiry->headers, "Authorization: %s\n", inquiry->token.data);
+    TRY(ask(search, inquiry, "GET", CONTAINER_STALL_SECONDS));
+    return take_keys(search, inquiry, "the container endpoint",
+                     "Check the task's role or the pod's identity, and the AWS_CONTAINER_* variables.");
+}
+
+s3ckpt_status search_container(struct search *search)
+{
+    struct inquiry inquiry = {0};
+    return finish(&inquiry, ask_container(search, &inquiry));
+}
+
+s3ckpt_status instance_url(const struct search *search, struct buffer *url)
+{
+    const struct settings *settings = search->settings;
+    if (setting_is_true(settings_variable(settings, "AWS_EC2_METADATA_DISABLED")))
+        return S3CKPT_NOT_FOUND;
+    struct setting given =
+        settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT", "ec2_metadata_service_endpoint");
+    struct setting mode = settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE",
+                                        "ec2_metadata_service_endpoint_mode");
+    if (!given.value)
+        given.value = mode.value && strcasecmp(mode.value, "ipv6") == 0 ? "http://[fd00:ec2::254]" : "http://169.254.169.254";
+    struct endpoint endpoint;
+    const char *problem = endpoint_parse(&endpoint, given.value);
+    if (problem)
+        return setting_refuse(&given, problem, search->call->error);
+    buffer_print(url, "%s://%s%s/latest/", endpoint.tls ? "https" : "http", endpoint.host, endpoint.path);
+    return S3CKPT_OK;
+}
+
+#define INSTANCE "the instance's metadata"
+#define INSTANCE_REMEDY "Check the instance's role; in a container, its metadata hop limit must be at least 2."
+
+/* Leaves the header that later requests need, or none where only the first version of the protocol works. */
+static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry)
+{
+    const struct http_reply *reply = &inquiry->reply;
+    buffer_print(&inquiry->url, "api/token");
+    buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token-ttl-seconds: 60\n");
+    TRY(ask(search, inquiry, "PUT", INSTANCE_STALL_SECONDS));
+    buffer_truncate(&inquiry->headers, 0);
+    if (http_succeeded(reply) && text_is_token(buffer_text(&reply->body))) {
+        buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token: %s\n", reply->body.data);
+        return S3CKPT_OK;
+    }
+    if (reply->outcome == HTTP_UNREACHABLE && !search->renewing)
+        return S3CKPT_NOT_FOUND;
+    bool older = reply->outcome == HTTP_STALLED || (reply->status >= 403 && reply->status <= 405);
+    if (older && !setting_is_true(settings_find(search->settings, &search->profiles, "AWS_EC2_METADATA_V1_DISABLED",
+                                                "ec2_metadata_v1_disabled")))
+        return S3CKPT_OK;
+    if (http_succeeded(reply))
+        return search_parsed(search, INSTANCE, "it is not a token");
+    return search_refused(search, INSTANCE, reply, NULL, INSTANCE_REMEDY);
+}
+
+static s3ckpt_status ask_instance(struct search *search, struct inquiry *inquiry)
+{
+    TRY(instance_url(search, &inquiry->url));
+    size_t base = inquiry->url.size;
+    TRY(open_session(search, inquiry));
+    buffer_truncate(&inquiry->url, base);
+    buffer_print(&inquiry->url, "meta-data/iam/security-credentials/");
+    TRY(ask(search, inquiry, "GET", INSTANCE_STALL_SECONDS));
+    struct http_reply *reply = &inquiry->reply;
+    /* The instance has no role, or belongs to another cloud that answers at the same address. */
+    if (!search->renewing && (reply->status == 404 || reply->status == 403 || !reply->status))
+        return S3CKPT_NOT_FOUND;
+    if (http_succeeded(reply)) {
+        buffer_truncate(&reply->body, strcspn(buffer_text(&reply->body), "\r\n"));
+        url_encode(&inquiry->url, buffer_text(&reply->body), false);
+        TRY(ask(search, inquiry, "GET", INSTANCE_STALL_SECONDS));
+    }
+    return take_keys(search, inquiry, INSTANCE, INSTANCE_REMEDY);
+}
+
+s3ckpt_status search_instance(struct search *search)
+{
+    struct inquiry inquiry = {0};
+    return finish(&inquiry, ask_instance(search, &inquiry));
+}

@@ -1,0 +1,68 @@
+/* What the sources that ask a service have in common. */
+#include <string.h>
+
+#include "base/random.h"
+#include "s3/credentials/source.h"
+#include "s3/reply.h"
+#include "s3/retry.h"
+#include "s3/text.h"
+
+static bool may_pass(const struct http_reply *reply, struct complaint *complaint)
+{
+    parse_complaint(complaint, reply->body.data, reply->body.size);
+    enum fault fault = fault_of(reply->outcome, reply->status, complaint->code);
+    return fault == FAULT_TRANSIENT || fault == FAULT_SLOW_DOWN;
+}
+
+s3ckpt_status search_ask(struct search *search, const struct http_request *request, int attempts,
+                         struct http_reply *reply)
+{
+    struct http_request bounded = *request;
+    bounded.total_seconds = 3 * request->stall_seconds;
+    for (int attempt = 1;; attempt++) {
+        TRY(http_send(search->connections, &bounded, reply, search->call));
+        /* A service that is silent has already cost its timeout. */
+        if (http_succeeded(reply) || !may_pass(reply, &(struct complaint){0}) || attempt >= attempts ||
+            reply->longest_silence > request->stall_seconds / 2)
+            return S3CKPT_OK;
+        TRY(cancel_sleep(search->call->cancel, 0.1 * (1 << attempt) * random_unit(), search->call->error));
+    }
+}
+
+s3ckpt_status search_refused(struct search *search, const char *service, const struct http_reply *reply,
+                             const char *secret, const char *remedy)
+{
+    struct complaint complaint;
+    /* A source that has worked before is given time: its token file may be about to be replaced. */
+    search->transient = may_pass(reply, &complaint) || (search->renewing && reply->status != 403);
+    if (reply->status < 300)
+        return fail(search->call->error, S3CKPT_DENIED, "cannot get credentials from %s: %s. %s", service,
+                    reply->problem, remedy);
+    text_redact(complaint.message, secret);
+    text_redact(complaint.message, search->found.keys.token);
+    return fail(search->call->error, S3CKPT_DENIED, "cannot get credentials from %s: %d%s%s%s%s. %s", service,
+                reply->status, *complaint.code ? " " : "", complaint.code, *complaint.message ? ": " : "",
+                complaint.message, remedy);
+}
+
+s3ckpt_status search_parsed(struct search *search, const char *service, const char *flaw)
+{
+    if (!flaw)
+        return S3CKPT_OK;
+    search->transient = search->renewing;
+    return fail(search->call->error, S3CKPT_DENIED, "cannot use the answer of %s: %s", service, flaw);
+}
+
+s3ckpt_status search_read_token(struct search *search, const char *path, struct buffer *token)
+{
+    s3ckpt_error *error = search->call->error;
+    int number = read_small_file(path, token);
+    while (token->size && (unsigned char)token->data[token->size - 1] <= ' ')
+        buffer_truncate(token, token->size - 1);
+    if (!number && token->size && !text_has_control(token->data))
+        return S3CKPT_OK;
+    search->transient = search->renewing;
+    char text[128];
+    return fail(error, S3CKPT_DENIED, "cannot read the token file %s: %s", path,
+                number ? strerror_r(number, text, sizeof text) : "it must hold one line");
+}
