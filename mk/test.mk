@@ -36,3 +36,5 @@ test test-full:
 	    $$tools/bin/python scripts/run_tests.py --logs $(BUILD)/logs --jobs $(JOBS) --timeout $(SUITE_SECONDS) \
 	    $(foreach suite,$(call chosen,$(pytest_suites)),--pytest $(suite) "$(call pytest_command,$(suite))") \
 	    -- $(call chosen,$(c_suites))
+
+$(BUILD)/test/test_dir_store: EXTRA_LIBS += -Wl,--wrap=fsync,--wrap=renameat,--wrap=pwritev
