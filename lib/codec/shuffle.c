@@ -51,8 +51,6 @@ DEFINE_PORTABLE(64)
 #ifdef __x86_64__
 enum shuffle_path shuffle_best(void)
 {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi"))
-        return SHUFFLE_AVX512;
     return __builtin_cpu_supports("avx2") ? SHUFFLE_AVX2 : SHUFFLE_PORTABLE;
 }
 #else
@@ -60,20 +58,20 @@ enum shuffle_path shuffle_best(void)
 {
     return SHUFFLE_PORTABLE;
 }
-#define shuffle_split_x86(path, ...) ((void)(path), (size_t)0)
-#define shuffle_join_x86(path, ...) ((void)(path), (size_t)0)
+#define shuffle_split_avx2(...) 0
+#define shuffle_join_avx2(...) 0
 #endif
 
 void shuffle_split(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
                    uint8_t *const planes[])
 {
-    size_t done = shuffle_split_x86(path, width, raw, count, planes);
+    size_t done = path == SHUFFLE_AVX2 ? shuffle_split_avx2(width, raw, count, planes) : 0;
     (width == 2 ? split16 : width == 4 ? split32 : split64)(raw, done, count, planes);
 }
 
 void shuffle_join(enum shuffle_path path, size_t width, const uint8_t *const planes[], size_t count,
                   uint8_t *raw)
 {
-    size_t done = shuffle_join_x86(path, width, planes, count, raw);
+    size_t done = path == SHUFFLE_AVX2 ? shuffle_join_avx2(width, planes, count, raw) : 0;
     (width == 2 ? join16 : width == 4 ? join32 : join64)(planes, done, count, raw);
 }

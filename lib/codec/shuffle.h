@@ -10,9 +10,9 @@
 
 #define PLANES_MAX 8
 
-enum shuffle_path { SHUFFLE_PORTABLE, SHUFFLE_AVX2, SHUFFLE_AVX512 };
+enum shuffle_path { SHUFFLE_PORTABLE, SHUFFLE_AVX2 };
 
-/* The fastest that this processor has. It has the earlier ones too. */
+/* The fastest that this processor has. */
 enum shuffle_path shuffle_best(void);
 void shuffle_split(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
                    uint8_t *const planes[]);
@@ -21,10 +21,8 @@ void shuffle_join(enum shuffle_path path, size_t width, const uint8_t *const pla
 
 #ifdef __x86_64__
 /* For shuffle.c. They do as many elements as suit them, and return how many. */
-size_t shuffle_split_x86(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
-                         uint8_t *const planes[]);
-size_t shuffle_join_x86(enum shuffle_path path, size_t width, const uint8_t *const planes[], size_t count,
-                        uint8_t *raw);
+size_t shuffle_split_avx2(size_t width, const uint8_t *raw, size_t count, uint8_t *const planes[]);
+size_t shuffle_join_avx2(size_t width, const uint8_t *const planes[], size_t count, uint8_t *raw);
 #endif
 
 #endif

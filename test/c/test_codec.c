@@ -212,7 +212,7 @@ static void the_layout_is_the_documented_one(void **state)
     (void)state;
     const uint8_t constant[] = {2, 1, 1, 0, 0, 1, 1, 0, 0, 0x01, 0x7f};
     for (size_t i = 0; i < 16; i++)
-        memcpy(chunk + 2 * i, "\x80\xbf", 2);
+        memcpy(chunk + 2 * i, &(uint16_t){0xbf80}, 2);
     struct outcome outcome = round_trip(S3CKPT_BF16, 32);
     assert_int_equal(outcome.size, sizeof constant);
     assert_memory_equal(outcome.stored, constant, sizeof constant);
