@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import random
@@ -69,6 +70,17 @@ def isolate(environment: MutableMapping[str, str]) -> None:
     environment.update(no_proxy=direct, NO_PROXY=direct)
 
 
+def client_variables(endpoint: str, access_key: str, secret_key: str) -> dict[str, str]:
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": access_key,
+        "AWS_SECRET_ACCESS_KEY": secret_key,
+        "AWS_REGION": REGION,
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
 def free_ports(count: int) -> list[int]:
     """From below the ephemeral range, so that no outgoing connection takes one during a restart."""
     ports: list[int] = []
@@ -118,15 +130,8 @@ class Server:
     @property
     def env(self) -> dict[str, str]:
         """The variables that point a client here, to lay over os.environ."""
-        return {
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_ACCESS_KEY_ID": self.access_key,
-            "AWS_SECRET_ACCESS_KEY": self.secret_key,
-            "AWS_REGION": REGION,
-            "AWS_DEFAULT_REGION": REGION,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            **({"AWS_CA_BUNDLE": str(self.ca_bundle)} if self.tls else {}),
-        }
+        trust = {"AWS_CA_BUNDLE": str(self.ca_bundle)} if self.tls else {}
+        return client_variables(self.endpoint, self.access_key, self.secret_key) | trust
 
     @functools.cached_property
     def client(self) -> Any:
@@ -196,7 +201,7 @@ class Server:
         """The HTTP status of a signed request with no body."""
         command = ["curl", "-q", "--silent", "--noproxy", "*", "--max-time", "20", "--output", os.devnull]
         command += ["--write-out", "%{http_code}", "--aws-sigv4", f"aws:amz:{REGION}:s3", "--config", "-"]
-        command += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--request", method]
+        command += ["--header", f"x-amz-content-sha256: {hashlib.sha256().hexdigest()}", "--request", method]
         command += ["--cacert", str(self.ca_bundle)] if self.tls else []
         keys = f"user = {self.access_key}:{self.secret_key}"
         return subprocess.run(

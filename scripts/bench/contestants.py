@@ -1,0 +1,120 @@
+"""One run of each contestant: it is given the server's variables, and returns its figures.
+
+`save` and `restore` are raw GB/s, `save_cpu` and `restore_cpu` CPU-seconds per GB, `stored` a percentage
+of the raw size, and `memory` MiB.
+"""
+
+import functools
+import json
+import multiprocessing
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from filecmp import cmp
+from pathlib import Path
+
+from places import Variables
+from s3_server import BUCKET, setup
+
+Figures = dict[str, float]
+Run = Callable[[Variables], Figures]
+ROOT = f"s3://{BUCKET}/run"
+
+
+def _in_child(variables: Variables, action: str, *arguments: object) -> Figures:
+    import python_peers
+
+    os.environ.update(variables)
+    figures: Figures = getattr(python_peers, action)(*arguments)
+    return figures
+
+
+def in_python(action: str, *arguments: object) -> Run:
+    """Calls python_peers.ACTION in a new process, forked from one that has only imported PyTorch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["python_peers"])
+
+    def run(variables: Variables) -> Figures:
+        with ProcessPoolExecutor(1, context) as child:
+            return child.submit(_in_child, variables, action, *arguments).result()
+
+    return run
+
+
+def timed_command(phase: str, size: int, command: list[object], variables: Variables) -> Figures:
+    before, began = os.times(), time.perf_counter()
+    subprocess.run(list(map(str, command)), env=os.environ | variables, stdout=subprocess.DEVNULL, check=True)
+    seconds, after = time.perf_counter() - began, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return {phase: size / 1e9 / seconds, f"{phase}_cpu": cpu / size * 1e9}
+
+
+def copy_file(file: Path, up: list[object], down: list[object], variables: Variables) -> Figures:
+    """`down` is given a new folder's name, where it must leave a copy of the file."""
+    size = file.stat().st_size
+    with tempfile.TemporaryDirectory() as folder:
+        figures = timed_command("save", size, up, variables)
+        figures |= timed_command("restore", size, [*down, f"{folder}/back/"], variables)
+        assert cmp(file, Path(folder, "back", file.name), shallow=False), "the restored file differs"
+    return figures
+
+
+@dataclass(frozen=True)
+class Contestants:
+    build: Path
+    trained: Path
+    scratch: Path
+    scale: float
+
+    def state(self, name: str, gigabytes: float) -> Path:
+        """A safetensors file of the tensors of the trained state `name` that fit in this size, in order."""
+        path = self.scratch / f"{name}-{gigabytes}.safetensors"
+        if path.exists():
+            return path
+        with (self.trained / f"{name}.safetensors").open("rb") as whole, path.open("wb") as part:
+            header = json.loads(whole.read(int.from_bytes(whole.read(8), "little")))
+            limit = gigabytes * 1e9 * self.scale
+            kept = {k: v for k, v in header.items() if k != "__metadata__" and v["data_offsets"][1] <= limit}
+            text = json.dumps(kept).encode()
+            text += b" " * (-len(text) % 8)
+            part.write(len(text).to_bytes(8, "little") + text)
+            part.write(whole.read(max(tensor["data_offsets"][1] for tensor in kept.values())))
+        return path
+
+    def program(self, name: str, *arguments: object) -> Run:
+        def run(variables: Variables) -> Figures:
+            command = [str(self.build / "bench" / name), *map(str, arguments)]
+            lines = subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
+            return {figure: float(value) for figure, value in map(str.split, lines)}
+
+        return run
+
+    def curl(self, file: Path, both: bool, threads: int) -> Run:
+        return self.program("bare_curl", file, "both" if both else "save", threads)
+
+    def library(self, file: Path, both: bool, compression: str) -> Run:
+        return self.program("save_restore", file, ROOT, "both" if both else "save", compression)
+
+    def memory(self, file: Path, copies: int, budget: int) -> Run:
+        return self.program("save_restore", file, ROOT, "memory", copies, budget)
+
+    def command(self, file: Path) -> Run:
+        tool = self.build / "bin/s3ckpt"
+        return functools.partial(
+            copy_file, file, [tool, "save", file, ROOT, "--step", 1], [tool, "restore", ROOT]
+        )
+
+    def s5cmd(self, file: Path, threads: int, part_mib: int) -> Run:
+        program = setup("program", "s5cmd")
+
+        def run(variables: Variables) -> Figures:
+            copy: list[object] = [program, "--endpoint-url", variables["AWS_ENDPOINT_URL"], "cp"]
+            copy += ["--concurrency", threads, "--part-size", part_mib]
+            url = f"{ROOT}/{file.name}"
+            return copy_file(file, [*copy, file, url], [*copy, url], variables)
+
+        return run

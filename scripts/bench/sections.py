@@ -1,0 +1,148 @@
+"""What is measured against what, and the targets. Each section can run alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import places
+from contest import Settings, Table, Target, contest
+from contestants import Contestants, Run, in_python
+
+NAMES = ("minio", "memory", "tls", "discard", "capped", "aws", "connector", "s3fs", "s5cmd", "codec")
+OURS, CURL = "s3ckpt", "bare libcurl"
+STATES = {"bf16": "bf16 weights", "adam": "Adam state"}
+
+
+def size_of(file: Path) -> str:
+    return f"{file.stat().st_size / 1e9:.2f} GB"
+
+
+def from_torch(file: Path, both: bool, peer: str, *settings: tuple[int, int]) -> Run | Settings:
+    if not settings:
+        return in_python("checkpoint", file, both, peer)
+    return {
+        f"{n} threads, {mib} MiB": in_python("checkpoint", file, both, peer, n, mib) for n, mib in settings
+    }
+
+
+@dataclass(frozen=True)
+class Sections:
+    of: Contestants
+    rounds_wanted: int | None
+
+    def rounds(self, usual: int) -> int:
+        return self.rounds_wanted or usual
+
+    def _from_c(
+        self, title: str, place: places.Place, file: Path, threads: list[int], rounds: int, both: bool = True
+    ) -> Table:
+        contestants: dict[str, Run | Settings] = {
+            OURS: self.of.library(file, both, "auto"),
+            f"{OURS}, compression on": self.of.library(file, both, "on"),
+            f"{OURS}, compression off": self.of.library(file, both, "off"),
+            CURL: {f"{n} threads": self.of.curl(file, both, n) for n in threads},
+        }
+        table = contest(f"{title}, {size_of(file)} from C", place, contestants, self.rounds(rounds))
+        auto, on, off = (row["save"] for row in table.rows[:3])
+        table.targets.append(
+            Target("save with `auto` against the better of `on` and `off`", auto / max(on, off), 0.95)
+        )
+        return table
+
+    def minio(self) -> Iterator[Table]:
+        table = self._from_c("MinIO", places.minio, self.of.state("adam", 1), [4, 8, 16], 5)
+        table.faster(OURS, CURL, save=0.9, restore=0.9)
+        table.thriftier(OURS, CURL, save=1.3, restore=1.3)
+        yield table
+
+    def memory(self) -> Iterator[Table]:
+        file, budget = self.of.state("adam", 1), 256 << 20
+        contestants: dict[str, Run | Settings] = {
+            f"{OURS}, {copies} × {size_of(file)}": self.of.memory(file, copies, budget) for copies in (1, 10)
+        }
+        table = contest(
+            "Asynchronous saves with a 256 MiB budget", places.discarding, contestants, self.rounds(3)
+        )
+        small, large = (row["memory"] for row in table.rows)
+        table.targets.append(Target("extra memory for ten times the state", large / small, 1.1, at_most=True))
+        yield table
+
+    def tls(self) -> Iterator[Table]:
+        yield self._from_c("MinIO over TLS", places.tls, self.of.state("adam", 1), [4, 8], 3)
+
+    def discard(self) -> Iterator[Table]:
+        yield self._from_c(
+            "Discarding server", places.discarding, self.of.state("adam", 1), [2, 4, 8], 7, both=False
+        )
+
+    def capped(self) -> Iterator[Table]:
+        if not places.in_own_namespace():
+            print("The capped link is left out: this user may not make a network namespace.\n")
+            return
+        for state, bound in (("bf16", 1.4), ("adam", 1.15)):
+            title = f"MinIO at 1 Gbit/s, {STATES[state]}"
+            table = self._from_c(title, places.capped, self.of.state(state, 0.35), [4], 3)
+            for phase in ("save", "restore"):
+                ratio = table.rows[0][phase] * 1e9 / places.LINK_BYTES_PER_SECOND
+                table.targets.append(Target(f"{phase} against the link's rate", ratio, bound))
+            yield table
+
+    def aws(self) -> Iterator[Table]:
+        title = "30 ms and 85 MB/s a connection"
+        table = self._from_c(title, places.like_aws, self.of.state("adam", 1.5), [16, 32, 64, 96], 3)
+        table.faster(OURS, CURL, save=0.85, restore=0.85)
+        yield table
+
+    def connector(self) -> Iterator[Table]:
+        file, peer = self.of.state("adam", 1), "s3torchconnector"
+        for title, place, both in (
+            ("Discarding server", places.discarding, False),
+            ("MinIO", places.minio, True),
+        ):
+            contestants = {
+                OURS: from_torch(file, both, "ours"),
+                peer: from_torch(file, both, "connector", (1, 8), (2, 16), (8, 8), (4, 64)),
+            }
+            table = contest(f"{title}, {size_of(file)} from PyTorch", place, contestants, self.rounds(3))
+            table.faster(OURS, peer, **({"save": 1, "restore": 2} if both else {"save": 2}))
+            table.thriftier(OURS, peer, **({"save": 0.5, "restore": 0.5} if both else {"save": 0.5}))
+            yield table
+
+    def s3fs(self) -> Iterator[Table]:
+        file, peer = self.of.state("adam", 0.5), "DCP with s3fs"
+        contestants = {
+            OURS: from_torch(file, True, "ours"),
+            peer: from_torch(file, True, "s3fs", (1, 50), (4, 16), (8, 8)),
+            "torch.save with boto3": from_torch(file, True, "torch_save", (4, 32), (10, 8)),
+        }
+        table = contest(f"MinIO, {size_of(file)} from PyTorch", places.minio, contestants, self.rounds(3))
+        table.faster(OURS, peer, save=2, restore=6)
+        yield table
+
+    def s5cmd(self) -> Iterator[Table]:
+        file = self.of.state("adam", 1)
+        contestants: dict[str, Run | Settings] = {
+            OURS: self.of.command(file),
+            "s5cmd": {
+                f"{n} threads, {mib} MiB": self.of.s5cmd(file, n, mib)
+                for n, mib in ((5, 50), (8, 16), (16, 64))
+            },
+        }
+        table = contest(f"MinIO, a file of {size_of(file)}", places.minio, contestants, self.rounds(5))
+        table.faster(OURS, "s5cmd", save=1.25, restore=1.25)
+        yield table
+
+    def codec(self) -> Iterator[Table]:
+        for state, name in STATES.items():
+            file = self.of.state(state, 0.5)
+            contestants: dict[str, Run | Settings] = {
+                OURS: self.of.program("codec_speed", file),
+                f"{OURS}, portable C": self.of.program("codec_speed", file, "portable"),
+                "ZipNN": in_python("zipnn", file),
+            }
+            title = f"Codec on one thread, {size_of(file)} of {name}"
+            table = contest(title, places.nowhere, contestants, self.rounds(5))
+            table.faster(OURS, "ZipNN", save=1.5, restore=1.5)
+            ratio = table.rows[0]["stored"] / table.rows[-1]["stored"]
+            table.targets.append(Target("size against ZipNN", ratio, 1.005, at_most=True))
+            yield table
