@@ -5,16 +5,19 @@
 #   PYTEST_SUITES += NAME     a suite run by PYTEST_COMMAND_NAME, a pytest command to which options are appended.
 #                             A folder test/NAME is then left to it.
 #   TEST_NEEDS_NAME += TARGET made, in the plain flavour, before suite NAME runs
+#   CONDA_SUITES += NAME      a suite that is skipped where there is no micromamba, mamba or conda
 #   UNTHREADED_TESTS += test_X   a C test that gains nothing from TSan
 # What C tests load or start, in any flavour, is a prerequisite of test-programs.
 
 JOBS ?= $(shell nproc)
 PARALLEL_MAKE = $(MAKE) -s --no-print-directory $(if $(findstring -j,$(MAKEFLAGS)),,-j$(JOBS))
+HAS_CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 FLAVOURS ?= asan tsan
 UNTHREADED_TESTS += test_codec test_crc32c
 
 pytest_folders = $(sort $(patsubst test/%/,%,$(dir $(wildcard test/*/test_*.py))))
-pytest_suites = $(PYTEST_SUITES) $(filter-out $(PYTEST_SUITES),$(pytest_folders))
+skipped_suites = $(if $(HAS_CONDA),,$(CONDA_SUITES))
+pytest_suites = $(filter-out $(skipped_suites),$(PYTEST_SUITES) $(filter-out $(PYTEST_SUITES),$(pytest_folders)))
 pytest_command = $(or $(PYTEST_COMMAND_$1),$$tools/bin/python -m pytest test/$1)
 c_suites = $(foreach flavour,$(FLAVOURS),\
                $(addprefix $(BUILD)/$(flavour)/test/,\
@@ -35,6 +38,6 @@ test test-full:
 	@tools=$$(scripts/setup python) && unset MAKEFLAGS MAKELEVEL MFLAGS && S3CKPT_BUILD=$(BUILD) \
 	    $$tools/bin/python scripts/run_tests.py --logs $(BUILD)/logs --jobs $(JOBS) --timeout $(SUITE_SECONDS) \
 	    $(foreach suite,$(call chosen,$(pytest_suites)),--pytest $(suite) "$(call pytest_command,$(suite))") \
-	    -- $(call chosen,$(c_suites))
+	    $(addprefix --skip=,$(call chosen,$(skipped_suites))) -- $(call chosen,$(c_suites))
 
 $(BUILD)/test/test_dir_store: EXTRA_LIBS += -Wl,--wrap=fsync,--wrap=renameat,--wrap=pwritev

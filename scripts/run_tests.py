@@ -131,13 +131,14 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=900, help="seconds for each suite")
     parser.add_argument("--pytest", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
+    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="a suite that cannot run")
     parser.add_argument("cmocka", nargs="*", help="C test programs")
     arguments = parser.parse_args()
 
     suites = [Suite(name, shlex.split(command), pytest=True) for name, command in arguments.pytest]
     prefix = without_aslr()
     suites += [Suite(program, [*prefix, program], pytest=False) for program in arguments.cmocka]
-    if not suites:
+    if not suites and not arguments.skip:
         parser.error("there is no suite to run")
     arguments.logs.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -152,6 +153,9 @@ def main() -> int:
         except KeyboardInterrupt:
             runner.stopping.set()
             return 130
+    for name in arguments.skip:
+        print(f"{name}: skipped, since it needs micromamba, mamba or conda")
+        counts["skipped"] += 1
     if server.kind == "moto":
         print(s3_server.MOTO_NOTICE)
     print(totals(counts))

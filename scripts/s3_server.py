@@ -28,7 +28,7 @@ BUCKET = "s3ckpt"
 START_SECONDS = 120
 MOTO_NOTICE = (
     "MinIO cannot be had, so moto stands in. It checks no signatures and keeps nothing over a restart: "
-    "tests of wrong keys, TLS, restarts, SeaweedFS, Garage, rclone and s5cmd are skipped."
+    "tests of wrong keys, TLS, restarts, other servers and clients, and PyTorch are skipped."
 )
 
 # The kernel ends a server with the thread that started it, so this one, which lasts, starts them all.
@@ -45,7 +45,7 @@ def setup(*arguments: str) -> Path:
     command = [str(Path(__file__).with_name("setup")), *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode == 3:
-        raise UnavailableError(f"{arguments[-1]} needs micromamba, mamba or conda, and conda-forge")
+        raise UnavailableError(f"{arguments[-1]} needs micromamba, mamba or conda")
     done.check_returncode()
     return Path(done.stdout.strip())
 
