@@ -250,11 +250,12 @@ static void note_retry(struct run *run, double delay)
     text_print(status, sizeof status, "%d %s", reply->status, request->complaint.code);
     const char *problem = request->flaw ? request->flaw : *reply->problem ? reply->problem : status;
     text_print(run->last_failure, sizeof run->last_failure, "%s of s3://%s/%s: %s", request->operation,
-               request->client->bucket, request_subject(request), run->without_keys ? "no credentials" : problem);
+               request->client->bucket, request_subject(request),
+               run->without_keys ? "no credentials" : problem);
     bool lasting = run->retries.failures == WARN_AT_FAILURE && request->client->answered &&
                    !atomic_exchange(&request->client->outage_reported, true);
-    log_print(request->client->log, lasting ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG, "%s; trying again in %.2f s",
-              run->last_failure, delay);
+    log_print(request->client->log, lasting ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG,
+              "%s; trying again in %.2f s", run->last_failure, delay);
 }
 
 static s3ckpt_status repeat(struct run *run)

@@ -19,7 +19,8 @@ static s3ckpt_status found_at(struct search *search, s3ckpt_status status, const
     return status;
 }
 
-static s3ckpt_status take_keys(struct search *search, struct setting id, struct setting secret, struct setting token)
+static s3ckpt_status take_keys(struct search *search, struct setting id, struct setting secret,
+                               struct setting token)
 {
     s3ckpt_error *error = search->call->error;
     if (!id.value)
@@ -70,11 +71,12 @@ static s3ckpt_status search_file(struct search *search, enum profile_files file,
 {
     const struct profiles *profiles = &search->profiles;
     struct setting token = profile_get(profiles, file, profile, NULL, "aws_security_token");
-    return found_at(search,
-                    take_keys(search, profile_get(profiles, file, profile, NULL, "aws_access_key_id"),
-                              profile_get(profiles, file, profile, NULL, "aws_secret_access_key"),
-                              token.value ? token : profile_get(profiles, file, profile, NULL, "aws_session_token")),
-                    "profile", profile);
+    return found_at(
+        search,
+        take_keys(search, profile_get(profiles, file, profile, NULL, "aws_access_key_id"),
+                  profile_get(profiles, file, profile, NULL, "aws_secret_access_key"),
+                  token.value ? token : profile_get(profiles, file, profile, NULL, "aws_session_token")),
+        "profile", profile);
 }
 
 static struct setting role_setting(const struct search *search, const char *profile, const char *variable,
@@ -86,10 +88,11 @@ static struct setting role_setting(const struct search *search, const char *prof
 
 static s3ckpt_status search_web_identity(struct search *search, const char *profile, bool variables)
 {
-    struct setting file =
-        role_setting(search, profile, variables ? "AWS_WEB_IDENTITY_TOKEN_FILE" : NULL, "web_identity_token_file");
+    struct setting file = role_setting(search, profile, variables ? "AWS_WEB_IDENTITY_TOKEN_FILE" : NULL,
+                                       "web_identity_token_file");
     struct setting arn = role_setting(search, profile, variables ? "AWS_ROLE_ARN" : NULL, "role_arn");
-    struct setting name = role_setting(search, profile, variables ? "AWS_ROLE_SESSION_NAME" : NULL, "role_session_name");
+    struct setting name =
+        role_setting(search, profile, variables ? "AWS_ROLE_SESSION_NAME" : NULL, "role_session_name");
     if (!file.value)
         return S3CKPT_NOT_FOUND;
     if (!arn.value)
@@ -107,15 +110,17 @@ static s3ckpt_status search_plain(struct search *search, const char *profile, bo
         status = search_file(search, IN_CREDENTIALS, profile);
     struct setting command = get(search, profile, "credential_process");
     if (status == S3CKPT_NOT_FOUND && command.value)
-        status = found_at(search, search_process(search, &command), "the credential_process of profile", profile);
+        status =
+            found_at(search, search_process(search, &command), "the credential_process of profile", profile);
     if (status == S3CKPT_NOT_FOUND)
         status = search_file(search, IN_CONFIG, profile);
     struct setting sso = get(search, profile, "sso_account_id");
     if (status == S3CKPT_NOT_FOUND && sso.value)
-        return setting_refuse(&sso,
-                              "SSO works through another profile that has `credential_process = aws configure "
-                              "export-credentials --profile THIS --format process`",
-                              search->call->error);
+        return setting_refuse(
+            &sso,
+            "SSO works through another profile that has `credential_process = aws configure "
+            "export-credentials --profile THIS --format process`",
+            search->call->error);
     return status;
 }
 
@@ -132,14 +137,16 @@ static s3ckpt_status search_named_source(struct search *search, const struct set
         return search_container(search);
     if (strcasecmp(source->value, "Ec2InstanceMetadata") == 0)
         return search_instance(search);
-    return setting_refuse(source, "it must be Environment, EcsContainer or Ec2InstanceMetadata", search->call->error);
+    return setting_refuse(source, "it must be Environment, EcsContainer or Ec2InstanceMetadata",
+                          search->call->error);
 }
 
 static s3ckpt_status search_assumed(struct search *search, const char *profile, int depth)
 {
     s3ckpt_error *error = search->call->error;
     struct setting arn = get(search, profile, "role_arn"), mfa = get(search, profile, "mfa_serial");
-    struct setting parent = get(search, profile, "source_profile"), named = get(search, profile, "credential_source");
+    struct setting parent = get(search, profile, "source_profile"),
+                   named = get(search, profile, "credential_source");
     TRY(setting_check_word(&arn, error));
     if (mfa.value)
         return setting_refuse(&mfa, "a running job cannot ask for a code; use credential_process", error);
@@ -185,7 +192,8 @@ s3ckpt_status search_chain(struct search *search, enum source only)
     const struct settings *settings = search->settings;
     s3ckpt_error *error = search->call->error;
     search->renewing = only != SOURCE_NONE;
-    s3ckpt_status status = profiles_load(&search->profiles, settings->config_path, settings->credentials_path, error);
+    s3ckpt_status status =
+        profiles_load(&search->profiles, settings->config_path, settings->credentials_path, error);
     bool loaded = status == S3CKPT_OK;
     if (loaded)
         status = S3CKPT_NOT_FOUND;
@@ -199,8 +207,9 @@ s3ckpt_status search_chain(struct search *search, enum source only)
     search->transient |= search->renewing && (!loaded || status == S3CKPT_NOT_FOUND);
     if (status != S3CKPT_NOT_FOUND)
         return status;
-    return fail(error, S3CKPT_DENIED,
-                "no credentials were found in the environment, in profile \"%s\", or from a container or instance "
-                "role. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
-                settings->profile);
+    return fail(
+        error, S3CKPT_DENIED,
+        "no credentials were found in the environment, in profile \"%s\", or from a container or instance "
+        "role. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+        settings->profile);
 }

@@ -23,7 +23,8 @@ static s3ckpt_status finish(struct inquiry *inquiry, s3ckpt_status status)
     return status;
 }
 
-static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method, double stall_seconds)
+static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method,
+                         double stall_seconds)
 {
     if (inquiry->url.failed || inquiry->headers.failed)
         return fail_memory(search->call->error);
@@ -43,7 +44,8 @@ static s3ckpt_status take_keys(struct search *search, const struct inquiry *inqu
     if (!http_succeeded(&inquiry->reply))
         return search_refused(search, service, &inquiry->reply, inquiry->token.data, remedy);
     text_print(search->found.origin, sizeof search->found.origin, "%s", service);
-    return search_parsed(search, service, parse_metadata_keys(&search->found.keys, buffer_text(body), body->size));
+    return search_parsed(search, service,
+                         parse_metadata_keys(&search->found.keys, buffer_text(body), body->size));
 }
 
 /* Credentials cross the wire in the clear, so plain HTTP must not leave the machine. */
@@ -65,7 +67,8 @@ static const char *check_container_url(const char *url)
 s3ckpt_status container_url(const struct settings *settings, struct buffer *url, s3ckpt_error *error)
 {
     struct setting relative = settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
-    struct setting given = relative.value ? relative : settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_FULL_URI");
+    struct setting given =
+        relative.value ? relative : settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_FULL_URI");
     if (!given.value)
         return S3CKPT_NOT_FOUND;
     buffer_print(url, "%s%s", relative.value ? "http://169.254.170.2" : "", given.value);
@@ -104,12 +107,13 @@ s3ckpt_status instance_url(const struct search *search, struct buffer *url)
     const struct settings *settings = search->settings;
     if (setting_is_true(settings_variable(settings, "AWS_EC2_METADATA_DISABLED")))
         return S3CKPT_NOT_FOUND;
-    struct setting given =
-        settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT", "ec2_metadata_service_endpoint");
+    struct setting given = settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+                                         "ec2_metadata_service_endpoint");
     struct setting mode = settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE",
                                         "ec2_metadata_service_endpoint_mode");
     if (!given.value)
-        given.value = mode.value && strcasecmp(mode.value, "ipv6") == 0 ? "http://[fd00:ec2::254]" : "http://169.254.169.254";
+        given.value = mode.value && strcasecmp(mode.value, "ipv6") == 0 ? "http://[fd00:ec2::254]"
+                                                                        : "http://169.254.169.254";
     struct endpoint endpoint;
     const char *problem = endpoint_parse(&endpoint, given.value);
     if (problem)
@@ -119,7 +123,8 @@ s3ckpt_status instance_url(const struct search *search, struct buffer *url)
 }
 
 #define INSTANCE "the instance's metadata"
-#define INSTANCE_REMEDY "Check the instance's role; in a container, its metadata hop limit must be at least 2."
+#define INSTANCE_REMEDY                                                                                      \
+    "Check the instance's role; in a container, its metadata hop limit must be at least 2."
 
 /* Leaves the header that later requests need, or none where only the first version of the protocol works. */
 static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry)
@@ -136,8 +141,8 @@ static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry
     if (reply->outcome == HTTP_UNREACHABLE && !search->renewing)
         return S3CKPT_NOT_FOUND;
     bool older = reply->outcome == HTTP_STALLED || (reply->status >= 403 && reply->status <= 405);
-    if (older && !setting_is_true(settings_find(search->settings, &search->profiles, "AWS_EC2_METADATA_V1_DISABLED",
-                                                "ec2_metadata_v1_disabled")))
+    if (older && !setting_is_true(settings_find(search->settings, &search->profiles,
+                                                "AWS_EC2_METADATA_V1_DISABLED", "ec2_metadata_v1_disabled")))
         return S3CKPT_OK;
     if (http_succeeded(reply))
         return search_parsed(search, INSTANCE, "it is not a token");

@@ -6,7 +6,8 @@
 #include "s3/text.h"
 #include "s3/xml.h"
 
-const char *keys_set(struct keys *keys, const char *id, const char *secret, const char *token, const char *expiry)
+const char *keys_set(struct keys *keys, const char *id, const char *secret, const char *token,
+                     const char *expiry)
 {
     if (!id || !*id || !secret || !*secret)
         return "the access key id or the secret access key is missing";
@@ -27,7 +28,8 @@ static const char *member(const json_t *object, const char *name)
     return json_string_value(json_object_get(object, name));
 }
 
-static const char *parse_json(struct keys *keys, bool versioned, const char *token, const char *data, size_t size)
+static const char *parse_json(struct keys *keys, bool versioned, const char *token, const char *data,
+                              size_t size)
 {
     json_t *root = json_loadb(data, size, 0, NULL);
     const char *flaw;
@@ -36,8 +38,8 @@ static const char *parse_json(struct keys *keys, bool versioned, const char *tok
     else if (versioned && json_integer_value(json_object_get(root, "Version")) != 1)
         flaw = "its \"Version\" is not 1";
     else
-        flaw = keys_set(keys, member(root, "AccessKeyId"), member(root, "SecretAccessKey"), member(root, token),
-                        member(root, "Expiration"));
+        flaw = keys_set(keys, member(root, "AccessKeyId"), member(root, "SecretAccessKey"),
+                        member(root, token), member(root, "Expiration"));
     json_decref(root);
     return flaw;
 }

@@ -1,11 +1,13 @@
-/* Parsers of what credential sources give: pure functions that return NULL or a flaw, which quotes nothing. */
+/* Parsers of what credential sources give: pure functions that return NULL or a flaw, which quotes nothing.
+ */
 #ifndef S3_CREDENTIALS_PARSE_H
 #define S3_CREDENTIALS_PARSE_H
 
 #include "s3/sign.h"
 
 /* `token` and `expiry` may be NULL. */
-const char *keys_set(struct keys *keys, const char *id, const char *secret, const char *token, const char *expiry);
+const char *keys_set(struct keys *keys, const char *id, const char *secret, const char *token,
+                     const char *expiry);
 
 const char *parse_process_keys(struct keys *keys, const char *data, size_t size);
 /* From the container endpoint or instance metadata. */

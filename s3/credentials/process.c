@@ -32,7 +32,8 @@ static int arrange(posix_spawn_file_actions_t *actions, posix_spawnattr_t *attri
     sigfillset(&all);
     posix_spawnattr_setsigmask(attributes, &none);
     posix_spawnattr_setsigdefault(attributes, &all);
-    posix_spawnattr_setflags(attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+    posix_spawnattr_setflags(attributes,
+                             POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
     int number = posix_spawn_file_actions_adddup2(actions, output, STDOUT_FILENO);
     if (!number)
         number = posix_spawn_file_actions_addopen(actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
@@ -62,7 +63,8 @@ static int start(struct child *child, char *const *environment)
     pid_t pid = 0;
     int number = arrange(&actions, &attributes, child->pipe[1]);
     if (!number)
-        number = posix_spawnp(&pid, child->words.data, &actions, &attributes, child->arguments.items, environment);
+        number =
+            posix_spawnp(&pid, child->words.data, &actions, &attributes, child->arguments.items, environment);
     child->pid = number ? 0 : pid;
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
@@ -122,11 +124,12 @@ static s3ckpt_status run(struct search *search, const struct setting *command, s
         problem = text;
     }
     if (problem)
-        return fail(error, S3CKPT_DENIED, "%s %s; run it by hand to see why, and sign in again if it asks", name,
-                    problem);
+        return fail(error, S3CKPT_DENIED, "%s %s; run it by hand to see why, and sign in again if it asks",
+                    name, problem);
     search->transient = false;
-    return search_parsed(search, name,
-                         parse_process_keys(&search->found.keys, buffer_text(&child->output), child->output.size));
+    return search_parsed(
+        search, name,
+        parse_process_keys(&search->found.keys, buffer_text(&child->output), child->output.size));
 }
 
 s3ckpt_status search_process(struct search *search, const struct setting *command)

@@ -58,7 +58,8 @@ s3ckpt_status instance_url(const struct search *search, struct buffer *url);
 
 /* ---- For the sources ---- */
 
-/* Sends a request, up to `attempts` times while it fails in a way that may pass. It succeeds on any outcome. */
+/* Sends a request, up to `attempts` times while it fails in a way that may pass. It succeeds on any outcome.
+ */
 s3ckpt_status search_ask(struct search *search, const struct http_request *request, int attempts,
                          struct http_reply *reply);
 /* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */

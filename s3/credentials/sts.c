@@ -33,7 +33,8 @@ static bool write_request(const struct search *search, const struct role *role, 
         return !inquiry->form.failed && !inquiry->headers.failed;
     }
     fields_set(&headers, "content-type", FORM);
-    return !inquiry->form.failed && digest_sha256(hash, &(struct iovec){inquiry->form.data, inquiry->form.size}, 1) &&
+    return !inquiry->form.failed &&
+           digest_sha256(hash, &(struct iovec){inquiry->form.data, inquiry->form.size}, 1) &&
            sign_request(&inquiry->headers, &(struct signing){.method = "POST",
                                                              .host = inquiry->target.host.data,
                                                              .path = inquiry->target.path.data,
@@ -53,8 +54,9 @@ static s3ckpt_status inquire(struct search *search, const struct role *role, str
     TRY(settings_sts_endpoint(search->settings, &search->profiles, &endpoint, error));
     if (role->token_file)
         TRY(search_read_token(search, role->token_file, &inquiry->token));
-    if (!target_build(&inquiry->target,
-                      &(struct place){.endpoint = &endpoint, .service = "sts", .region = search->settings->region}) ||
+    if (!target_build(
+            &inquiry->target,
+            &(struct place){.endpoint = &endpoint, .service = "sts", .region = search->settings->region}) ||
         !write_request(search, role, inquiry))
         return fail_memory(error);
     struct http_reply *reply = &inquiry->reply;
@@ -67,12 +69,14 @@ static s3ckpt_status inquire(struct search *search, const struct role *role, str
                                           .stall_seconds = STALL_SECONDS},
                    ATTEMPTS, reply));
     char service[768];
-    text_print(service, sizeof service, "%s of %s at %s", inquiry->action, role->arn, inquiry->target.url.data);
+    text_print(service, sizeof service, "%s of %s at %s", inquiry->action, role->arn,
+               inquiry->target.url.data);
     if (!http_succeeded(reply))
         return search_refused(search, service, reply, inquiry->token.data,
                               "Check the role's name and trust policy, and AWS_ENDPOINT_URL_STS.");
-    return search_parsed(search, service,
-                         parse_sts_keys(&search->found.keys, inquiry->action, reply->body.data, reply->body.size));
+    return search_parsed(
+        search, service,
+        parse_sts_keys(&search->found.keys, inquiry->action, reply->body.data, reply->body.size));
 }
 
 s3ckpt_status search_role(struct search *search, const struct role *role)
