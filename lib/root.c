@@ -14,6 +14,11 @@ s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_
     return S3CKPT_OK;
 }
 
+bool root_coordinates(const s3ckpt_root *root)
+{
+    return root->options.rank == root->options.coordinator;
+}
+
 s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name, char folder[NAME_SIZE],
                         s3ckpt_error *error)
 {

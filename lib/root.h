@@ -5,7 +5,9 @@
 #include <sys/types.h>
 
 #include "base/log.h"
+#include "base/table.h"
 #include "format/keys.h"
+#include "pipeline/scratch.h"
 #include "pipeline/workers.h"
 #include "store/store.h"
 
@@ -14,7 +16,8 @@ struct s3ckpt_root {
     s3ckpt_options options; /* with defaults filled in, and pointers to the root's own copies */
     char name_template[NAME_SIZE];
     s3ckpt_policy policy; /* options.policy points here, or is NULL if the root never prunes */
-    char *metric;
+    s3ckpt_s3_options s3;
+    struct table texts; /* the strings of the policy and the S3 options */
     char run_id[S3CKPT_RUN_ID_SIZE];
     pid_t pid;
     struct log log;
@@ -24,14 +27,17 @@ struct s3ckpt_root {
     struct pool *pool;
     struct workers *network; /* one a connection */
     struct workers *compute;
+    struct scratches scratches;
+    struct pulse *pulse; /* NULL with one rank */
 
     /* Set by restores and commits. */
-    atomic_int_least64_t timeline; /* 0 until one is restored from or committed to */
-    atomic_bool rewinding;         /* the next commit starts a new timeline */
+    atomic_int_least64_t timeline;     /* 0 until one is restored from or committed to */
+    atomic_int_least64_t highest_step; /* this root's last commit, if that was the latest checkpoint */
+    atomic_bool rewinding;             /* the next commit starts a new timeline */
 
     /* The calling thread's. */
     struct saver *saver; /* from the first save on */
-    uint32_t meetings;
+    uint32_t saves, meetings;
     s3ckpt_report restored;
     char restored_name[NAME_SIZE];
     struct buffer restored_warnings;
@@ -40,6 +46,8 @@ struct s3ckpt_root {
 /* Begins a public call: refuses a NULL or inherited root, and makes `cancel` follow the `interrupted` option.
  */
 s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
+
+bool root_coordinates(const s3ckpt_root *root);
 
 /* The folder that a public call means by a step and an optional name. */
 s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name, char folder[NAME_SIZE],

@@ -378,7 +378,8 @@ typedef struct s3ckpt_save_options {
 
 /*
  * Starts a save. Every rank calls it, in the same order. Host memory is captured before it returns. GPU
- * memory is captured in the order of `stream`, and must not change before s3ckpt_fence. `job` may be NULL.
+ * memory is captured in the order of `stream`, and must not change before s3ckpt_fence. `job` may be NULL;
+ * otherwise free *job, which is NULL if this save failed.
  *
  * If an earlier save failed and no call has reported that yet, this save still starts and sets *job, and the
  * earlier failure is returned.

@@ -1,0 +1,40 @@
+/* Turning the writers' stored indexes into a checkpoint. Calls here need both their traffic and their error.
+ */
+#ifndef COMMIT_COMMIT_H
+#define COMMIT_COMMIT_H
+
+#include "commit/receipt.h"
+#include "root.h"
+
+/* One rank's side of one save. */
+struct commit {
+    s3ckpt_root *root;
+    char name[NAME_SIZE], save[SAVE_ID_SIZE];
+    uint32_t round; /* the count of the root's saves before this one */
+    uint32_t nonce;
+    int64_t step;
+    bool named, replace;
+    char *metadata;
+
+    /* What came of it. */
+    bool exposed; /* a manifest may come to refer to this rank's objects, so only the sweep may delete them */
+    bool catalog_sent;
+    int64_t timeline;
+    s3ckpt_spread upload_seconds;
+    struct buffer warnings;
+};
+
+/* Before any upload: S3CKPT_EXISTS if the name is taken and may not be replaced. */
+s3ckpt_status commit_precheck(struct commit *commit, const struct call *call);
+
+/*
+ * On the coordinator, with one receipt for each rank in order, and perhaps one more. Checks the indexes
+ * against each other, writes the catalog and the manifest, and checks that every object is still there.
+ */
+s3ckpt_status commit_publish(struct commit *commit, const struct receipt *receipts, size_t count,
+                             const struct call *call);
+
+/* After a failure that may have hidden a success: whether this save's manifest is the checkpoint. */
+bool commit_landed(struct commit *commit);
+
+#endif

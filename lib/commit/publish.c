@@ -1,0 +1,184 @@
+#include <string.h>
+
+#include "base/clock.h"
+#include "commit/admit.h"
+#include "commit/gather.h"
+#include "notes/notes.h"
+#include "survey/folder.h"
+#include "survey/series.h"
+
+/* How long a deleter's mark on a fresh commit is given to go away. */
+#define MARK_SECONDS 30.0
+
+struct publication {
+    struct commit *commit;
+    struct store *store;
+    struct merge merge;
+    struct manifest manifest;
+    struct folder folder;
+    struct buffer bytes;
+};
+
+static s3ckpt_status put_catalog(struct publication *p, const struct call *call)
+{
+    struct commit *commit = p->commit;
+    TRY(catalog_write(&p->merge.catalog, &p->bytes, &p->manifest.catalog, call->error));
+    commit->catalog_sent = true;
+    return store_put_bytes(p->store, key_catalog(commit->name, commit->save, commit->nonce).text,
+                           p->bytes.data, p->bytes.size, call);
+}
+
+/*
+ * Above every manifest here, and above any that another save with objects here may yet land: such a save
+ * chose its generation in the same way, before this one had objects to count.
+ */
+static int64_t next_generation(const struct folder *folder)
+{
+    const struct folder_object *head = folder_head(folder);
+    int64_t generation = head ? head->id.generation : 0;
+    const char *previous = head ? head->id.save : "";
+    for (size_t i = 0; i < folder->objects.count; i++) {
+        const struct folder_object *object = &folder->objects.items[i];
+        if (object->kind != KEY_OBJECT || (head && strcmp(object->id.save, head->id.save) == 0))
+            continue;
+        generation += strcmp(object->id.save, previous) != 0;
+        previous = object->id.save;
+    }
+    return generation;
+}
+
+static s3ckpt_status swept(s3ckpt_error *error)
+{
+    return fail(error, S3CKPT_IO,
+                "its objects were being deleted during the commit; give pruners a longer grace period");
+}
+
+static bool whole(const struct publication *p)
+{
+    return folder_check(&p->folder, &p->manifest, &p->merge.catalog, NULL) == S3CKPT_OK;
+}
+
+static s3ckpt_status check_before(struct publication *p, const struct call *call)
+{
+    const struct commit *commit = p->commit;
+    TRY(folder_list(p->store, commit->name, &p->folder, call));
+    const struct folder_object *head = folder_head(&p->folder);
+    if (head)
+        TRY(admit_over(commit, commit->timeline, &head->id,
+                       folder_find(&p->folder, key_pin(commit->name).text), call->error));
+    return whole(p) && !folder_marked(&p->folder, commit->save) ? S3CKPT_OK : swept(call->error);
+}
+
+bool commit_landed(struct commit *commit)
+{
+    struct cancel cancel = {.deadline = clock_now() + LAST_WORDS_SECONDS};
+    s3ckpt_error error;
+    struct head head;
+    if (series_head(commit->root, commit->name, &head, &(struct call){.cancel = &cancel, .error = &error}) !=
+            S3CKPT_OK ||
+        strcmp(head.id.save, commit->save) != 0)
+        return false;
+    commit->timeline = head.id.timeline;
+    return true;
+}
+
+static s3ckpt_status put_manifest(struct publication *p, const struct call *call)
+{
+    struct commit *commit = p->commit;
+    p->manifest.id.generation = next_generation(&p->folder);
+    p->manifest.committed_ms = p->store->ops->now_ms(p->store);
+    TRY(manifest_write(&p->manifest, &p->bytes, call->error));
+    TRY(cancel_check(call->cancel, call->error));
+
+    struct traffic traffic = {0};
+    commit->exposed = true;
+    s3ckpt_status status =
+        store_put_bytes(p->store, key_manifest(commit->name, &p->manifest.id).text, p->bytes.data,
+                        p->bytes.size, &(struct call){call->cancel, &traffic, call->error});
+    atomic_fetch_add(&call->traffic->requests, traffic.requests);
+    atomic_fetch_add(&call->traffic->retries, traffic.retries);
+    if (!status || commit_landed(commit))
+        return S3CKPT_OK;
+    if (status == S3CKPT_DENIED && !traffic.retries)
+        return status;
+    call->error->status = S3CKPT_UNKNOWN;
+    error_prepend(call->error, "the manifest may still land: ");
+    return S3CKPT_UNKNOWN;
+}
+
+/*
+ * A sweeper marks a save and then looks for its manifest, and this looks for marks after writing that, so one
+ * of the two sees the other. A mark alone does not tell which did: the objects left after it has gone do.
+ */
+static s3ckpt_status check_after(struct publication *p, const struct call *call)
+{
+    struct commit *commit = p->commit;
+    double pause = 0, give_up = clock_now() + MARK_SECONDS;
+    for (bool marked = false;; marked = true) {
+        if (folder_list(p->store, commit->name, &p->folder, call) != S3CKPT_OK) {
+            if (marked)
+                break;
+            log_warn(&commit->root->log, &commit->warnings,
+                     "%s is committed, but could not be listed again: %s", commit->name,
+                     call->error->message);
+            return S3CKPT_OK;
+        }
+        const struct folder_object *head = folder_head(&p->folder);
+        if (head && commit_id_compare(&head->id, &p->manifest.id) > 0)
+            return fail(call->error, S3CKPT_EXISTS,
+                        "another job saved %s at the same time, and its checkpoint counts", commit->name);
+        struct key key = key_manifest(commit->name, &p->manifest.id);
+        if (!whole(p) || !folder_find(&p->folder, key.text)) {
+            p->store->ops->remove(p->store, (const char *[]){key.text}, 1, call);
+            return swept(call->error);
+        }
+        if (!folder_marked(&p->folder, commit->save))
+            return S3CKPT_OK;
+        if (clock_now() > give_up || notes_pause(commit->root, &pause, call) != S3CKPT_OK)
+            break;
+    }
+    return fail(call->error, S3CKPT_UNKNOWN,
+                "a pruner has marked it for deletion; give pruners a longer grace period");
+}
+
+static s3ckpt_status publish(struct publication *p, const struct receipt *receipts, size_t count,
+                             const struct call *call)
+{
+    struct commit *commit = p->commit;
+    s3ckpt_root *root = commit->root;
+    struct manifest *manifest = &p->manifest;
+    bool highest;
+    TRY(gather_indexes(commit, receipts, count, &p->merge, call));
+    TRY(admit_timeline(commit, &highest, call));
+
+    *manifest = (struct manifest){.id.timeline = commit->timeline,
+                                  .step = commit->step,
+                                  .world_size = root->options.world_size,
+                                  .bytes = p->merge.bytes,
+                                  .stored_bytes = p->merge.stored_bytes,
+                                  .upload_seconds = commit->upload_seconds,
+                                  .catalog_nonce = commit->nonce,
+                                  .metadata = commit->metadata};
+    memcpy(manifest->name, commit->name, NAME_SIZE);
+    memcpy(manifest->id.save, commit->save, SAVE_ID_SIZE);
+    if (!commit->named)
+        memcpy(manifest->name_template, root->name_template, NAME_SIZE);
+    TRY(put_catalog(p, call));
+    TRY(check_before(p, call));
+    TRY(put_manifest(p, call));
+    TRY(check_after(p, call));
+    if (highest)
+        atomic_store(&root->highest_step, commit->step);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status commit_publish(struct commit *commit, const struct receipt *receipts, size_t count,
+                             const struct call *call)
+{
+    struct publication publication = {.commit = commit, .store = commit->root->store};
+    s3ckpt_status status = publish(&publication, receipts, count, call);
+    merge_free(&publication.merge);
+    folder_free(&publication.folder);
+    buffer_free(&publication.bytes);
+    return status;
+}

@@ -1,0 +1,11 @@
+/* This rank's share of the machine: what its control group allows, divided among the ranks on the node. */
+#ifndef PIPELINE_MACHINE_H
+#define PIPELINE_MACHINE_H
+
+#include <stdint.h>
+
+uint64_t machine_memory(void);
+/* At least 1. */
+int machine_cpus(void);
+
+#endif

@@ -1,0 +1,184 @@
+#include "restore/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "restore/choose.h"
+#include "survey/records.h"
+
+s3ckpt_root *checkpoint_root(const s3ckpt_checkpoint *checkpoint)
+{
+    return checkpoint->root;
+}
+
+s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *cancel, struct call *call,
+                               s3ckpt_error *error)
+{
+    if (!checkpoint)
+        return fail(error, S3CKPT_INVALID, "the checkpoint is NULL");
+    *call = (struct call){cancel, &checkpoint->traffic, error};
+    return root_enter(checkpoint->root, cancel, error);
+}
+
+s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
+                                 const struct call *call)
+{
+    if (status != S3CKPT_NOT_FOUND)
+        return status;
+    s3ckpt_error error;
+    struct head head;
+    status = series_head(checkpoint->root, checkpoint->name, &head,
+                         &(struct call){call->cancel, call->traffic, &error});
+    if (status == S3CKPT_NOT_FOUND || (!status && commit_id_compare(&head.id, &checkpoint->manifest.id) != 0))
+        return fail(call->error, S3CKPT_PRUNED,
+                    "%s/%s was pruned while reading; pin it first, or read the latest checkpoint",
+                    checkpoint->root->store->url, checkpoint->name);
+    if (status)
+        return error_copy(call->error, &error);
+    error_prepend(call->error, "%s/%s is damaged, since an object is missing: ", checkpoint->root->store->url,
+                  checkpoint->name);
+    if (call->error)
+        call->error->status = S3CKPT_DAMAGED;
+    return S3CKPT_DAMAGED;
+}
+
+static void describe_form(s3ckpt_entry *entry, const struct form *form)
+{
+    entry->kind = form->kind;
+    entry->dtype = form->dtype;
+    entry->ndim = form->ndim;
+    memcpy(entry->shape, form->shape, sizeof entry->shape);
+    entry->bytes = form_bytes(form);
+}
+
+static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
+{
+    struct store *store = checkpoint->root->store;
+    const struct catalog *catalog = &checkpoint->catalog;
+    s3ckpt_status status = manifest_load(store, head->name, &head->id, &checkpoint->manifest, call);
+    checkpoint->manifest.id = head->id;
+    TRY(status);
+    TRY(catalog_load(store, head->name, &checkpoint->manifest, &checkpoint->catalog, call));
+    checkpoint->info = manifest_info(&checkpoint->manifest);
+    checkpoint->entries = calloc(catalog->entries.count + 1, sizeof *checkpoint->entries);
+    checkpoint->indexes = calloc(catalog->writers.count, sizeof *checkpoint->indexes);
+    if (!checkpoint->entries || !checkpoint->indexes)
+        return fail_memory(call->error);
+    for (size_t i = 0; i < catalog->entries.count; i++) {
+        const struct catalog_entry *listed = &catalog->entries.items[i];
+        checkpoint->entries[i] = (s3ckpt_entry){.name = listed->name,
+                                                .per_rank = listed->per_rank,
+                                                .stored_bytes = listed->stored_bytes,
+                                                .boxes = catalog->layouts.items[listed->layout].box_count};
+        describe_form(&checkpoint->entries[i], &listed->form);
+    }
+    return S3CKPT_OK;
+}
+
+s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
+                              const struct call *call)
+{
+    s3ckpt_checkpoint *checkpoint = *out = calloc(1, sizeof *checkpoint);
+    if (!checkpoint)
+        return fail_memory(call->error);
+    checkpoint->root = root;
+    memcpy(checkpoint->name, head->name, NAME_SIZE);
+    struct call counted = {call->cancel, &checkpoint->traffic, call->error};
+    s3ckpt_status status = checkpoint_explain(checkpoint, load(checkpoint, head, &counted), &counted);
+    if (status) {
+        s3ckpt_checkpoint_close(checkpoint);
+        *out = NULL;
+    }
+    return status;
+}
+
+s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root *root, int64_t step,
+                                     const char *name, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    *checkpoint = NULL;
+    TRY(root_enter(root, &cancel, error));
+    struct call call = {.cancel = &cancel, .error = error};
+    struct head head;
+    TRY(choose_first(root, step, name, &head, &call));
+    return checkpoint_load(checkpoint, root, &head, &call);
+}
+
+void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; checkpoint->indexes && i < checkpoint->catalog.writers.count; i++)
+        index_unload(&checkpoint->indexes[i]);
+    buffer_free(&checkpoint->warnings);
+    free(checkpoint->indexes);
+    free(checkpoint->entries);
+    catalog_free(&checkpoint->catalog);
+    manifest_free(&checkpoint->manifest);
+    free(checkpoint);
+}
+
+const s3ckpt_info *s3ckpt_checkpoint_info(const s3ckpt_checkpoint *checkpoint)
+{
+    return &checkpoint->info;
+}
+
+size_t s3ckpt_checkpoint_count(const s3ckpt_checkpoint *checkpoint)
+{
+    return checkpoint->catalog.entries.count;
+}
+
+const s3ckpt_entry *s3ckpt_checkpoint_entry(const s3ckpt_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->catalog.entries.count ? &checkpoint->entries[index] : NULL;
+}
+
+const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, const char *name)
+{
+    const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, name);
+    return listed ? &checkpoint->entries[listed - checkpoint->catalog.entries.items] : NULL;
+}
+
+bool checkpoint_writer_of(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry, int rank,
+                          size_t *writer)
+{
+    for (struct layout_cursor boxes = catalog_boxes(&checkpoint->catalog, entry); layout_next(&boxes);) {
+        *writer = (size_t)boxes.at.writer;
+        if (checkpoint->catalog.writers.items[*writer].id.rank == (uint32_t)rank)
+            return true;
+    }
+    return false;
+}
+
+s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name, int rank,
+                                          const s3ckpt_entry **entry, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    struct call call;
+    *entry = NULL;
+    TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
+    const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, name);
+    struct record_want want = {.name = name};
+    if (!listed || !listed->per_rank || !checkpoint_writer_of(checkpoint, listed, rank, &want.writer))
+        return S3CKPT_OK;
+    struct record record;
+    TRY(checkpoint_explain(checkpoint, checkpoint_fetch_records(checkpoint, &want, 1, &call), &call));
+    TRY(checkpoint_record(checkpoint, want, &record, error));
+    checkpoint->rank_entry = *s3ckpt_checkpoint_find(checkpoint, name);
+    describe_form(&checkpoint->rank_entry, &record.form);
+    *entry = &checkpoint->rank_entry;
+    return S3CKPT_OK;
+}
+
+void s3ckpt_checkpoint_boxes(const s3ckpt_checkpoint *checkpoint, const s3ckpt_entry *entry,
+                             void (*visit)(void *user, int rank, const int64_t *offset,
+                                           const int64_t *extent),
+                             void *user)
+{
+    const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, entry->name);
+    if (!listed)
+        return;
+    for (struct layout_cursor boxes = catalog_boxes(&checkpoint->catalog, listed); layout_next(&boxes);)
+        visit(user, (int)checkpoint->catalog.writers.items[boxes.at.writer].id.rank,
+              listed->per_rank ? NULL : boxes.at.box.offset, listed->per_rank ? NULL : boxes.at.box.extent);
+}

@@ -1,0 +1,334 @@
+#include "restore/fetch.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "codec/crc32c.h"
+#include "pipeline/pool.h"
+#include "restore/stage.h"
+#include "save/saver.h"
+#include "survey/records.h"
+
+/* Skipping fewer bytes than this is cheaper than another request. */
+#define WIDEST_GAP (128 * KIB)
+#define SHORTEST_RUN (4 * MIB)
+#define LONGEST_RUN (32 * MIB)
+
+struct fetch {
+    s3ckpt_checkpoint *checkpoint;
+    const struct read_plan *plan;
+    bool *damaged;
+    struct fetch_progress *progress;
+    ARRAY(size_t) runs; /* each one's first read, and then their end */
+};
+
+/* One request's bytes on their way into the chunks of reads[next] to reads[end]. */
+struct receiver {
+    const struct fetch *fetch;
+    const struct call *call;
+    struct scratch *scratch;
+    struct stage stage;
+    ARRAY(size_t) failed; /* reads whose chunk did not pass its check */
+
+    size_t next, end;
+    uint64_t position;
+    /* The chunk that is arriving, which the reads from `next` to `shared_end` all want. */
+    size_t shared_end, filled;
+    char *raw; /* NULL before it has begun */
+    bool in_place;
+    uint32_t crc;
+};
+
+static bool is_zeros(const struct read *read)
+{
+    return read->chunk.codec == CODEC_ZEROS;
+}
+
+static bool same_object(const struct read *a, const struct read *b)
+{
+    return is_zeros(a) == is_zeros(b) &&
+           (is_zeros(a) || (a->writer == b->writer && a->chunk.object == b->chunk.object));
+}
+
+static bool same_chunk(const struct read *a, const struct read *b)
+{
+    const struct chunk *x = &a->chunk, *y = &b->chunk;
+    return !is_zeros(a) && same_object(a, b) && x->offset == y->offset && x->stored_size == y->stored_size &&
+           x->raw_size == y->raw_size && x->crc32c == y->crc32c && x->codec == y->codec;
+}
+
+static int compare_reads(const void *left, const void *right)
+{
+    const struct read *a = left, *b = right;
+    if (is_zeros(a) != is_zeros(b))
+        return is_zeros(a) ? 1 : -1;
+    if (a->writer != b->writer)
+        return COMPARE(a->writer, b->writer);
+    return a->chunk.object != b->chunk.object ? COMPARE(a->chunk.object, b->chunk.object)
+                                              : COMPARE(a->chunk.offset, b->chunk.offset);
+}
+
+/* Picks where the raw bytes go: the target itself if they are one run of its host memory, else a buffer. */
+static s3ckpt_status begin_chunk(struct receiver *receiver)
+{
+    const struct read_plan *plan = receiver->fetch->plan;
+    const struct read *read = &plan->reads.items[receiver->next];
+    bool for_device = false;
+    size_t end = receiver->next;
+    do {
+        const struct target *target = plan->origins.items[plan->reads.items[end++].origin].target;
+        for_device |= target && target->device != DEVICE_HOST;
+    } while (end < receiver->end && same_chunk(read, &plan->reads.items[end]));
+    receiver->shared_end = end;
+    receiver->filled = 0;
+    receiver->crc = 0;
+    receiver->in_place = false;
+    if (for_device)
+        return stage_room(&receiver->stage, read->chunk.raw_size, &receiver->raw, receiver->call);
+    const struct origin *origin = &plan->origins.items[read->origin];
+    char *place = origin->target
+                      ? view_run(&origin->target->view, &origin->piece, read->start, read->chunk.raw_size)
+                      : NULL;
+    receiver->in_place = place != NULL;
+    receiver->raw = place ? place : receiver->scratch->raw;
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status place_chunk(struct receiver *receiver, const struct read *read, const char *raw,
+                                 s3ckpt_error *error)
+{
+    const struct origin *origin = &receiver->fetch->plan->origins.items[read->origin];
+    const struct target *target = origin->target;
+    if (!target)
+        return S3CKPT_OK;
+    struct moves moves;
+    view_moves(&target->view, CHUNK_TO_VIEW, &origin->piece, read->start, read->chunk.raw_size, raw, &moves);
+    if (target->device != DEVICE_HOST)
+        receiver->stage.devices |= UINT64_C(1) << target->device;
+    s3ckpt_status status = view_move(&target->view, CHUNK_TO_VIEW, &moves, receiver->stage.root->devices,
+                                     target->device, false, error);
+    if (status)
+        error_prepend(error, "\"%s\": ", origin->name);
+    return status;
+}
+
+static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
+{
+    const struct fetch *fetch = receiver->fetch;
+    const struct read *reads = fetch->plan->reads.items;
+    const struct chunk *chunk = &reads[receiver->next].chunk;
+    s3ckpt_status decoded = S3CKPT_OK;
+    if (chunk->codec != CODEC_RAW) {
+        decoded = codec_decode(receiver->scratch->coder, chunk->codec, receiver->scratch->stored,
+                               chunk->stored_size, receiver->raw, chunk->raw_size);
+        if (decoded == S3CKPT_NO_MEMORY)
+            return fail_memory(error);
+        receiver->crc = decoded ? 0 : crc32c(0, receiver->raw, chunk->raw_size);
+    }
+    bool good = !decoded && receiver->crc == chunk->crc32c;
+    size_t first = receiver->next;
+    for (; receiver->next < receiver->shared_end; receiver->next++) {
+        if (!good && !array_push(&receiver->failed, receiver->next))
+            return fail_memory(error);
+        if (good && !(receiver->in_place && receiver->next == first))
+            TRY(place_chunk(receiver, &reads[receiver->next], receiver->raw, error));
+    }
+    receiver->raw = NULL;
+    if (good && fetch->progress)
+        log_progress(&fetch->checkpoint->root->log, &fetch->progress->done,
+                     (uint64_t)chunk->raw_size * (receiver->next - first), fetch->progress->total);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_error *error)
+{
+    struct receiver *receiver = user;
+    const char *bytes = data;
+    while (size && receiver->next < receiver->end) {
+        const struct chunk *chunk = &receiver->fetch->plan->reads.items[receiver->next].chunk;
+        bool gap = receiver->position < chunk->offset;
+        if (!gap && !receiver->raw) {
+            s3ckpt_status status = begin_chunk(receiver);
+            if (status)
+                return error_copy(error, receiver->call->error);
+        }
+        size_t taken =
+            MIN(size, gap ? chunk->offset - receiver->position : chunk->stored_size - receiver->filled);
+        if (!gap) {
+            /* Checksummed here, while the bytes are in the cache. */
+            if (chunk->codec == CODEC_RAW)
+                receiver->crc = crc32c(receiver->crc, bytes, taken);
+            memcpy((chunk->codec == CODEC_RAW ? receiver->raw : receiver->scratch->stored) + receiver->filled,
+                   bytes, taken);
+            receiver->filled += taken;
+            if (receiver->filled == chunk->stored_size)
+                TRY(end_chunk(receiver, error));
+        }
+        receiver->position += taken;
+        bytes += taken;
+        size -= taken;
+    }
+    return S3CKPT_OK;
+}
+
+static struct key object_of(const s3ckpt_checkpoint *checkpoint, const struct read *read)
+{
+    return key_data(checkpoint->name, checkpoint->manifest.id.save,
+                    checkpoint->catalog.writers.items[read->writer].id, read->chunk.object);
+}
+
+static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end)
+{
+    s3ckpt_checkpoint *checkpoint = receiver->fetch->checkpoint;
+    const struct read *from = &receiver->fetch->plan->reads.items[first], *last = from + (end - first - 1);
+    receiver->next = first;
+    receiver->end = end;
+    receiver->position = from->chunk.offset;
+    if (!is_zeros(from)) {
+        struct store *store = checkpoint->root->store;
+        uint64_t size = last->chunk.offset + last->chunk.stored_size - from->chunk.offset;
+        atomic_fetch_add(&checkpoint->stored_bytes, size);
+        TRY(store->ops->get(store, object_of(checkpoint, from).text, from->chunk.offset, size, receive,
+                            receiver, receiver->call));
+        return receiver->next == end ? S3CKPT_OK
+                                     : fail(receiver->call->error, S3CKPT_IO, "the store ended a read early");
+    }
+    while (receiver->next < end) {
+        TRY(begin_chunk(receiver));
+        TRY(end_chunk(receiver, receiver->call->error));
+    }
+    return S3CKPT_OK;
+}
+
+/* The network can flip bits too, so a chunk is damaged only if it fails every time. */
+static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
+{
+    const struct fetch *fetch = receiver->fetch;
+    size_t failures = receiver->failed.count;
+    for (int attempt = 1; attempt < FETCH_ATTEMPTS; attempt++) {
+        atomic_fetch_add(&fetch->checkpoint->traffic.retries, 1);
+        TRY(request(receiver, number, number + 1));
+        if (receiver->failed.count == failures)
+            return S3CKPT_OK;
+        receiver->failed.count = failures;
+    }
+    if (fetch->damaged) {
+        fetch->damaged[number] = true;
+        return S3CKPT_OK;
+    }
+    const struct read *read = &fetch->plan->reads.items[number];
+    error_set(receiver->call->error, S3CKPT_DAMAGED,
+              "the chunk of \"%s\" at byte %" PRIu64 " fails its checksum",
+              fetch->plan->origins.items[read->origin].name, read->chunk.offset);
+    return record_blame(fetch->checkpoint->root->store, object_of(fetch->checkpoint, read).text,
+                        S3CKPT_DAMAGED, receiver->call->error);
+}
+
+static s3ckpt_status fetch_run(void *user, size_t run, const struct call *call)
+{
+    const struct fetch *fetch = user;
+    s3ckpt_root *root = fetch->checkpoint->root;
+    struct receiver receiver = {
+        .fetch = fetch, .call = call, .scratch = scratch_take(&root->scratches), .stage.root = root};
+    if (!receiver.scratch)
+        return fail_memory(call->error);
+    s3ckpt_status status = request(&receiver, fetch->runs.items[run], fetch->runs.items[run + 1]);
+    for (size_t i = 0; !status && i < receiver.failed.count; i++)
+        status = fetch_again(&receiver, receiver.failed.items[i]);
+    s3ckpt_status ended = stage_end(&receiver.stage, status ? NULL : call->error);
+    atomic_fetch_add(&fetch->checkpoint->copy_micros, (uint64_t)(receiver.stage.waited * 1e6));
+    scratch_give(&root->scratches, receiver.scratch);
+    free(receiver.failed.items);
+    return status ? status : ended;
+}
+
+static uint64_t raw_bytes(const struct read_plan *plan)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->reads.count; i++)
+        bytes += plan->reads.items[i].chunk.raw_size;
+    return bytes;
+}
+
+static bool joins(const struct read *last, const struct read *next)
+{
+    uint64_t end = last->chunk.offset + last->chunk.stored_size;
+    return same_object(last, next) &&
+           (is_zeros(next) || (next->chunk.offset >= end && next->chunk.offset - end <= WIDEST_GAP));
+}
+
+/* Runs are long enough to hide a request's latency, and short enough to keep every connection busy to the
+ * end. */
+static bool cut_runs(struct fetch *fetch)
+{
+    const struct read *reads = fetch->plan->reads.items;
+    uint64_t share = raw_bytes(fetch->plan) / (2 * (uint64_t)fetch->checkpoint->root->options.connections);
+    uint64_t longest = MIN(MAX(share, SHORTEST_RUN), LONGEST_RUN), length = 0;
+    for (size_t i = 0; i < fetch->plan->reads.count; i++) {
+        if (i && same_chunk(&reads[i - 1], &reads[i]))
+            continue;
+        if (!i || length >= longest || !joins(&reads[i - 1], &reads[i])) {
+            if (!array_push(&fetch->runs, i))
+                return false;
+            length = 0;
+        }
+        length += reads[i].chunk.raw_size;
+    }
+    return array_push(&fetch->runs, fetch->plan->reads.count);
+}
+
+s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
+                           struct fetch_progress *progress, const struct call *call)
+{
+    struct fetch fetch = {.checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
+    sort_items(plan->reads.items, plan->reads.count, sizeof *plan->reads.items, compare_reads);
+    s3ckpt_status status = cut_runs(&fetch) ? workers_each(checkpoint->root->network, fetch.runs.count - 1,
+                                                           fetch_run, &fetch, call)
+                                            : fail_memory(call->error);
+    free(fetch.runs.items);
+    return checkpoint_explain(checkpoint, status, call);
+}
+
+static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct read_plan *plan,
+                                     void *stream, const struct call *call)
+{
+    s3ckpt_root *root = checkpoint->root;
+    size_t blocks, wanted = MIN((size_t)root->options.connections, plan->reads.count);
+    /* Saves in flight hold the pool, and need the same threads to give it back. */
+    TRY(saver_drain(root, call->cancel, call->error));
+    TRY(pool_reserve(root->pool, wanted, __builtin_ctzll(plan->devices), &blocks, &checkpoint->warnings,
+                     call->error));
+    for (uint64_t left = plan->devices; left; left &= left - 1)
+        TRY(device_follow(root->devices, __builtin_ctzll(left), stream, call->error));
+    return S3CKPT_OK;
+}
+
+s3ckpt_status fetch_state(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, void *stream,
+                          const struct call *call)
+{
+    if (plan->devices)
+        TRY(prepare_devices(checkpoint, plan, stream, call));
+    TRY(fetch_chunks(checkpoint, plan, NULL, &(struct fetch_progress){.total = raw_bytes(plan)}, call));
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        const struct target *target = &plan->targets.items[i];
+        if (target->wanted && target->item->scalar)
+            memcpy((void *)(uintptr_t)target->item->view.address, &target->number, sizeof target->number);
+    }
+    checkpoint->bytes += plan->bytes;
+    return S3CKPT_OK;
+}
+
+s3ckpt_status s3ckpt_checkpoint_read(s3ckpt_checkpoint *checkpoint, const s3ckpt_state *state, void *stream,
+                                     s3ckpt_error *error)
+{
+    struct cancel cancel;
+    struct call call;
+    struct read_plan plan;
+    TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
+    s3ckpt_status status = read_plan_make(&plan, checkpoint, state, &call);
+    if (!status)
+        status = fetch_state(checkpoint, &plan, stream, &call);
+    read_plan_free(&plan);
+    return status;
+}

@@ -1,0 +1,89 @@
+/* Fetches only those blocks of the writers' indexes that hold the records wanted. */
+#include <stdlib.h>
+
+#include "restore/checkpoint.h"
+#include "survey/records.h"
+
+struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer,
+                                            struct key *key)
+{
+    const struct catalog_writer *listed = &checkpoint->catalog.writers.items[writer];
+    *key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
+    return (struct index_source){checkpoint->root->store, key->text, listed->index_size, listed->head};
+}
+
+struct lookup {
+    s3ckpt_checkpoint *checkpoint;
+    const struct record_want *wants;
+    ARRAY(size_t) starts; /* of each writer's wants, and then their end */
+};
+
+static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call *call)
+{
+    const struct lookup *lookup = user;
+    const struct record_want *first = lookup->wants + lookup->starts.items[turn],
+                             *end = lookup->wants + lookup->starts.items[turn + 1];
+    struct loaded_index *index = &lookup->checkpoint->indexes[first->writer];
+    struct key key;
+    struct index_source source = checkpoint_index_source(lookup->checkpoint, first->writer, &key);
+    TRY(index_load(index, &source, false, call));
+
+    size_t count = index->head.blocks.count;
+    bool *needed = calloc(count + 1, sizeof *needed);
+    if (!needed)
+        return fail_memory(call->error);
+    for (const struct record_want *want = first; want < end; want++) {
+        const struct index_block *block = index_head_find(&index->head, want->name);
+        if (block)
+            needed[block - index->head.blocks.items] =
+                !index->blocks[block - index->head.blocks.items].loaded;
+    }
+    s3ckpt_status status = S3CKPT_OK;
+    for (size_t from = 0, to; !status && from < count; from = to + 1) {
+        for (to = from; needed[to];)
+            to++;
+        if (to > from)
+            status = index_load_blocks(index, &source, from, to - from, call);
+    }
+    free(needed);
+    return status;
+}
+
+static int compare_wants(const void *a, const void *b)
+{
+    return COMPARE(((const struct record_want *)a)->writer, ((const struct record_want *)b)->writer);
+}
+
+s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct record_want *wants, size_t count,
+                                       const struct call *call)
+{
+    struct lookup lookup = {.checkpoint = checkpoint, .wants = wants};
+    sort_items(wants, count, sizeof *wants, compare_wants);
+    bool room = true;
+    for (size_t i = 0; room && i <= count; i++)
+        if (i == 0 || i == count || wants[i].writer != wants[i - 1].writer)
+            room = array_push(&lookup.starts, i);
+    s3ckpt_status status = room ? workers_each(checkpoint->root->network, lookup.starts.count - 1,
+                                               fetch_for_writer, &lookup, call)
+                                : fail_memory(call->error);
+    free(lookup.starts.items);
+    return status;
+}
+
+s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
+                                   s3ckpt_error *error)
+{
+    struct key key;
+    checkpoint_index_source(checkpoint, writer, &key);
+    error_set(error, S3CKPT_DAMAGED, "its record of \"%s\" is missing or does not add up", name);
+    record_blame(checkpoint->root->store, key.text, S3CKPT_DAMAGED, error);
+    return S3CKPT_DAMAGED;
+}
+
+s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct record_want want,
+                                struct record *record, s3ckpt_error *error)
+{
+    return index_find(&checkpoint->indexes[want.writer], want.name, record)
+               ? S3CKPT_OK
+               : checkpoint_bad_index(checkpoint, want.writer, want.name, error);
+}

@@ -1,0 +1,249 @@
+/* A restore by all ranks: one chooses the checkpoint, and after each stage they agree on how it went. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/spread.h"
+#include "notes/meet.h"
+#include "notes/notes.h"
+#include "notes/pulse.h"
+#include "restore/choose.h"
+#include "restore/share.h"
+#include "save/saver.h"
+
+struct vote {
+    int64_t status;
+    double seconds;
+};
+
+struct restore {
+    s3ckpt_root *root;
+    s3ckpt_restore_options options;
+    const s3ckpt_state *state;
+    void *stream;
+    struct call call;
+    s3ckpt_error error;
+    double started, seconds;
+    struct vote *votes;
+    double *times;
+    bool chosen;
+    struct head head;
+    struct buffer warnings;
+
+    /* Of the checkpoint being tried. */
+    s3ckpt_checkpoint *checkpoint;
+    s3ckpt_state *prepared;
+    struct read_plan plan;
+};
+
+/* Gives every rank the same result: that of the lowest rank that failed, with damage last, since only it is
+ * fallen back from. */
+static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
+{
+    s3ckpt_root *root = restore->root;
+    s3ckpt_error failure = own ? restore->error : (s3ckpt_error){0};
+    failure.status = own;
+    if (failure.rank < 0)
+        failure.rank = root->options.rank;
+    struct vote vote = {own, restore->seconds};
+    s3ckpt_status met = meet_gather(root, &vote, restore->votes, sizeof vote, &restore->call);
+    if (met)
+        return own && own != S3CKPT_DAMAGED ? error_copy(&restore->error, &failure) : met;
+    int culprit = -1;
+    for (int rank = 0; rank < root->options.world_size; rank++) {
+        int64_t status = restore->votes[rank].status;
+        restore->times[rank] = restore->votes[rank].seconds;
+        if (status &&
+            (culprit < 0 || (restore->votes[culprit].status == S3CKPT_DAMAGED && status != S3CKPT_DAMAGED)))
+            culprit = rank;
+    }
+    if (culprit < 0)
+        return S3CKPT_OK;
+    TRY(meet_share(root, &failure, sizeof failure, culprit, &restore->call));
+    error_sanitise(&failure);
+    if (!failure.status)
+        return fail(&restore->error, S3CKPT_DEVICE, "the broadcast did not bring the error of rank %d",
+                    culprit);
+    return error_copy(&restore->error, &failure);
+}
+
+static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
+{
+    s3ckpt_root *root = restore->root;
+    struct {
+        s3ckpt_error error;
+        struct head head;
+    } choice;
+    memset(&choice, 0, sizeof choice);
+    if (root_coordinates(root)) {
+        struct call call = {restore->call.cancel, NULL, &choice.error};
+        choice.head = restore->head;
+        choice.error.status = older ? choose_older(root, &choice.head, &call)
+                                    : choose_first(root, step, restore->options.name, &choice.head, &call);
+    }
+    TRY(meet_share(root, &choice, sizeof choice, root->options.coordinator, &restore->call));
+    error_sanitise(&choice.error);
+    if (choice.error.status)
+        return error_copy(&restore->error, &choice.error);
+    choice.head.name[NAME_SIZE - 1] = choice.head.id.save[SAVE_ID_SIZE - 1] = '\0';
+    restore->head = choice.head;
+    restore->chosen = true;
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status open_chosen(struct restore *restore, int64_t step)
+{
+    const char *name = restore->options.name;
+    const struct head *head = &restore->head;
+    if (name ? strcmp(name, head->name) != 0 : step != S3CKPT_LATEST && step != head->step)
+        return fail(&restore->error, S3CKPT_MISMATCH,
+                    "rank %d asks for another checkpoint than %s, which the coordinator asks for",
+                    restore->root->options.rank, head->name);
+    return checkpoint_load(&restore->checkpoint, restore->root, head, &restore->call);
+}
+
+static s3ckpt_status make_plan(struct restore *restore)
+{
+    const s3ckpt_restore_options *options = &restore->options;
+    if (options->prepare) {
+        if (s3ckpt_state_new(&restore->prepared) != S3CKPT_OK)
+            return fail_memory(&restore->error);
+        error_set(&restore->error, S3CKPT_INVALID, "the prepare callback failed");
+        TRY(options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error));
+    }
+    return read_plan_make(&restore->plan, restore->checkpoint,
+                          options->prepare ? restore->prepared : restore->state, &restore->call);
+}
+
+enum stage { STAGE_OPEN, STAGE_PLAN, STAGE_READ };
+
+static s3ckpt_status try_chosen(struct restore *restore, int64_t step)
+{
+    for (enum stage stage = STAGE_OPEN; stage <= STAGE_READ; stage++) {
+        pulse_start(restore->root->pulse);
+        s3ckpt_status status = stage == STAGE_OPEN   ? open_chosen(restore, step)
+                               : stage == STAGE_PLAN ? make_plan(restore)
+                                                     : restore_shared(restore->checkpoint, &restore->plan,
+                                                                      restore->stream, &restore->call);
+        pulse_stop(restore->root->pulse);
+        restore->seconds = clock_now() - restore->started;
+        TRY(agree(restore, status));
+    }
+    return S3CKPT_OK;
+}
+
+static void end_try(struct restore *restore)
+{
+    read_plan_free(&restore->plan);
+    s3ckpt_state_free(restore->prepared);
+    s3ckpt_checkpoint_close(restore->checkpoint);
+    restore->prepared = NULL;
+    restore->checkpoint = NULL;
+}
+
+static void record_success(struct restore *restore, bool fell_back)
+{
+    s3ckpt_root *root = restore->root;
+    const s3ckpt_checkpoint *checkpoint = restore->checkpoint;
+    bool in_series =
+        restore->head.step != S3CKPT_NO_STEP && strcmp(checkpoint->manifest.name, checkpoint->name) == 0;
+    atomic_store(&root->timeline, in_series ? checkpoint->manifest.id.timeline : 0);
+    atomic_store(&root->highest_step, S3CKPT_NO_STEP);
+    atomic_store(&root->rewinding, restore->options.rewind || fell_back);
+
+    uint64_t metadata = checkpoint->manifest.catalog.size;
+    for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
+        metadata += checkpoint->indexes[i].fetched_bytes;
+    buffer_append(&restore->warnings, checkpoint->warnings.data, checkpoint->warnings.size);
+    buffer_free(&root->restored_warnings);
+    root->restored_warnings = restore->warnings;
+    restore->warnings = (struct buffer){0};
+    memcpy(root->restored_name, checkpoint->name, NAME_SIZE);
+    double seconds = clock_now() - restore->started;
+    root->restored = (s3ckpt_report){
+        .name = root->restored_name,
+        .step = checkpoint->manifest.step,
+        .bytes = checkpoint->bytes,
+        .stored_bytes = checkpoint->stored_bytes,
+        .metadata_bytes = metadata,
+        .requests = checkpoint->traffic.requests,
+        .retries = checkpoint->traffic.retries,
+        .seconds = seconds,
+        .blocked_seconds = seconds,
+        .copy_seconds = (double)checkpoint->copy_micros * 1e-6,
+        .transfer_seconds = restore->seconds,
+        .ranks = spread_of(restore->times, (size_t)root->options.world_size),
+        .warnings = buffer_text(&root->restored_warnings),
+        .receipt = "",
+    };
+}
+
+static s3ckpt_status run(struct restore *restore, int64_t step)
+{
+    TRY(choose(restore, step, false));
+    for (bool fell_back = false;; fell_back = true) {
+        s3ckpt_status status = try_chosen(restore, fell_back ? S3CKPT_LATEST : step);
+        if (!status)
+            record_success(restore, fell_back);
+        end_try(restore);
+        if (status != S3CKPT_DAMAGED || restore->options.name)
+            return status;
+        if (!restore->options.fallback) {
+            error_append(&restore->error, "; restore an earlier step, or ask to fall back");
+            return status;
+        }
+        s3ckpt_error damage = restore->error;
+        status = choose(restore, step, true);
+        if (status == S3CKPT_NOT_FOUND) {
+            error_append(&damage, "; there is no older checkpoint to fall back to");
+            return error_copy(&restore->error, &damage);
+        }
+        TRY(status);
+        log_warn(&restore->root->log, &restore->warnings, "falling back to %s: %s", restore->head.name,
+                 damage.message);
+    }
+}
+
+static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3ckpt_state *state,
+                                       void *stream, const s3ckpt_restore_options *options,
+                                       bool may_be_absent, int64_t *restored, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    TRY(root_enter(root, &cancel, error));
+    struct restore restore = {
+        .root = root, .state = state, .stream = stream, .call = {&cancel, NULL, &restore.error}};
+    TRY(options_copy(&restore.options, sizeof restore.options, options, "s3ckpt_restore_options", error));
+    TRY(saver_drain(root, &cancel, error)); /* they may read this memory, and may commit the latest */
+    restore.started = clock_now();
+    restore.votes = calloc((size_t)root->options.world_size, sizeof *restore.votes);
+    restore.times = calloc((size_t)root->options.world_size, sizeof *restore.times);
+    s3ckpt_status status = restore.votes && restore.times ? run(&restore, step) : fail_memory(&restore.error);
+    free(restore.votes);
+    free(restore.times);
+    buffer_free(&restore.warnings);
+    if (!status && restored)
+        *restored = root->restored.step;
+    if (!status || (status == S3CKPT_NOT_FOUND && may_be_absent && !restore.chosen))
+        return S3CKPT_OK;
+    if (restore.chosen && root->options.world_size > 1 && restore.error.rank >= 0)
+        error_prepend(&restore.error, "restore of %s failed on rank %d: ", restore.head.name,
+                      restore.error.rank);
+    return error_copy(error, &restore.error);
+}
+
+s3ckpt_status s3ckpt_restore(s3ckpt_root *root, int64_t step, const s3ckpt_state *state, void *stream,
+                             const s3ckpt_restore_options *options, int64_t *restored, s3ckpt_error *error)
+{
+    return restore_or_resume(root, step, state, stream, options, false, restored, error);
+}
+
+s3ckpt_status s3ckpt_resume(s3ckpt_root *root, const s3ckpt_state *state, void *stream, int64_t *step,
+                            s3ckpt_error *error)
+{
+    return restore_or_resume(root, S3CKPT_LATEST, state, stream, NULL, true, step, error);
+}
+
+const s3ckpt_report *s3ckpt_restore_report(const s3ckpt_root *root)
+{
+    return root && root->restored.name ? &root->restored : NULL;
+}

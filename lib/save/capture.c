@@ -1,0 +1,275 @@
+#include "save/capture.h"
+
+#include "base/clock.h"
+#include "pipeline/pool.h"
+
+/* Copies in one direction queue across streams, so more at once would stall the trainer's own small ones. */
+#define PACED_BYTES (24 * MIB)
+
+static s3ckpt_status for_devices(const s3ckpt_job *job, uint64_t devices, void *stream,
+                                 s3ckpt_status (*order)(struct devices *, int, void *, s3ckpt_error *),
+                                 s3ckpt_error *error)
+{
+    for (int device = 0; device < DEVICE_LIMIT; device++)
+        if (devices >> device & 1)
+            TRY(order(job->root->devices, device, stream, error));
+    return S3CKPT_OK;
+}
+
+/* ---- With the lock held ---- */
+
+static bool early_part_safe(const s3ckpt_job *job)
+{
+    return job->submitted >= job->early_batches && !job->host_copies;
+}
+
+static bool all_submitted(const s3ckpt_job *job)
+{
+    return job->submitted == job->batch_count && !job->host_copies && !job->callback_copies;
+}
+
+static void stop_holding_back(s3ckpt_job *job)
+{
+    if (!job->holding_back)
+        return;
+    job->holding_back = false;
+    for (size_t i = 0; i < job->batch_count; i++)
+        if (job->batches[i].stage == BATCH_HELD_BACK)
+            encode_submit(&job->batches[i]);
+}
+
+static void note_progress(s3ckpt_job *job)
+{
+    if (early_part_safe(job))
+        stop_holding_back(job);
+    if (all_submitted(job) && !job->device_copies && !job->report.copy_seconds) {
+        job->report.copy_seconds = clock_now() - job->started;
+        /* A blocking save sends host memory from where it lies, and a failed GPU may not be done with it. */
+        job->captured = !job->blocking && !atomic_load(&job->device_failed);
+    }
+    if (job->devices || early_part_safe(job))
+        pthread_cond_broadcast(&job->changed);
+}
+
+static size_t *copies_under_way(s3ckpt_job *job, enum phase phase)
+{
+    return phase == PHASE_HOST        ? &job->host_copies
+           : phase == PHASE_CALLBACKS ? &job->callback_copies
+                                      : &job->device_copies;
+}
+
+/* ---- The stages ---- */
+
+static void copy_ended(struct batch *batch, bool copied)
+{
+    s3ckpt_job *job = batch->job;
+    pthread_mutex_lock(&job->lock);
+    --*copies_under_way(job, batch->plan->phase);
+    if (copied && job->holding_back)
+        batch->stage = BATCH_HELD_BACK;
+    else if (copied)
+        encode_submit(batch);
+    note_progress(job);
+    job_task_ended(job);
+    pthread_mutex_unlock(&job->lock);
+}
+
+static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
+{
+    const s3ckpt_job *job = batch->job;
+    bool in_place = job->blocking && batch->plan->phase == PHASE_HOST;
+    for (size_t i = 0; i < batch->plan->slice_count; i++) {
+        struct slice *slice = &batch->slices[i];
+        const struct view *view = &slice->holding->item.view;
+        slice->bytes =
+            in_place ? view_run(view, slice_box(slice), slice->start, slice->chunk.raw_size) : NULL;
+        if (slice->bytes)
+            continue;
+        struct moves moves;
+        slice->bytes = batch->block + slice->block_offset;
+        view_moves(view, VIEW_TO_CHUNK, slice_box(slice), slice->start, slice->chunk.raw_size, slice->bytes,
+                   &moves);
+        s3ckpt_status status = view_move(view, VIEW_TO_CHUNK, &moves, job->root->devices, batch->plan->device,
+                                         !job->blocking, error);
+        if (status) {
+            error_prepend(error, "\"%s\": ", slice->holding->item.name);
+            return status;
+        }
+    }
+    return S3CKPT_OK;
+}
+
+static void copy_on_host(struct task *task)
+{
+    struct batch *batch = CONTAINER_OF(task, struct batch, task);
+    s3ckpt_error error;
+    bool copied = job_going(batch->job);
+    if (copied && copy_slices(batch, &error) != S3CKPT_OK) {
+        job_fail(batch->job, &error);
+        copied = false;
+    }
+    copy_ended(batch, copied);
+}
+
+static void fail_device(s3ckpt_job *job, const s3ckpt_error *error)
+{
+    atomic_store(&job->device_failed, true);
+    job_fail(job, error);
+}
+
+static void land(struct task *task)
+{
+    struct batch *batch = CONTAINER_OF(task, struct batch, task);
+    s3ckpt_job *job = batch->job;
+    s3ckpt_error error;
+    double seconds = atomic_load(&job->device_failed) ? 0 : job->root->options.timeout_seconds;
+    bool copied = device_wait(job->root->devices, batch->mark, seconds, &error) == S3CKPT_OK;
+    if (!copied)
+        fail_device(job, &error);
+    copy_ended(batch, copied);
+}
+
+static s3ckpt_status take_block(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
+{
+    batch->block = pool_try(job->root->pool);
+    if (batch->block)
+        return S3CKPT_OK;
+    pthread_mutex_lock(&job->lock);
+    stop_holding_back(job);
+    pthread_mutex_unlock(&job->lock);
+    return pool_take(job->root->pool, &batch->block, &job->stop, error);
+}
+
+static s3ckpt_status pace(s3ckpt_job *job, s3ckpt_error *error)
+{
+    s3ckpt_status status = S3CKPT_OK;
+    pthread_mutex_lock(&job->lock);
+    while (!status && !job->hurry && job->device_copies * pool_block_size(job->root->pool) >= PACED_BYTES)
+        status = cancel_wait(&job->stop, &job->changed, &job->lock, error);
+    pthread_mutex_unlock(&job->lock);
+    return status;
+}
+
+static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
+{
+    bool on_device = batch->plan->device != DEVICE_HOST;
+    TRY(cancel_check(&job->stop, error));
+    TRY(take_block(job, batch, error));
+    if (batch->plan->phase == PHASE_DEVICE)
+        TRY(pace(job, error));
+    if (on_device) {
+        s3ckpt_status status = copy_slices(batch, error);
+        if (!status)
+            status = device_mark(job->root->devices, batch->plan->device, &batch->mark, error);
+        if (status) {
+            fail_device(job, error);
+            return status;
+        }
+    }
+    pthread_mutex_lock(&job->lock);
+    ++*copies_under_way(job, batch->plan->phase);
+    job->submitted++;
+    job_submit(job, on_device ? job->saver->landing : job->saver->copiers, &batch->task,
+               on_device ? land : copy_on_host);
+    note_progress(job);
+    pthread_mutex_unlock(&job->lock);
+    return S3CKPT_OK;
+}
+
+static void capture_run(struct task *task)
+{
+    s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, capture_task);
+    s3ckpt_error error;
+    for (size_t i = 0; i < job->batch_count; i++) {
+        if (capture_batch(job, &job->batches[i], &error) != S3CKPT_OK) {
+            job_fail(job, &error);
+            break;
+        }
+    }
+    pthread_mutex_lock(&job->lock);
+    job->submitted = job->batch_count;
+    note_progress(job);
+    job_task_ended(job);
+    pthread_mutex_unlock(&job->lock);
+}
+
+/* ---- The calling thread ---- */
+
+s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error)
+{
+    return for_devices(job, job->devices, stream, device_follow, error);
+}
+
+/* Waits until the copies are submitted, since a stream can only wait for what is. */
+static s3ckpt_status order_after(s3ckpt_job *job, bool (*submitted)(const s3ckpt_job *), uint64_t devices,
+                                 void *stream, struct cancel *cancel, s3ckpt_error *error)
+{
+    pthread_mutex_lock(&job->lock);
+    s3ckpt_status status = job_await(job, submitted, cancel, error);
+    bool captured = job->captured;
+    pthread_mutex_unlock(&job->lock);
+    s3ckpt_error cause;
+    if (captured || for_devices(job, devices, stream, device_lead, &cause) == S3CKPT_OK)
+        return status;
+
+    /* The host waits in the stream's place. */
+    log_print(&job->root->log, S3CKPT_LOG_WARNING,
+              "the stream cannot wait for the snapshot, so the host does: %s", cause.message);
+    pthread_mutex_lock(&job->lock);
+    job->hurry = true;
+    pthread_cond_broadcast(&job->changed);
+    s3ckpt_status waited = job_await(job, job_is_captured, cancel, error);
+    pthread_mutex_unlock(&job->lock);
+    return status ? status : waited;
+}
+
+s3ckpt_status capture_start(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error)
+{
+    uint64_t early_devices = job->plan.early_devices;
+    /* This capture queues behind those of earlier saves. */
+    for (s3ckpt_job *earlier = job->saver->jobs; earlier != job; earlier = earlier->next) {
+        pthread_mutex_lock(&earlier->lock);
+        earlier->hurry = true;
+        pthread_cond_broadcast(&earlier->changed);
+        pthread_mutex_unlock(&earlier->lock);
+    }
+    pthread_mutex_lock(&job->lock);
+    job->hurry = job->blocking;
+    job->holding_back = !job->blocking;
+    job_submit(job, job->saver->capture, &job->capture_task, capture_run);
+    pthread_mutex_unlock(&job->lock);
+    job->finish_task.run = finish_run;
+    workers_submit(job->saver->finish, &job->finish_task);
+    return job->blocking ? S3CKPT_OK
+                         : order_after(job, early_part_safe, early_devices, stream, cancel, error);
+}
+
+s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error)
+{
+    pthread_mutex_lock(&job->lock);
+    job->hurry = true;
+    pthread_cond_broadcast(&job->changed);
+    pthread_mutex_unlock(&job->lock);
+    return order_after(job, all_submitted, job->devices, stream, cancel, error);
+}
+
+void capture_end(s3ckpt_job *job)
+{
+    s3ckpt_root *root = job->root;
+    bool settled = true;
+    for (int device = 0; atomic_load(&job->device_failed) && device < DEVICE_LIMIT; device++)
+        if (job->devices >> device & 1)
+            settled &= device_settle(root->devices, device, MIN(root->options.timeout_seconds, 30));
+    for (size_t i = 0; i < job->batch_count; i++) {
+        struct batch *batch = &job->batches[i];
+        if (batch->block && !settled && batch->plan->device != DEVICE_HOST)
+            pool_forfeit(root->pool);
+        else if (batch->block)
+            pool_give(root->pool, batch->block);
+        batch->block = NULL;
+    }
+    pthread_mutex_lock(&job->lock);
+    job->captured = true;
+    pthread_cond_broadcast(&job->changed);
+    pthread_mutex_unlock(&job->lock);
+}

@@ -1,0 +1,41 @@
+/* Where the elements of one box lie: in host memory, on a GPU, or behind an s3ckpt_io. */
+#ifndef STATE_VIEW_H
+#define STATE_VIEW_H
+
+#include "device/device.h"
+#include "format/box.h"
+
+struct view {
+    uint64_t address; /* of the box's first element; with callbacks, its offset */
+    s3ckpt_io io;     /* io.size is 0 for memory */
+    int ndim;
+    size_t item_size;
+    struct box box;
+    int64_t strides[S3CKPT_MAX_DIMS]; /* in bytes */
+};
+
+/* The copies between a view and one packed chunk. */
+struct moves {
+    struct transfer items[2 * S3CKPT_MAX_DIMS];
+    size_t count;
+};
+
+enum view_direction { VIEW_TO_CHUNK, CHUNK_TO_VIEW };
+
+/* The chunk at `packed` is `size` bytes of `piece` from its element `start`. What the view lacks is left out.
+ */
+void view_moves(const struct view *view, enum view_direction direction, const struct box *piece,
+                int64_t start, size_t size, const void *packed, struct moves *moves);
+
+/* The same bytes in the view's own memory, if it holds them all in one run; else NULL. */
+void *view_run(const struct view *view, const struct box *piece, int64_t start, size_t size);
+
+/* Does the moves, or for a GPU submits them. `uncached` suits a chunk that will not be read soon. */
+s3ckpt_status view_move(const struct view *view, enum view_direction direction, const struct moves *moves,
+                        struct devices *devices, int device, bool uncached, s3ckpt_error *error);
+
+/* The bytes from the view's first element to the end of its last. False if that overflows. */
+bool view_span(const struct view *view, uint64_t *span);
+s3ckpt_status view_locate(const struct view *view, struct devices *devices, int *device, s3ckpt_error *error);
+
+#endif
