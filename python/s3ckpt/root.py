@@ -3,6 +3,7 @@
 import operator
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -292,6 +293,12 @@ class Root:
     def flush(self) -> None:
         """Waits for every save in flight, and raises a failure not yet reported."""
         self._call(lib.s3ckpt_flush)
+
+    def settle(self) -> None:
+        """Waits for every save in flight, and leaves their failures for a later call to report."""
+        for job in tuple(self._open.jobs if self._open.process == os.getpid() else ()):
+            while not job.done():
+                time.sleep(0.005)
 
     def any_rank(self, signalled: bool) -> bool:
         """Every rank calls it. True on all if `signalled` is on one."""

@@ -1,0 +1,149 @@
+"""The ranks that share a checkpoint, and their collectives, which run only on the calling thread."""
+
+import hashlib
+import struct
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._native import address, ffi
+from ..errors import DeadlineError, DeviceError, InvalidError
+
+_Result = TypeVar("_Result")
+
+_DEFAULT_SECONDS = 1800.0
+_SIGNAL_CHECK = timedelta(seconds=0.1)
+_SUMMARY = struct.Struct("<Q16s")
+
+_side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def _host_group(group: Any, timeout: timedelta) -> Any:
+    """A group that can carry host memory. Beside an NCCL-only one, that also spares waiting for the GPU."""
+    if any(device.type == "cpu" for device in group._device_types):
+        return group
+    if group not in _side_groups:
+        store = dist.PrefixStore("s3ckpt", dist.distributed_c10d._get_process_group_store(group))
+        _side_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    return _side_groups[group]
+
+
+def _tensor(data: bytes | memoryview) -> torch.Tensor:
+    """A copy, since a collective that was given up on may still write to it."""
+    tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    ffi.memmove(address(tensor.data_ptr()), data, len(data))
+    return tensor
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    return memoryview(ffi.buffer(address(tensor.data_ptr()), tensor.nbytes))
+
+
+def fingerprint(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+
+
+class Ranks:
+    """Ranks count within the group. `member` is false on a process outside it."""
+
+    def __init__(self, group: Any, coordinator: int | None, distributed: bool, timeout: float | None) -> None:
+        self.member, self.rank, self.size, self.coordinator = True, 0, 1, 0
+        self._timeout = timedelta(seconds=timeout or _DEFAULT_SECONDS)
+        self._derived: dict[str, tuple[bytes, Any]] = {}
+        self._out_of_step = False
+        if not distributed:
+            return
+        if not (dist.is_available() and dist.is_initialized()):
+            if coordinator:
+                raise InvalidError(f"the coordinator is rank {coordinator}, but there is no process group")
+            return
+        group = dist.group.WORLD if group is None else group
+        self.member = dist.get_rank(group) >= 0
+        if not self.member:
+            return
+        members = dist.get_process_group_ranks(group)
+        if coordinator is not None and coordinator not in members:
+            raise InvalidError(f"the coordinator is global rank {coordinator}, and the group holds {members}")
+        self.rank, self.size = dist.get_rank(group), len(members)
+        self.coordinator = 0 if coordinator is None else dist.get_group_rank(group, coordinator)
+        if self.size > 1:
+            self._group = _host_group(group, self._timeout)
+
+    def _run(self, start: Callable[[], Any]) -> None:
+        if self._out_of_step:
+            raise DeviceError("an earlier collective did not finish, so the ranks are out of step. Restart the job")
+        self._out_of_step = True
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        try:
+            work = start()
+            while not work.is_completed() and time.monotonic() < deadline:
+                try:
+                    work.wait(_SIGNAL_CHECK)
+                except RuntimeError:
+                    continue
+            work.wait(_SIGNAL_CHECK)
+        except RuntimeError as error:
+            if time.monotonic() < deadline:
+                raise DeviceError(f"rank {self.rank} lost touch with another rank: {error}") from error
+            raise DeadlineError(
+                f"rank {self.rank} waited {self._timeout.total_seconds():g} s for the other ranks. Every rank of "
+                "the group must make the same calls; for one rank alone, pass distributed=False"
+            ) from error
+        self._out_of_step = False
+
+    def broadcast(self, data: memoryview, from_rank: int) -> None:
+        tensor, options = _tensor(data), dist.BroadcastOptions()
+        options.rootRank, options.timeout = from_rank, self._timeout
+        self._run(lambda: self._group.broadcast([tensor], options))
+        if self.rank != from_rank:
+            data[:] = _memory(tensor)
+
+    def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
+        gathered = torch.empty((self.size, len(mine)), dtype=torch.uint8, device="cpu")
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.timeout = self._timeout
+        self._run(lambda: self._group.allgather([list(gathered)], [_tensor(mine)], options))
+        everyone[:] = _memory(gathered)
+
+    def _gather(self, mine: bytes) -> bytearray:
+        everyone = bytearray(len(mine) * self.size)
+        if self.size == 1 or not mine:
+            everyone[:] = mine
+        else:
+            self.all_gather(memoryview(mine), memoryview(everyone))
+        return everyone
+
+    def derive(self, topic: str, mine: bytes, compute: Callable[[list[bytes]], _Result]) -> _Result:
+        """Computes something from every rank's bytes. While none of them change, only digests travel."""
+        summaries = bytes(self._gather(_SUMMARY.pack(len(mine), hashlib.blake2b(mine, digest_size=16).digest())))
+        if topic not in self._derived or self._derived[topic][0] != summaries:
+            lengths = [length for length, _ in _SUMMARY.iter_unpack(summaries)]
+            longest = max(lengths)
+            padded = memoryview(self._gather(mine.ljust(longest, b"\0")))
+            each = [bytes(padded[rank * longest :][:length]) for rank, length in enumerate(lengths)]
+            self._derived[topic] = summaries, compute(each)
+        result: _Result = self._derived[topic][1]
+        return result
+
+    def replicas(self, topic: str, identities: Sequence[str]) -> list[tuple[int, int]]:
+        """For each thing that this rank holds: how many lower ranks hold it too, and how many do in all."""
+        if self.size == 1:
+            return [(0, 1)] * len(identities)
+        return self.derive(topic, b"".join(map(fingerprint, identities)), self._count)
+
+    def _count(self, each: list[bytes]) -> list[tuple[int, int]]:
+        mine = _tensor(each[self.rank]).view(torch.int64) if each[self.rank] else None
+        if mine is None:
+            return []
+        lower, total = torch.zeros_like(mine), torch.zeros_like(mine)
+        for rank, held in enumerate(each):
+            if rank == self.rank:
+                lower = total.clone()
+            if held:
+                total += torch.isin(mine, _tensor(held).view(torch.int64))
+        return list(zip(lower.tolist(), total.tolist(), strict=True))

@@ -1,0 +1,112 @@
+"""PyTorch's dtypes and memory, in the library's terms."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import values
+from ..errors import UnsupportedError
+from ..state import Flags, State
+
+_NAMES = {
+    "bool": "bool",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "complex32": "c32",
+    "complex64": "c64",
+    "complex128": "c128",
+    "float8_e4m3fn": "f8_e4m3",
+    "float8_e4m3fnuz": "f8_e4m3_fnuz",
+    "float8_e5m2": "f8_e5m2",
+    "float8_e5m2fnuz": "f8_e5m2_fnuz",
+    "float8_e8m0fnu": "f8_e8m0",
+    "float4_e2m1fn_x2": "f4_e2m1_x2",
+}
+DTYPE_NAMES = {getattr(torch, theirs): ours for theirs, ours in _NAMES.items() if hasattr(torch, theirs)}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_ALL_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
+values.register(torch.Size, "$torch.size", list, torch.Size)
+values.register(torch.device, "$torch.device", str, torch.device)
+values.register(torch.dtype, "$torch.dtype", lambda dtype: str(dtype).split(".")[1], _ALL_DTYPES.__getitem__)
+
+
+def torch_dtype(name: str, where: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise UnsupportedError(f"{where} is of {name}, which torch {torch.__version__} lacks")
+    dtype: torch.dtype = _DTYPES[name]
+    return dtype
+
+
+def is_instance(value: object, kind: str, *modules: str) -> bool:
+    """Like isinstance, but without importing: much of torch.distributed takes seconds to load."""
+    classes = (getattr(sys.modules.get(module), kind, None) for module in modules)
+    return any(found is not None and isinstance(value, found) for found in classes)
+
+
+def dense(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    """A view that keeps the storage alive, of a tensor that has plain elements in memory."""
+    if is_instance(tensor, "AsyncCollectiveTensor", "torch.distributed._functional_collectives"):
+        tensor = tensor.wait()  # type: ignore[attr-defined]
+    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        problem = "is not initialized yet. Run a forward pass first"
+    elif tensor.is_meta:
+        problem = "is on the meta device. Give it memory first, with to_empty"
+    elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        problem = "is sparse, nested or quantized. Store its dense parts instead"
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        problem = f"is a {type(tensor).__name__}, whose memory s3ckpt cannot see. Store its plain parts instead"
+    elif tensor.dtype not in DTYPE_NAMES:
+        problem = f"is of {tensor.dtype}, which cannot be stored"
+    elif tensor.numel() and not tensor.untyped_storage().nbytes():
+        problem = "has had its storage freed"
+    else:
+        return tensor.detach()
+    raise UnsupportedError(f"{where} {problem}")
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether the library can work on the tensor's own memory."""
+    on_cuda = tensor.is_cuda and torch.version.hip is None
+    return (tensor.is_cpu or on_cuda) and not tensor.is_conj() and not tensor.is_neg()
+
+
+def addressable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy of it that the library can read."""
+    return tensor if is_addressable(tensor) else tensor.resolve_conj().resolve_neg().cpu()
+
+
+def add_box(
+    state: State,
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int],
+    offset: Sequence[int],
+    flags: Flags = Flags.NONE,
+    **placement: Any,
+) -> None:
+    """Adds an addressable tensor as the box at `offset` of one of `shape`. The rest is State.add_tensor's."""
+    state.add_tensor(
+        name,
+        tensor.data_ptr(),
+        DTYPE_NAMES[tensor.dtype],
+        shape,
+        owner=tensor,
+        offset=offset,
+        extent=tensor.shape,
+        strides=None if tensor.is_contiguous() else tensor.stride(),
+        flags=flags,
+        **placement,
+    )
