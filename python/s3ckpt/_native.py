@@ -93,7 +93,7 @@ def address(value: int) -> Any:
 class Struct:
     """A size-prefixed C struct that keeps alive what it points to. Fields given as None stay zero."""
 
-    def __init__(self, kind: str, **fields: Any) -> None:
+    def __init__(self, kind: str, /, **fields: Any) -> None:
         self.pointer = ffi.new(f"s3ckpt_{kind} *")
         self.pointer.size = ffi.sizeof(self.pointer[0])
         self._alive: list[Any] = []

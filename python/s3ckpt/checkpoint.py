@@ -73,7 +73,9 @@ class Checkpoint:
             entry = lib.s3ckpt_checkpoint_find(self._handle, string(name))
             if not entry:
                 raise MismatchError(f"the checkpoint {self.info.name} has no entry {name}")
-            call(lambda _: lib.s3ckpt_checkpoint_boxes(self._handle, entry, visitor, ffi.NULL) or lib.S3CKPT_OK)
+            call(
+                lambda _: lib.s3ckpt_checkpoint_boxes(self._handle, entry, visitor, ffi.NULL) or lib.S3CKPT_OK
+            )
         return found
 
     def read(self, state: State, stream: int = 0) -> None:

@@ -148,4 +148,6 @@ class Entry:
     @staticmethod
     def from_c(entry: Any) -> "Entry":
         dtype = text(lib.s3ckpt_dtype_name(entry.dtype))
-        return _copy(Entry, entry, kind=KINDS[entry.kind], dtype=dtype, shape=tuple(entry.shape[0 : entry.ndim]))
+        return _copy(
+            Entry, entry, kind=KINDS[entry.kind], dtype=dtype, shape=tuple(entry.shape[0 : entry.ndim])
+        )

@@ -9,7 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from . import values
-from ._native import LATEST, Struct, address, call, callback, choice, describe, ffi, interrupted, lib, string, text
+from ._native import (
+    LATEST,
+    Struct,
+    address,
+    call,
+    callback,
+    choice,
+    describe,
+    ffi,
+    interrupted,
+    lib,
+    string,
+    text,
+)
 from .checkpoint import Checkpoint
 from .errors import Error, InvalidError
 from .job import Job, log, log_report

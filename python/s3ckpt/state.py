@@ -12,7 +12,9 @@ from .records import KINDS, Kind
 MAX_DIMS = 8
 
 #: The C library's dtypes, by its own names for them, such as "bf16".
-DTYPES: dict[str, int] = {text(lib.s3ckpt_dtype_name(code)): code for code in ffi.typeof("s3ckpt_dtype").elements}
+DTYPES: dict[str, int] = {
+    text(lib.s3ckpt_dtype_name(code)): code for code in ffi.typeof("s3ckpt_dtype").elements
+}
 
 
 class Flags(enum.IntFlag):
@@ -98,12 +100,18 @@ class State:
         """To restore into, `data` is a bytearray of the stored length."""
         memory = ffi.from_buffer(data)
         blob = Struct(
-            "blob", data=memory, length=len(memory), kind=KINDS.index(kind), **_placement(flags, replica, from_rank)
+            "blob",
+            data=memory,
+            length=len(memory),
+            kind=KINDS.index(kind),
+            **_placement(flags, replica, from_rank),
         )
         self.owners.append(memory)
         lib.s3ckpt_add_blob(self.handle, string(name), blob.pointer)
 
-    def add_value(self, name: str, value: object, *, flags: Flags = Flags.NONE, allow_pickle: bool = False) -> None:
+    def add_value(
+        self, name: str, value: object, *, flags: Flags = Flags.NONE, allow_pickle: bool = False
+    ) -> None:
         """Adds plain data to save."""
         self.add_blob(name, values.encode(value, name, allow_pickle=allow_pickle), "value", flags=flags)
 

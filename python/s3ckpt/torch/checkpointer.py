@@ -140,7 +140,12 @@ class Checkpointer:
         number, name = (None, step) if isinstance(step, str) else (step, name)
         try:
             described, gpus = state_to_save(
-                self._ranks, state, files, mode, overlap=self._overlap, allow_pickle=self._may_pickle(allow_pickle)
+                self._ranks,
+                state,
+                files,
+                mode,
+                overlap=self._overlap,
+                allow_pickle=self._may_pickle(allow_pickle),
             )
             metadata = {key: _number(value) for key, value in (metrics or {}).items()}
             stream = self._fence.stream(gpus)
@@ -168,7 +173,9 @@ class Checkpointer:
     def reserve(self, state: Mapping[Any, Any], *, mode: Mode = "sharded") -> None:
         """Maps and pins the buffers that saving `state` needs, which the first save otherwise does."""
         if self._root is not None:
-            described, _ = state_to_save(self._ranks, state, None, mode, overlap=False, allow_pickle=self._allow_pickle)
+            described, _ = state_to_save(
+                self._ranks, state, None, mode, overlap=False, allow_pickle=self._allow_pickle
+            )
             self._root.reserve(described)
 
     def fence(self) -> None:
@@ -188,7 +195,9 @@ class Checkpointer:
     def _note_signal(self, _number: int, _frame: object) -> None:
         self._signalled = True
 
-    def restore(self, state: MutableMapping[Any, Any], step: Which = None, **options: "Unpack[RestoreOptions]") -> Restored | None:
+    def restore(
+        self, state: MutableMapping[Any, Any], step: Which = None, **options: "Unpack[RestoreOptions]"
+    ) -> Restored | None:
         """Fills `state` in place from a step, a name or the latest. It returns None only outside the group.
 
         strict: False leaves missing keys as they are, where the default raises before anything has changed.
@@ -239,7 +248,9 @@ class Checkpointer:
         self._root.settle()
         try:
             stream = self._fence.stream(restore.gpus | _gpus(target))
-            report = self._root.restore(step, restore.prepare, rewind=rewind, fallback=fallback, stream=stream)
+            report = self._root.restore(
+                step, restore.prepare, rewind=rewind, fallback=fallback, stream=stream
+            )
         except NotFoundError:
             if absent_is_error or restore.found:
                 raise
@@ -248,7 +259,9 @@ class Checkpointer:
         reader = restore.reader
         assert reader is not None
         reader.finish()
-        self.restored = Restored(reader.saved.info, report, (*reader.missing, *reader.tolerated), tuple(reader.unused))
+        self.restored = Restored(
+            reader.saved.info, report, (*reader.missing, *reader.tolerated), tuple(reader.unused)
+        )
         return self.restored
 
     def read(
@@ -298,7 +311,9 @@ class Checkpointer:
         self._root.settle()
         with self._root.open(step) as checkpoint:
             if any(entry.per_rank for entry in checkpoint.entries() if entry.name.startswith(f"{key}/")):
-                raise InvalidError(f'{checkpoint.info.name} holds {key} per rank. Save it with mode="sharded"')
+                raise InvalidError(
+                    f'{checkpoint.info.name} holds {key} per rank. Save it with mode="sharded"'
+                )
             checkpoint.export(
                 destination,
                 select=[f"{glob.escape(key)}/*"],

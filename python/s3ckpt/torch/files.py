@@ -31,8 +31,12 @@ def read_files(files: Files | None) -> dict[str, bytes]:
         path = Path(files)
         if not path.is_dir():
             return {path.name: path.read_bytes()}
-        return {str(file.relative_to(path)): file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file()}
-    if isinstance(files, list | tuple):
+        return {
+            str(file.relative_to(path)): file.read_bytes()
+            for file in sorted(path.rglob("*"))
+            if file.is_file()
+        }
+    if isinstance(files, Sequence):
         return {name: data for source in files for name, data in read_files(source).items()}
     if not hasattr(files, "save_pretrained"):
         raise InvalidError(

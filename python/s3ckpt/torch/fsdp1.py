@@ -17,7 +17,12 @@ from ..errors import UnsupportedError
 from .pieces import Box, Pieces, sharded
 from .tensors import dense, is_instance
 
-_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 def is_unit(module: torch.nn.Module) -> bool:
@@ -50,7 +55,9 @@ class FlatSlice:
     def cut(self, flat: torch.Tensor, where: str) -> Pieces:
         flat, at, boxes = dense(flat, where), self.start, []
         back = [self.order.index(dim) for dim in range(len(self.shape))]
-        for offset, extent in flat_boxes([self.shape[d] for d in self.order], self.first, self.first + self.count):
+        for offset, extent in flat_boxes(
+            [self.shape[d] for d in self.order], self.first, self.first + self.count
+        ):
             view = flat[at : at + math.prod(extent)].view(extent).permute(back)
             boxes.append(Box(view, tuple(offset[dim] for dim in back)))
             at += view.numel()

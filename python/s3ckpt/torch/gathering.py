@@ -64,7 +64,13 @@ def _number_groups(each_rank: list[bytes]) -> dict[str, int]:
 
 
 def state_to_save(
-    ranks: Ranks, state: Mapping[Any, Any], files: Files | None, mode: str, *, overlap: bool, allow_pickle: bool
+    ranks: Ranks,
+    state: Mapping[Any, Any],
+    files: Files | None,
+    mode: str,
+    *,
+    overlap: bool,
+    allow_pickle: bool,
 ) -> tuple[State, set[int]]:
     """A collective. Returns the library's state, and the GPUs that hold any of it."""
 
@@ -79,7 +85,9 @@ def state_to_save(
     attempt = _Attempt()
     attempt.run(_check_mode, mode)
     survey = attempt.run(Survey, state)
-    groups = attempt.run(lambda found: [i for each in found.optimizers for i in each.group_identities()], survey)
+    groups = attempt.run(
+        lambda found: [i for each in found.optimizers for i in each.group_identities()], survey
+    )
     numbers = ranks.derive("groups", json.dumps(groups or []).encode(), _number_groups)
     described = State()
     add_parts(described, attempt.run(write, survey) or [], ranks, "save")

@@ -51,7 +51,9 @@ def _merged(reader: Reader, live: Any, saved: Any, path: Path) -> Any:
         return saved
     for key, value in live.items():
         if key in saved:
-            saved[key] = _merged(reader, value, saved[key], (*path, key if type(key) in (str, int) else repr(key)))
+            saved[key] = _merged(
+                reader, value, saved[key], (*path, key if type(key) in (str, int) else repr(key))
+            )
         elif isinstance(key, str):
             reader.has(None, (*path, key))
             saved[key] = value
@@ -107,7 +109,9 @@ class Dict(Item):
                 reader.later(functools.partial(self.value.update, changed))
             return self.value
         added = [key for key in saved if key not in planned and reader.has(saved[key], (*path, key))]
-        return {key: planned[key] for key in self.value} | {key: reader.create(saved[key], (*path, key)) for key in added}
+        return {key: planned[key] for key in self.value} | {
+            key: reader.create(saved[key], (*path, key)) for key in added
+        }
 
 
 @dataclass
@@ -125,7 +129,9 @@ class Sequence(Item):
         saved, children = reader.children(node), self.children
         if self.internal and node is not None and isinstance(self.value, list):
             children = [*children, *[Plain(None, True)] * len(saved)][: len(saved)]
-        planned = [child.plan(reader, saved.get(index), (*path, index)) for index, child in enumerate(children)]
+        planned = [
+            child.plan(reader, saved.get(index), (*path, index)) for index, child in enumerate(children)
+        ]
         if isinstance(self.value, tuple):
             return getattr(self.value, "_make", tuple)(planned)
         if self.internal:
@@ -165,7 +171,9 @@ class OwnCopy(Item):
             reader.has(node, path)
             reader.tolerated.append(reader.missing.pop())
         else:
-            reader.later(functools.partial(setattr, self.marker, "value", self.inner.plan(reader, node, path)))
+            reader.later(
+                functools.partial(setattr, self.marker, "value", self.inner.plan(reader, node, path))
+            )
         return self.marker
 
 

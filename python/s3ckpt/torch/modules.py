@@ -40,8 +40,12 @@ def _without_wrappers(name: str) -> str:
 
 def _namer(submodules: list[tuple[str, torch.nn.Module]]) -> Callable[[str], str]:
     """DDP's part is plain "module", which only its position tells from a user's own."""
-    replicators = (name for name, module in submodules if isinstance(module, DistributedDataParallel | DataParallel))
-    prefixes = sorted((_without_wrappers(f"{name}.module") + "." for name in replicators), key=len, reverse=True)
+    replicators = (
+        name for name, module in submodules if isinstance(module, DistributedDataParallel | DataParallel)
+    )
+    prefixes = sorted(
+        (_without_wrappers(f"{name}.module") + "." for name in replicators), key=len, reverse=True
+    )
 
     def canonical(name: str) -> str:
         name = _without_wrappers(name)
@@ -77,25 +81,35 @@ class Module(Item):
             if name in flags and isinstance(value, torch.Tensor):
                 # FSDP1's mixed precision changes the dtype of buffers at the first forward pass.
                 cast = bool(self._units) and Flags.MAY_DIFFER in flags[name]
-                self.children[name] = Tensor(value, pieces_of(value, join((*path, name))), flags[name], cast=cast)
+                self.children[name] = Tensor(
+                    value, pieces_of(value, join((*path, name))), flags[name], cast=cast
+                )
             else:
                 self.children[name] = describe(value, (*path, name))
 
-    def _add_flattened(self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path) -> None:
+    def _add_flattened(
+        self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
+    ) -> None:
         prefixes = defaultdict(list)
         for prefix, submodule in submodules:
             prefixes[submodule].append(prefix)
         for unit in self._units:
             self._keys = {name: key for name, key in self._keys.items() if not name.endswith("_flat_param")}
             for original in fsdp1.originals(unit, join(path)):
-                places = (f"{prefix}.{name}" for holder, name in original.places for prefix in prefixes[holder])
+                places = (
+                    f"{prefix}.{name}" for holder, name in original.places for prefix in prefixes[holder]
+                )
                 names = list(dict.fromkeys(map(canonical, places)))
-                self.slots[id(original.optimized)].append(Slot(path, names, original.pieces.shape, original.slice))
+                self.slots[id(original.optimized)].append(
+                    Slot(path, names, original.pieces.shape, original.slice)
+                )
                 for name in names:
                     self._keys.pop(name, None)
                     self.children[name] = Tensor(None, original.pieces, Flags.MUST_MATCH)
 
-    def _find_tensors(self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path) -> dict[str, Flags]:
+    def _find_tensors(
+        self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
+    ) -> dict[str, Flags]:
         """Gives the parameters their slots, and returns the flags of parameters and buffers by name."""
         flags = {}
         for prefix, submodule in submodules:
@@ -108,7 +122,9 @@ class Module(Item):
                 if attribute == "_flat_param":
                     if id(parameter) in self.slots:
                         continue
-                    raise InvalidError(f"{join(path)} is inside FullyShardedDataParallel. Pass the wrapper itself")
+                    raise InvalidError(
+                        f"{join(path)} is inside FullyShardedDataParallel. Pass the wrapper itself"
+                    )
                 flags[name] = Flags.MUST_MATCH
                 if not self.slots[id(parameter)]:
                     self.slots[id(parameter)].append(Slot(path, [], tuple(parameter.shape)))
@@ -128,7 +144,9 @@ class Module(Item):
                 # A file from elsewhere may hold a tied weight under only one of its names.
                 if present := next((saved[name] for name in slot.names if name in saved), None):
                     saved.update({name: saved.get(name, present) for name in slot.names})
-        planned = {name: child.plan(reader, saved.get(name), (*path, name)) for name, child in self.children.items()}
+        planned = {
+            name: child.plan(reader, saved.get(name), (*path, name)) for name, child in self.children.items()
+        }
         reader.claim(node)
         if node is not None and not node.foreign:
             reader.later(functools.partial(self._load, planned))

@@ -79,14 +79,18 @@ class Optimizer(Item):
 
     def group_identities(self) -> list[str]:
         """They tell a group from those of other pipeline stages, whose optimizers have the same name."""
-        prints = (fingerprint(repr((index, self._keys(group)))).hex() for index, group in enumerate(self._groups))
+        prints = (
+            fingerprint(repr((index, self._keys(group)))).hex() for index, group in enumerate(self._groups)
+        )
         return [f"{join(self._path)}/{digits}" for digits in prints]
 
     def save(self, writer: Writer, path: Path) -> None:
         writer.container((*path, "state"), "dict")
         writer.container((*path, "param_groups"), "list")
         shared = dict(self._packed["state"])
-        for group, packed, identity in zip(self._groups, self._packed["param_groups"], self.group_identities(), strict=True):
+        for group, packed, identity in zip(
+            self._groups, self._packed["param_groups"], self.group_identities(), strict=True
+        ):
             for key, value in (packed | {"params": self._keys(group)}).items():
                 if key != "param_names":
                     where = (*path, "param_groups", writer.group_numbers[identity], key)
@@ -112,14 +116,20 @@ class Optimizer(Item):
         saved = reader.children(node)
         if not reader.has(saved.get("param_groups"), (*path, "param_groups")):
             return self.optimizer
-        groups = [reader.create(group, group.origin) for group in reader.children(saved["param_groups"]).values()]
+        groups = [
+            reader.create(group, group.origin) for group in reader.children(saved["param_groups"]).values()
+        ]
         if not all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups):
             reader.problems.append(f"{join(path)} is an optimizer, but was not saved as one")
             return self.optimizer
         group_of = {key: group for group in groups for key in group["params"]}
         state_of = {child.origin[-1]: child for child in reader.children(saved.get("state")).values()}
 
-        rest = {key: reader.create(child, (*path, key)) for key, child in saved.items() if key not in ("state", "param_groups")}
+        rest = {
+            key: reader.create(child, (*path, key))
+            for key, child in saved.items()
+            if key not in ("state", "param_groups")
+        }
         packed = self._packed | {"state": rest.pop(_SHARED, {}), "param_groups": []} | rest
         for index, (group, live) in enumerate(zip(self._groups, self._packed["param_groups"], strict=True)):
             sources = [] if group else [other for other in groups[index : index + 1] if not other["params"]]
@@ -128,14 +138,18 @@ class Optimizer(Item):
                 sources += [group_of[key] for key in keys if key is not None]
                 state = self._packed["state"].get(held.number, {})
                 if any(key is not None for key in keys):
-                    state = _plan_state(reader, held, [None if k is None else state_of.get(k) for k in keys], state)
+                    state = _plan_state(
+                        reader, held, [None if k is None else state_of.get(k) for k in keys], state
+                    )
                 if state:
                     packed["state"][held.number] = state
             packed["param_groups"].append(_settings(reader, live, sources, (*path, "param_groups", index)))
         reader.later(functools.partial(self._load, packed))
         return self.optimizer
 
-    def _saved_key(self, reader: Reader, node: Node, held: _Held, slot: Slot, saved: Mapping[Key, Any]) -> Key | None:
+    def _saved_key(
+        self, reader: Reader, node: Node, held: _Held, slot: Slot, saved: Mapping[Key, Any]
+    ) -> Key | None:
         """What the parameter was called when it was saved. It follows the renaming of its module's keys."""
         candidates: list[Key] = []
         for name in slot.names:
@@ -147,7 +161,7 @@ class Optimizer(Item):
             reader.has(None, (*self._path, "state", self._key(held, slot)))
         return key
 
-    def _load(self, packed: dict[str, Any]) -> None:
+    def _load(self, packed: dict[Any, Any]) -> None:
         tensors = {held.number: held.tensor for group in self._groups for held in group}
         states = [(tensors[number], state) for number, state in packed["state"].items() if number in tensors]
         for tensor, state in states:
@@ -173,7 +187,9 @@ def _beside(parameter: Any, value: Any) -> Any:
     return type(parameter).from_local(value.to(parameter.device), parameter.device_mesh, run_check=False)
 
 
-def _settings(reader: Reader, live: dict[str, Any], sources: list[dict[str, Any]], path: Path) -> dict[str, Any]:
+def _settings(
+    reader: Reader, live: dict[str, Any], sources: list[dict[str, Any]], path: Path
+) -> dict[str, Any]:
     """A parameter group, with the settings of the saved groups that its parameters were in."""
     distinct = [
         {key: value for key, value in source.items() if key not in ("params", "param_names")}
@@ -190,7 +206,9 @@ def _settings(reader: Reader, live: dict[str, Any], sources: list[dict[str, Any]
     return live | (distinct[0] if distinct else {})
 
 
-def _plan_state(reader: Reader, held: _Held, nodes: list[Node | None], live: dict[Key, Any]) -> dict[Key, Any]:
+def _plan_state(
+    reader: Reader, held: _Held, nodes: list[Node | None], live: dict[Key, Any]
+) -> dict[Key, Any]:
     """Creates the state that was saved for one tensor, and no other."""
     first_slice = held.slots[0].slice
     if first_slice and not first_slice.flat_length:
@@ -202,8 +220,15 @@ def _plan_state(reader: Reader, held: _Held, nodes: list[Node | None], live: dic
     state = {}
     for key, pairs in found.items():
         slot, first = pairs[0]
-        if first.is_tensor and first.entry and key != "step" and reader.saved.shape(first.entry) == slot.shape:
-            state[key] = _shaped_like(held, live.get(key), torch_dtype(first.entry.dtype, first.entry.name), len(pairs))
+        if (
+            first.is_tensor
+            and first.entry
+            and key != "step"
+            and reader.saved.shape(first.entry) == slot.shape
+        ):
+            state[key] = _shaped_like(
+                held, live.get(key), torch_dtype(first.entry.dtype, first.entry.name), len(pairs)
+            )
             for slot, node in pairs:
                 reader.fill(_pieces(slot, state[key], join(node.origin)), node, node.origin)
         else:
@@ -229,4 +254,7 @@ def _shaped_like(held: _Held, live: Any, dtype: torch.dtype, saved_slots: int) -
 
 def _warn_unless_equal(copies: list[Any], node: Node) -> None:
     if any(bool(torch.as_tensor(copy != copies[0]).any()) for copy in copies[1:]):
-        log.warning("%s differs from that of other parameters in its flat parameter, which now share it", join(node.origin))
+        log.warning(
+            "%s differs from that of other parameters in its flat parameter, which now share it",
+            join(node.origin),
+        )

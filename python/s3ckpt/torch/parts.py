@@ -28,7 +28,16 @@ class TensorPart:
         return f"{self.name} {self.offset} {tuple(self.tensor.shape)}"
 
     def add_to(self, state: State, replica: tuple[int, int], from_rank: int | None) -> None:
-        add_box(state, self.name, self.tensor, self.shape, self.offset, self.flags, replica=replica, from_rank=from_rank)
+        add_box(
+            state,
+            self.name,
+            self.tensor,
+            self.shape,
+            self.offset,
+            self.flags,
+            replica=replica,
+            from_rank=from_rank,
+        )
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,22 @@ class BytesPart:
         return self.name
 
     def add_to(self, state: State, replica: tuple[int, int], from_rank: int | None) -> None:
-        state.add_blob(self.name, self.data, self.kind, flags=self.flags, replica=replica, from_rank=from_rank)
+        state.add_blob(
+            self.name, self.data, self.kind, flags=self.flags, replica=replica, from_rank=from_rank
+        )
 
 
 Part = TensorPart | BytesPart
 
 
-def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str, from_rank: int | None = None) -> None:
+def add_parts(
+    state: State, parts: list[Part], ranks: Ranks | None, topic: str, from_rank: int | None = None
+) -> None:
     """With `ranks` it is a collective, which finds the replicas. `from_rank` is whose per-rank copies to read."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
-    replicas = ranks.replicas(topic, [part.identity() for part in shared]) if ranks else [(0, 1)] * len(shared)
+    replicas = (
+        ranks.replicas(topic, [part.identity() for part in shared]) if ranks else [(0, 1)] * len(shared)
+    )
     for part, replica in zip(shared, replicas, strict=True):
         part.add_to(state, replica, None)
     for part in parts:

@@ -123,14 +123,18 @@ def _of_dtensor(value: Any, where: str) -> Pieces:
     cuts: list[list[Cut]] = [[] for _ in shape]
     for axis, placement in enumerate(value.placements):
         if placement.is_shard() or hasattr(placement, "split_factor"):
-            cuts[placement.dim].append(Cut(mesh.size(axis), coordinate[axis], getattr(placement, "split_factor", 1)))
+            cuts[placement.dim].append(
+                Cut(mesh.size(axis), coordinate[axis], getattr(placement, "split_factor", 1))
+            )
         elif not placement.is_replicate():
             return unplaced(f"is placed as {placement!r}. Redistribute it")
-    if torch.__version__ < (2, 5) and any(sum(cut.parts > 1 for cut in along) > 1 for along in cuts):
-        return unplaced("is sharded twice along one dimension, in an order that torch 2.4 does not record. Upgrade it")
+    if torch.__version__ < "2.5" and any(sum(cut.parts > 1 for cut in along) > 1 for along in cuts):
+        return unplaced(
+            "is sharded twice along one dimension, in an order that torch 2.4 does not record. Upgrade it"
+        )
     held = [held_indices(length, along) for length, along in zip(shape, cuts, strict=True)]
     extent = tuple(sum(map(len, runs)) for runs in held)
-    if extent != tuple(local.shape) and (math.prod(extent) or local.numel()):
+    if extent != tuple(local.shape) and (all(extent) or local.numel()):
         return unplaced(f"holds {tuple(local.shape)} where its placements imply {extent}. Use Shard")
     return sharded(shape, value.dtype, _boxes(local, held))
 

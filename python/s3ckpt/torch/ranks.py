@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions, PrefixStore
 
 from .._native import address, ffi
 from ..errors import DeadlineError, DeviceError, InvalidError
@@ -28,7 +29,7 @@ def _host_group(group: Any, timeout: timedelta) -> Any:
     if any(device.type == "cpu" for device in group._device_types):
         return group
     if group not in _side_groups:
-        store = dist.PrefixStore("s3ckpt", dist.distributed_c10d._get_process_group_store(group))
+        store = PrefixStore("s3ckpt", dist.distributed_c10d._get_process_group_store(group))
         _side_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
     return _side_groups[group]
 
@@ -76,7 +77,9 @@ class Ranks:
 
     def _run(self, start: Callable[[], Any]) -> None:
         if self._out_of_step:
-            raise DeviceError("an earlier collective did not finish, so the ranks are out of step. Restart the job")
+            raise DeviceError(
+                "an earlier collective did not finish, so the ranks are out of step. Restart the job"
+            )
         self._out_of_step = True
         deadline = time.monotonic() + self._timeout.total_seconds()
         try:
@@ -105,7 +108,7 @@ class Ranks:
 
     def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
         gathered = torch.empty((self.size, len(mine)), dtype=torch.uint8, device="cpu")
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = AllgatherOptions()
         options.timeout = self._timeout
         self._run(lambda: self._group.allgather([list(gathered)], [_tensor(mine)], options))
         everyone[:] = _memory(gathered)
@@ -120,7 +123,9 @@ class Ranks:
 
     def derive(self, topic: str, mine: bytes, compute: Callable[[list[bytes]], _Result]) -> _Result:
         """Computes something from every rank's bytes. While none of them change, only digests travel."""
-        summaries = bytes(self._gather(_SUMMARY.pack(len(mine), hashlib.blake2b(mine, digest_size=16).digest())))
+        summaries = bytes(
+            self._gather(_SUMMARY.pack(len(mine), hashlib.blake2b(mine, digest_size=16).digest()))
+        )
         if topic not in self._derived or self._derived[topic][0] != summaries:
             lengths = [length for length, _ in _SUMMARY.iter_unpack(summaries)]
             longest = max(lengths)

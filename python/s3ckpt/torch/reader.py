@@ -37,7 +37,9 @@ class Restored:
 class Reader:
     """Nothing live changes while it plans. Tensors that it creates are on `device`."""
 
-    def __init__(self, saved: Saved, device: torch.device, *, strict: bool = True, cast: bool = False) -> None:
+    def __init__(
+        self, saved: Saved, device: torch.device, *, strict: bool = True, cast: bool = False
+    ) -> None:
         self.saved = saved
         self.strict = strict
         self.parts: list[Part] = []
@@ -70,10 +72,20 @@ class Reader:
         """Looks inside a stored value too, since a dict that holds a tensor now may not have then."""
         if node is None:
             return {}
-        if node.children or node.container or node.is_tensor or node.foreign or not (node.entry or node.decoded):
+        if (
+            node.children
+            or node.container
+            or node.is_tensor
+            or node.foreign
+            or not (node.entry or node.decoded)
+        ):
             return node.children
         value = self.create(node, node.origin)
-        pairs = value.items() if isinstance(value, dict) else enumerate(value if type(value) in (list, tuple) else ())
+        pairs = (
+            value.items()
+            if isinstance(value, dict)
+            else enumerate(value if type(value) in (list, tuple) else ())
+        )
         return {key: Node((*node.origin, key), foreign=False, decoded=[item]) for key, item in pairs}
 
     def claim(self, node: Node | None) -> None:
@@ -88,7 +100,9 @@ class Reader:
         if node.decoded:
             return node.decoded[0]
         if node.entry is None or node.children:
-            keys = [key for key in sorted(node.children, key=order) if self.has(node.children[key], (*path, key))]
+            keys = [
+                key for key in sorted(node.children, key=order) if self.has(node.children[key], (*path, key))
+            ]
             items = {key: self.create(node.children[key], (*path, key)) for key in keys}
             sequence = {"list": list, "tuple": tuple}.get(str(node.container))
             return sequence(items.values()) if sequence else items
@@ -112,7 +126,9 @@ class Reader:
         elif len(pieces.boxes) == 1:
             self._read(node.entry, Box(pieces.boxes[0].tensor, (0,) * len(node.entry.shape)))
         elif pieces.boxes:
-            joined = torch.empty(node.entry.shape, dtype=torch_dtype(node.entry.dtype, join(path)), device="cpu")
+            joined = torch.empty(
+                node.entry.shape, dtype=torch_dtype(node.entry.dtype, join(path)), device="cpu"
+            )
             self._read(node.entry, Box(joined, (0,)))
             runs = joined.split([box.tensor.numel() for box in pieces.boxes])
             for box, run in zip(pieces.boxes, runs, strict=True):
@@ -127,7 +143,9 @@ class Reader:
         if self.saved.shape(node.entry) != pieces.shape:
             return f"has the shape {pieces.shape}, but was saved with {self.saved.shape(node.entry)}"
         if node.entry.dtype != DTYPE_NAMES[pieces.dtype] and not cast:
-            return f"is {DTYPE_NAMES[pieces.dtype]}, but was saved as {node.entry.dtype}; cast=True converts it"
+            return (
+                f"is {DTYPE_NAMES[pieces.dtype]}, but was saved as {node.entry.dtype}; cast=True converts it"
+            )
         if node.entry.per_rank and self.saved.layout(node.entry) != pieces.layout():
             return 'was saved per rank, and is sharded differently now; only mode="sharded" saves can be resharded'
         if pieces.unplaced and not node.entry.per_rank:

@@ -30,7 +30,9 @@ def read_tree(
     paths = None if keys is None else {key: split(key) for key in keys}
 
     def wanted(path: Path) -> bool:
-        return paths is None or any(all(a == b for a, b in zip(path, key, strict=False)) for key in paths.values())
+        return paths is None or any(
+            all(a == b for a, b in zip(path, key, strict=False)) for key in paths.values()
+        )
 
     reader = Reader(Saved(checkpoint, rank, wanted, None, allow_pickle), device)
     if paths is None:

@@ -72,7 +72,9 @@ class Saved:
         self._allow_pickle = allow_pickle
         self._build(checkpoint, wanted, renamer(rename))
 
-    def _build(self, checkpoint: Checkpoint, wanted: Callable[[Path], bool], rename: Callable[[str], str]) -> None:
+    def _build(
+        self, checkpoint: Checkpoint, wanted: Callable[[Path], bool], rename: Callable[[str], str]
+    ) -> None:
         small, containers = [], []
         for entry in checkpoint.entries():
             name = entry.name.removeprefix(CONTAINERS)
@@ -95,7 +97,9 @@ class Saved:
             elif path:
                 node = self._node(path, split(name), foreign)
                 if node.entry:
-                    raise InvalidError(f"rename gives both {node.entry.name} and {name} the name {join(path)}")
+                    raise InvalidError(
+                        f"rename gives both {node.entry.name} and {name} the name {join(path)}"
+                    )
                 node.entry = own
         self._bytes = checkpoint.read_bytes(small, self.rank)
         self._layouts = self._decode(LAYOUTS) if LAYOUTS in self._bytes else {}

@@ -55,7 +55,9 @@ class Survey:
         self.sharded: list[Path] = []
         self._slots: dict[int, list[Slot]] = {}
         if not isinstance(state, Mapping):
-            raise InvalidError(f'the state is a dict, such as {{"model": model}}, not a {type(state).__name__}')
+            raise InvalidError(
+                f'the state is a dict, such as {{"model": model}}, not a {type(state).__name__}'
+            )
         if RESERVED in state:
             raise InvalidError(f"the key {RESERVED!r} is s3ckpt's own")
         try:
@@ -64,7 +66,9 @@ class Survey:
         except RecursionError:
             raise UnsupportedError("the state contains itself, or is nested too deeply") from None
 
-    def _item(self, value: Any, path: Path, flags: Flags = Flags.CAPTURE_NOW, internal: bool = True) -> items.Item:
+    def _item(
+        self, value: Any, path: Path, flags: Flags = Flags.CAPTURE_NOW, internal: bool = True
+    ) -> items.Item:
         if _is_plain(value):
             return items.Plain(value, internal)
         if isinstance(value, torch.Tensor | Shard):
@@ -86,7 +90,9 @@ class Survey:
         return items.Sequence(value, children, internal)
 
     def _dict(self, value: Any, path: Path, flags: Flags, internal: bool) -> items.Dict:
-        children = {key: self._item(value[key], (*path, key), flags, internal) for key in _sorted_keys(value, path)}
+        children = {
+            key: self._item(value[key], (*path, key), flags, internal) for key in _sorted_keys(value, path)
+        }
         return items.Dict(value, children, internal)
 
     def _tensor(self, value: Any, path: Path, flags: Flags, internal: bool) -> items.Item:

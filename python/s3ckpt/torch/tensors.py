@@ -67,7 +67,9 @@ def dense(tensor: torch.Tensor, where: str) -> torch.Tensor:
     elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         problem = "is sparse, nested or quantized. Store its dense parts instead"
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = f"is a {type(tensor).__name__}, whose memory s3ckpt cannot see. Store its plain parts instead"
+        problem = (
+            f"is a {type(tensor).__name__}, whose memory s3ckpt cannot see. Store its plain parts instead"
+        )
     elif tensor.dtype not in DTYPE_NAMES:
         problem = f"is of {tensor.dtype}, which cannot be stored"
     elif tensor.numel() and not tensor.untyped_storage().nbytes():

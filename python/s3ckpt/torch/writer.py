@@ -16,7 +16,9 @@ from .tensors import addressable
 
 
 class Writer:
-    def __init__(self, group_numbers: Mapping[str, int], *, local: bool, overlap: bool, allow_pickle: bool) -> None:
+    def __init__(
+        self, group_numbers: Mapping[str, int], *, local: bool, overlap: bool, allow_pickle: bool
+    ) -> None:
         #: The index of each parameter group of an optimizer, among those of all ranks.
         self.group_numbers = group_numbers
         self._per_rank = local
