@@ -3,12 +3,33 @@
 torch_python = $$(scripts/setup-torch $1)
 PYTHON_BUILT := python/s3ckpt/_built/__init__.py
 
-.PHONY: python lint-package
+.PHONY: python torch-oldest torch-newest lint-package
 python: $(PYTHON_BUILT)
+	@scripts/setup-torch >/dev/null
 
 $(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_native.py $(wildcard lib/include/*.h)
 	$(torch_python) python/build_native.py $(BUILD) $(@D)
 
+PYTEST_SUITES += torch
+PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
+TEST_NEEDS_torch += python
+
+# `make test-full` runs these on the oldest and the newest PyTorch as well. They need no other package.
+TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism)
+ifneq ($(filter test-full,$(MAKECMDGOALS)),)
+PYTEST_SUITES += torch-oldest torch-newest
+endif
+PYTEST_COMMAND_torch-oldest = $(call torch_python,oldest) -m pytest -m 'not full' $(TORCH_BASICS)
+PYTEST_COMMAND_torch-newest = $(call torch_python,newest) -m pytest -m 'not full' $(TORCH_BASICS)
+TEST_NEEDS_torch-oldest += python torch-oldest
+TEST_NEEDS_torch-newest += python torch-newest
+torch-oldest torch-newest: torch-%:
+	@scripts/setup-torch $* >/dev/null
+
+BENCH_SECTIONS += torch
+BENCH_COMMAND_torch = scripts/s3-server sh -c 'PYTHONPATH=python $(torch_python) python/benchmark.py $$S3CKPT_TEST_S3'
+BENCH_NEEDS_torch += python
+
 LINT_TARGETS += lint-package
 lint-package:
-	$(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python
+	$(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python examples/torch_train.py
