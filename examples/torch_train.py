@@ -13,11 +13,10 @@ import sys
 
 import torch
 import torch.distributed as dist
+from s3ckpt.torch import Checkpointer, PerRank
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-from s3ckpt.torch import Checkpointer, PerRank
 
 WORDS, WIDTH, TRY_AGAIN = 256, 64, 75
 
@@ -37,7 +36,12 @@ def train(root: str, steps: int, every: int, device: str) -> int:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     data = torch.Generator().manual_seed(dist.get_rank())
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": PerRank(data, optional=True)}
+    state = {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "data": PerRank(data, optional=True),
+    }
 
     with Checkpointer(root, keep=3, preempt_on=[signal.SIGTERM, signal.SIGUSR1]) as checkpoints:
         step = checkpoints.resume(state) or 0
@@ -68,7 +72,9 @@ def say(line: str) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("root", help="s3://bucket/prefix or a directory")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--every", type=int, default=100, help="steps between checkpoints")

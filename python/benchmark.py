@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 
 import torch
-
 from s3ckpt.torch import Checkpointer
 
 ROUNDS = 7
@@ -46,7 +45,9 @@ def measure(root: str, size: int, count: int) -> str:
 
 def main(root: str) -> None:
     size = int(1e9 * float(os.environ.get("SCALE", "1")))
-    print(f"{size / 1e9:g} GB of CPU tensors, {torch.get_num_threads()} threads, medians of {ROUNDS} rounds\n")
+    print(
+        f"{size / 1e9:g} GB of CPU tensors, {torch.get_num_threads()} threads, medians of {ROUNDS} rounds\n"
+    )
     print("| tensors | plain copy | first save | warm save | warm save / copy |\n|---|---|---|---|---|")
     for count in (64, 512):
         print(measure(f"{root}/{count}", size, count), flush=True)

@@ -58,5 +58,7 @@ def launch(world, function, *arguments, backend="gloo"):
                 process.join()
         stored = [Path(folder, str(rank)).read_bytes() for rank in range(world) if codes[rank] in (0, 1)]
     outcomes = [pickle.loads(data) for data in stored]
-    assert codes == [0] * world, "\n".join([f"exit codes {codes}", *(text for ok, text in outcomes if not ok)])
+    assert codes == [0] * world, "\n".join(
+        [f"exit codes {codes}", *(text for ok, text in outcomes if not ok)]
+    )
     return [result for _, result in outcomes]

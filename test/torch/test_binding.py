@@ -4,7 +4,6 @@ import array
 import pickle
 
 import pytest
-
 import s3ckpt
 from s3ckpt import _native, errors
 
@@ -31,7 +30,14 @@ def test_exceptions_keep_their_detail_across_processes(root):
 
 @pytest.mark.parametrize(
     "options",
-    [{"keep": 0}, {"keep": -1}, {"keep": "3"}, {"compression": "zip"}, {"template": "a\0"}, {"memory_budget": -1}],
+    [
+        {"keep": 0},
+        {"keep": -1},
+        {"keep": "3"},
+        {"compression": "zip"},
+        {"template": "a\0"},
+        {"memory_budget": -1},
+    ],
     ids=repr,
 )
 def test_wrong_options_are_value_errors(tmp_path, options):
@@ -56,7 +62,11 @@ def test_ranks_that_bring_their_receipts_together_commit_one_checkpoint(root):
 
     with s3ckpt.Root(root) as reader, reader.open() as checkpoint:
         checkpoint.verify()
-        assert (checkpoint.info.step, checkpoint.info.world_size, checkpoint.info.metadata) == (3, 2, {"loss": 0.5})
+        assert (checkpoint.info.step, checkpoint.info.world_size, checkpoint.info.metadata) == (
+            3,
+            2,
+            {"loss": 0.5},
+        )
         note, tensor = checkpoint.entries()
         assert (note.kind, tensor.kind, tensor.dtype, tensor.shape) == ("value", "tensor", "f32", (2, 2))
         assert checkpoint.boxes("w") == [(0, (0, 0), (1, 2)), (1, (1, 0), (1, 2))]

@@ -8,13 +8,12 @@ import random
 
 import numpy
 import pytest
-import torch
-from torch import nn
-from training import Net, assert_same, copied, local_view, new_state, train
-
 import s3ckpt
+import torch
 from s3ckpt.torch import Checkpointer, PerRank, Shard
 from s3ckpt.torch.tensors import DTYPE_NAMES
+from torch import nn
+from training import Net, assert_same, copied, local_view, new_state, train
 
 
 @pytest.fixture
@@ -128,14 +127,22 @@ def test_several_optimizers_are_paired_with_their_models_by_parameter(checkpoint
         models = {"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 2), "head": nn.Linear(2, 2)}
         alpha = nn.Parameter(torch.rand(2))
         groups = [
-            {"params": list(models["generator"].parameters())[:: -1 if reverse else 1], "lr": random.random()},
+            {
+                "params": list(models["generator"].parameters())[:: -1 if reverse else 1],
+                "lr": random.random(),
+            },
             {"params": [*models["head"].parameters(), alpha], "lr": random.random()},
         ]
-        optimizers = [torch.optim.Adam(groups[:: -1 if reverse else 1]), torch.optim.Adam(models["critic"].parameters())]
+        optimizers = [
+            torch.optim.Adam(groups[:: -1 if reverse else 1]),
+            torch.optim.Adam(models["critic"].parameters()),
+        ]
         return models | {"alpha": alpha, "optimizers": optimizers}
 
     def by_name(state):
-        named = {name: p for key in ("generator", "critic", "head") for name, p in state[key].named_parameters(key)}
+        named = {
+            name: p for key in ("generator", "critic", "head") for name, p in state[key].named_parameters(key)
+        }
         return {
             name: copied([parameter, optimizer.state[parameter], group["lr"]])
             for name, parameter in (named | {"alpha": state["alpha"]}).items()
@@ -186,7 +193,9 @@ def test_awkward_state_comes_back_as_it_was(checkpoints):
     same_objects = [state["plain"], state["mixed"], *state["tensors"].values()]
     checkpoints.restore(state)
     assert_same(state, awkward(1))
-    assert list(map(id, same_objects)) == list(map(id, [state["plain"], state["mixed"], *state["tensors"].values()]))
+    assert list(map(id, same_objects)) == list(
+        map(id, [state["plain"], state["mixed"], *state["tensors"].values()])
+    )
 
     placeholders = dict.fromkeys(state)
     checkpoints.restore(placeholders)
@@ -195,7 +204,9 @@ def test_awkward_state_comes_back_as_it_was(checkpoints):
 
 def test_every_dtype_keeps_its_bits(checkpoints):
     noise = torch.randint(256, (32,), dtype=torch.uint8)
-    state = {name: (noise % 2 if name == "bool" else noise).view(dtype) for dtype, name in DTYPE_NAMES.items()}
+    state = {
+        name: (noise % 2 if name == "bool" else noise).view(dtype) for dtype, name in DTYPE_NAMES.items()
+    }
     checkpoints.save(1, state | {"expanded": torch.arange(3).expand(2, 3)})
     assert_same(checkpoints.read(), state | {"expanded": torch.arange(3).repeat(2, 1)})
 
@@ -212,7 +223,11 @@ def test_tied_weights_stay_tied_and_need_only_one_of_their_names(checkpoints):
 
 def test_objects_get_back_what_they_gave_whatever_they_hold_now(checkpoints):
     def make(count):
-        held = {"order": torch.arange(count), "queue": [torch.ones(1)] * count, "seen": dict.fromkeys("abc"[:count])}
+        held = {
+            "order": torch.arange(count),
+            "queue": [torch.ones(1)] * count,
+            "seen": dict.fromkeys("abc"[:count]),
+        }
         return Holder(held | {"best": torch.ones(2) if count == 3 else None})
 
     for step, (before, after) in enumerate([(1, 3), (3, 1), (0, 2), (2, 0)]):
@@ -229,7 +244,9 @@ def test_scalers_generators_and_other_random_states(checkpoints):
             "scaler": torch.amp.GradScaler("cpu", init_scale=2.0**seed),
             "idle scaler": torch.amp.GradScaler("cpu", enabled=False),
             "generator": torch.Generator().manual_seed(seed),
-            "rng": PerRank({"python": random.getstate(), "numpy": numpy.random.RandomState(seed).get_state()}),
+            "rng": PerRank(
+                {"python": random.getstate(), "numpy": numpy.random.RandomState(seed).get_state()}
+            ),
         }
 
     state, fresh = make(3), make(4)
@@ -268,7 +285,11 @@ def test_modules_load_through_their_own_methods(checkpoints):
 def older_and_newer():
     def make(**layers):
         model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in layers})
-        return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "config": {"a": len(layers)}}
+        return {
+            "model": model,
+            "optimizer": torch.optim.Adam(model.parameters()),
+            "config": {"a": len(layers)},
+        }
 
     older, newer = make(body=1, fc=1), make(body=1, head=1, extra=1)
     sum(layer.weight.square().sum() for layer in older["model"].values()).backward()
@@ -281,9 +302,16 @@ def test_strict_lists_every_difference_before_anything_changes(checkpoints):
     older, newer = older_and_newer()
     checkpoints.save(1, older)
     before = local_view(newer)
-    with pytest.raises(s3ckpt.MismatchError, match=r"(?s)model/head\.weight.*model/fc\.weight.*rename=") as caught:
+    with pytest.raises(
+        s3ckpt.MismatchError, match=r"(?s)model/head\.weight.*model/fc\.weight.*rename="
+    ) as caught:
         checkpoints.resume(newer)
-    names = ["model/extra.weight", "model/head.weight", "optimizer/state/extra.weight", "optimizer/state/head.weight"]
+    names = [
+        "model/extra.weight",
+        "model/head.weight",
+        "optimizer/state/extra.weight",
+        "optimizer/state/head.weight",
+    ]
     assert sorted(caught.value.missing) == ["config/b", "epoch", *names]
     assert all(name in str(caught.value) for name in caught.value.missing)
     assert_same(local_view(newer), before)
@@ -295,13 +323,21 @@ def test_a_rename_carries_the_optimizer_along_and_the_rest_is_reported(checkpoin
     checkpoints.save(1, older)
     extra = newer["model"]["extra"].weight.detach().clone()
     restored = checkpoints.restore(newer, rename=rename, strict=False)
-    assert sorted(restored.missing) == ["config/b", "epoch", "model/extra.weight", "optimizer/state/extra.weight"]
+    assert sorted(restored.missing) == [
+        "config/b",
+        "epoch",
+        "model/extra.weight",
+        "optimizer/state/extra.weight",
+    ]
     assert restored.unused == ("gone",)
     assert "model/extra.weight" in caplog.text
 
     old, new = older["model"]["fc"].weight, newer["model"]["head"].weight
     assert_same([new, newer["optimizer"].state[new]], [old, older["optimizer"].state[old]])
-    assert_same([newer["model"]["extra"].weight.detach(), newer["config"], newer["epoch"]], [extra, {"a": 2, "b": 5}, 9])
+    assert_same(
+        [newer["model"]["extra"].weight.detach(), newer["config"], newer["epoch"]],
+        [extra, {"a": 2, "b": 5}, 9],
+    )
     assert len(newer["optimizer"].state) == 2
 
 
@@ -327,7 +363,9 @@ def test_a_smaller_model_is_refused_unless_not_strict(checkpoints):
 def test_shapes_must_match_and_dtypes_convert_only_when_asked(checkpoints):
     checkpoints.save(1, {"a": torch.ones(2), "b": torch.full((2,), 1.5), "c": 3})
     wrong = {"a": torch.zeros(3), "b": torch.zeros(2).bfloat16(), "c": torch.zeros(1)}
-    with pytest.raises(s3ckpt.MismatchError, match=r"a has the shape \(3,\).*\n.*b is bf16.*\n.*c is a tensor"):
+    with pytest.raises(
+        s3ckpt.MismatchError, match=r"a has the shape \(3,\).*\n.*b is bf16.*\n.*c is a tensor"
+    ):
         checkpoints.restore(wrong, strict=False)
     checkpoints.restore({"b": wrong["b"]}, cast=True)
     assert_same(wrong["b"], torch.full((2,), 1.5).bfloat16())
@@ -394,7 +432,9 @@ def test_an_existing_step_is_refused_skipped_or_replaced(checkpoints):
 
 
 def test_metrics_listing_pins_and_pruning(root):
-    with Checkpointer(root, keep=s3ckpt.Policy(keep=2, keep_best=1, metric="loss"), template="step-{step}") as saver:
+    with Checkpointer(
+        root, keep=s3ckpt.Policy(keep=2, keep_best=1, metric="loss"), template="step-{step}"
+    ) as saver:
         for step, loss in enumerate([3.0, 1.0, math.nan, 5.0, 4.0, 2.0]):
             saver.save(step, {"a": step}, metrics={"loss": torch.tensor(loss), "tag": "x"})
             if step == 2:
@@ -434,7 +474,9 @@ def test_reports_give_sizes_and_times_and_are_logged(checkpoints, caplog):
         assert str(report) in caplog.text
 
 
-@pytest.mark.parametrize(("overlap", "expected"), [(False, "fence forward step"), (True, "forward fence step")])
+@pytest.mark.parametrize(
+    ("overlap", "expected"), [(False, "fence forward step"), (True, "forward fence step")]
+)
 def test_the_fence_comes_at_once_or_just_before_the_step(root, monkeypatch, overlap, expected):
     """There is no GPU here to show its effect, so this watches the call."""
     events, fence = [], s3ckpt.Root.fence

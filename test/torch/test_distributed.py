@@ -1,9 +1,11 @@
 """State that is spread over ranks, groups of ranks, and the three modes."""
 
 import pytest
+import s3ckpt
 import torch
 import torch.distributed as dist
 from launching import launch
+from s3ckpt.torch import Checkpointer, PerRank, Scoped, Shard
 from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._tensor import DeviceMesh, DTensor, Partial, Replicate, distribute_tensor
@@ -20,9 +22,6 @@ from training import (
     new_state,
     train,
 )
-
-import s3ckpt
-from s3ckpt.torch import Checkpointer, PerRank, Scoped, Shard
 
 KINDS = ["ddp", "fsdp1", "fsdp1-orig", "fsdp2"] if HAS_CPU_FSDP else ["ddp"]
 GRID = torch.arange(35.0).view(7, 5)
@@ -42,7 +41,10 @@ def tensor_parallel_by_hand(rank, root):
                 checkpoints.save(1, state).wait()
         assert committed(checkpoints) == []
 
-        state = {"model": Scoped(f"tp2-{rank % 2}", layer), "w": Shard(large, (600, 300), (rank % 2 * 300, 0))}
+        state = {
+            "model": Scoped(f"tp2-{rank % 2}", layer),
+            "w": Shard(large, (600, 300), (rank % 2 * 300, 0)),
+        }
         report = checkpoints.save(1, state).wait()
         nn.init.constant_(layer.weight, 7)
         large.fill_(7)
@@ -55,13 +57,17 @@ def test_different_tensors_under_one_name_need_shard_or_scoped(root):
     written = launch(4, tensor_parallel_by_hand, root)
     assert sum(written) == (600 * 300 + 2 * 4) * 4
     scopes = {f"tp2-{part}": {"weight": torch.full((2, 2), float(part))} for part in (0, 1)}
-    assert_same(Checkpointer(root).read(), {"model": scopes, "w": (torch.arange(600.0) // 300).repeat(300, 1).T})
+    assert_same(
+        Checkpointer(root).read(), {"model": scopes, "w": (torch.arange(600.0) // 300).repeat(300, 1).T}
+    )
 
 
 def stage(layers, seed, key="model"):
     torch.manual_seed(seed + layers[0])
     model = nn.ModuleDict({str(layer): nn.Linear(200, 200) for layer in layers})
-    groups = [{"params": layer.parameters(), "lr": (seed + 1) / (int(name) + 1)} for name, layer in model.items()]
+    groups = [
+        {"params": layer.parameters(), "lr": (seed + 1) / (int(name) + 1)} for name, layer in model.items()
+    ]
     return {key: model, "optimizer": torch.optim.Adam(groups)}
 
 
@@ -104,7 +110,9 @@ def spread(rank, scale):
     six, line, square = torch.arange(6.0) * scale, DeviceMesh("cpu", [0, 1, 2, 3]), grid("a", "b")
     whole = GRID * scale
     columns = [(0, 1), (3, 5)] if rank == 0 else [(1, 3)] if rank == 2 else []
-    shards = [sharded_tensor.Shard.from_tensor_and_offsets(whole[:, a:b].clone(), [0, a], rank) for a, b in columns]
+    shards = [
+        sharded_tensor.Shard.from_tensor_and_offsets(whole[:, a:b].clone(), [0, a], rank) for a, b in columns
+    ]
     state = {
         "six": distribute_tensor(six, line, [Along(0)]),
         "six by hand": Shard(six[2 * rank : 2 * rank + 2].clone(), [6], [2 * rank % 6]),
@@ -230,7 +238,12 @@ def in_groups(rank, root):
         outcome = save.done(), checkpoints.resume(state), state["own"].value, state["shared"].sum().item()
         assert checkpoints.preempted(rank == 2) == bool(rank)
         if rank == 0:
-            assert (report, checkpoints.list(), checkpoints.read(), checkpoints.restore(state)) == (None, [], {}, None)
+            assert (report, checkpoints.list(), checkpoints.read(), checkpoints.restore(state)) == (
+                None,
+                [],
+                {},
+                None,
+            )
     if rank:
         with pytest.raises(s3ckpt.InvalidError, match="global rank 0"):
             Checkpointer(root, group=group, coordinator=0)
@@ -241,7 +254,9 @@ def in_groups(rank, root):
 
 
 def test_a_group_a_coordinator_and_a_rank_alone(root):
-    assert launch(4, in_groups, root) == [(True, None, None, 0)] + [(True, 2, rank, 500_000) for rank in (1, 2, 3)]
+    assert launch(4, in_groups, root) == [(True, None, None, 0)] + [
+        (True, 2, rank, 500_000) for rank in (1, 2, 3)
+    ]
     assert [(item.step, item.world_size) for item in Checkpointer(f"{root}/group").list()] == [(2, 3)]
     assert Checkpointer(f"{root}/alone").read(7) == {"rank": 2}
 

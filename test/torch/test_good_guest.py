@@ -11,13 +11,12 @@ import weakref
 from pathlib import Path
 
 import pytest
+import s3ckpt
 import torch
 from fault_proxy import FaultProxy, error, hold
 from launching import launch
-from training import assert_same, local_view, new_state, train
-
-import s3ckpt
 from s3ckpt.torch import Checkpointer
+from training import assert_same, local_view, new_state, train
 
 UPLOADS = "PutObject UploadPart"
 
@@ -101,7 +100,10 @@ def fall_back(rank, root):
 @pytest.mark.parametrize("place", [0, -1])
 def test_a_damaged_latest_is_an_error_unless_told_to_fall_back(root, minio, bucket, place):
     expected = launch(2, save_twice, root)
-    keys = [found["Key"] for found in minio.client.list_objects_v2(Bucket=bucket, Prefix="run/2steps/")["Contents"]]
+    keys = [
+        found["Key"]
+        for found in minio.client.list_objects_v2(Bucket=bucket, Prefix="run/2steps/")["Contents"]
+    ]
     key = [key for key in keys if "/data/" in key][0]
     data = bytearray(minio.client.get_object(Bucket=bucket, Key=key)["Body"].read())
     data[place] ^= 1
@@ -194,7 +196,10 @@ def test_a_script_that_forgets_to_close_still_commits_or_says_why_not(root, prox
         f"import s3ckpt; root = s3ckpt.Root({root!r}); state = s3ckpt.State(); state.add_value('a', 1);"
         "root.save(1, state); root.save(2, state)"
     )
-    assert "AccessDenied" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert (
+        "AccessDenied"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
     assert committed(root) == [1]
 
 
@@ -220,7 +225,9 @@ def load_during_a_save(rank, root):
 
 
 def test_a_data_loader_may_fork_during_a_save(root, proxy, gate):
-    proxy.on("ListObjectsV2", lambda request: gate.set() if "run-signal" in request.target else None, times=None)
+    proxy.on(
+        "ListObjectsV2", lambda request: gate.set() if "run-signal" in request.target else None, times=None
+    )
     launch(1, load_during_a_save, root, backend=None)
 
 
@@ -248,7 +255,7 @@ def save_hundreds(rank, root):
 
 
 def test_memory_stays_flat_over_hundreds_of_saves(root):
-    (_, (resident, objects, threads), *_, last), = launch(1, save_hundreds, root, backend=None)
+    ((_, (resident, objects, threads), *_, last),) = launch(1, save_hundreds, root, backend=None)
     assert last[0] - resident < 16 << 20
     assert last[1] - objects < 100
     assert last[2] - threads < 20

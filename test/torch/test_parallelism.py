@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+import s3ckpt
 import torch
 import torch.distributed as dist
 from launching import launch
+from s3ckpt.torch import Checkpointer
 from torch import nn
 from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 from training import (
@@ -21,9 +23,6 @@ from training import (
     split_tensors,
     train,
 )
-
-import s3ckpt
-from s3ckpt.torch import Checkpointer
 
 WORLDS = {"none": 1, "ddp": 2, "fsdp1": 3, "fsdp2": 3, "hsdp": 4, "fsdp2+tp": 4}
 needs_fsdp = pytest.mark.skipif(not HAS_CPU_FSDP, reason="this PyTorch runs FSDP only on a GPU")
@@ -105,7 +104,11 @@ def test_four_ranks_reshard_to_any_number_and_kind(root, every_pair):
     saved = launch(4, save_each_kind, root, sources)[0]
     for world, targets in TARGETS.items():
         targets = [kind for kind in targets if kind == "none" or kind in sources]
-        pairs = itertools.product(sources, targets) if every_pair else zip(sources[::-1], itertools.cycle(targets))
+        pairs = (
+            itertools.product(sources, targets)
+            if every_pair
+            else zip(sources[::-1], itertools.cycle(targets))
+        )
         pairs = list(pairs)
         for views in launch(world, restore_each_pair, root, pairs):
             for (source, target), view in zip(pairs, views, strict=True):

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-
 from s3ckpt.torch.fsdp1 import FlatSlice
 from s3ckpt.torch.pieces import Cut, held_indices
 from s3ckpt.torch.saved import renamer
@@ -39,9 +38,13 @@ def test_every_range_of_a_flattened_tensor_becomes_boxes_that_hold_it(order):
         padded = torch.cat([torch.tensor([-1]), flat[first:stop]])
         boxes = FlatSlice((2, 3, 4), order, first, stop - first, 1, len(padded)).cut(padded, "w").boxes
         assert len(boxes) <= 5
-        assert sorted(x for box in boxes for x in box.tensor.flatten().tolist()) == sorted(flat[first:stop].tolist())
+        assert sorted(x for box in boxes for x in box.tensor.flatten().tolist()) == sorted(
+            flat[first:stop].tolist()
+        )
         for tensor, offset in boxes:
-            assert torch.equal(tensor, whole[tuple(slice(o, o + n) for o, n in zip(offset, tensor.shape, strict=True))])
+            assert torch.equal(
+                tensor, whole[tuple(slice(o, o + n) for o, n in zip(offset, tensor.shape, strict=True))]
+            )
 
 
 def test_a_rename_takes_the_longest_match_that_ends_at_a_boundary():

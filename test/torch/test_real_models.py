@@ -5,10 +5,9 @@ import warnings
 import pytest
 import torch
 from launching import launch
+from s3ckpt.torch import Checkpointer
 from torch.distributed.device_mesh import init_device_mesh
 from training import assert_same, fsdp1, local_view
-
-from s3ckpt.torch import Checkpointer
 
 WORDS = torch.tensor([[464, 3290, 318, 257, 922]])
 
@@ -79,7 +78,9 @@ def test_gpt2_from_two_ranks_loads_with_from_pretrained(root, gpt2, cli, tmp_pat
     from transformers import AutoModelForCausalLM
 
     def load(folder):
-        model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+        model, found = AutoModelForCausalLM.from_pretrained(
+            folder, output_loading_info=True, dtype=torch.float32
+        )
         assert not any(found.values())
         return model
 
@@ -97,11 +98,15 @@ def test_gpt2_from_two_ranks_loads_with_from_pretrained(root, gpt2, cli, tmp_pat
 def test_an_export_to_s3_holds_the_model_and_its_attached_files(root, minio, bucket, tmp_path):
     from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0))
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    )
     (tmp_path / "vocab.txt").write_text("words")
     state = {"policy": torch.compile(model), "critic": torch.nn.Linear(1, 1)}
     with Checkpointer(root) as checkpoints:
-        checkpoints.save("final", state, files=[model.config, GenerationConfig(max_length=7), tmp_path / "vocab.txt"])
+        checkpoints.save(
+            "final", state, files=[model.config, GenerationConfig(max_length=7), tmp_path / "vocab.txt"]
+        )
         checkpoints.export(f"s3://{bucket}/hub", "final", key="policy")
         with pytest.raises(FileExistsError):
             checkpoints.export(f"s3://{bucket}/hub", "final", key="policy")

@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from s3_server import free_ports
-
 import s3ckpt
+from s3_server import free_ports
 
 PROJECT = Path(__file__).resolve().parents[2]
 
@@ -20,7 +19,12 @@ PROJECT = Path(__file__).resolve().parents[2]
 @contextlib.contextmanager
 def started(*command, **variables):
     process = subprocess.Popen(
-        command, cwd=PROJECT, env=os.environ | variables, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        cwd=PROJECT,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
     with process:
         try:
@@ -106,13 +110,26 @@ def test_training_survives_sigterm_sigkill_and_a_requeue(root):
 
 
 def pip_install(source, target, *options, **variables):
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, *options, source]
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--target",
+        target,
+        *options,
+        source,
+    ]
     subprocess.run(command, check=True, env=os.environ | variables)
 
 
 def check_installation(folder, root):
     def run(*command):
-        return subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, text=True)
+        return subprocess.check_output(
+            command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, text=True
+        )
 
     script = (
         "import s3ckpt, sys; state = s3ckpt.State(); state.add_value('a', 1);"

@@ -7,11 +7,10 @@ import pickle
 
 import numpy
 import pytest
-import torch
-from training import assert_same
-
 import s3ckpt.torch
+import torch
 from s3ckpt import paths, values
+from training import assert_same
 
 VALUES = [
     None,
@@ -71,7 +70,9 @@ def test_signs_order_and_arrays_survive():
 
 def test_the_stored_form_is_fixed():
     value = {"a": [1, 2.0, None], "b": (math.inf, 2**64, b"hi"), "c": {1: "x"}}
-    stored = b'{"a":[1,2.0,null],"b":{"$tuple":[{"$float":"inf"},{"$int":"10000000000000000"},{"$bytes":"aGk="}]},'
+    stored = (
+        b'{"a":[1,2.0,null],"b":{"$tuple":[{"$float":"inf"},{"$int":"10000000000000000"},{"$bytes":"aGk="}]},'
+    )
     assert values.encode(value) == stored + b'"c":{"$dict":[[1,"x"]]}}'
 
 

@@ -82,7 +82,9 @@ def parallelize(model, kind, *, recompute=False, compiled=False):
     elif kind in ("fsdp1", "fsdp1-orig"):
         model = fsdp1(model, use_orig_params=kind == "fsdp1-orig" or compiled)
     elif kind == "fsdp1-hybrid":
-        model = fsdp1(model, sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=grid("copies", "dp"))
+        model = fsdp1(
+            model, sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=grid("copies", "dp")
+        )
     elif kind == "fsdp2":
         model = fsdp2(model, init_device_mesh("cpu", (dist.get_world_size(),)))
     elif kind == "hsdp":
@@ -137,7 +139,9 @@ def local_view(state):
     """What this rank holds, read straight from the objects."""
     tensors = [*state["model"].parameters(), *state["model"].buffers()]
     others = {key: value for key, value in state.items() if key != "model"}
-    return copied([tensors, {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in others.items()}])
+    return copied(
+        [tensors, {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in others.items()}]
+    )
 
 
 def full_view(state):
@@ -155,8 +159,12 @@ def assert_same(actual, expected, where="state"):
     """Equal in type, structure and every bit."""
     assert type(actual) is type(expected), f"{where}: {type(actual)} is not {type(expected)}"
     if isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{where}: {actual} {expected}"
-        bits = [t.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8) for t in (actual, expected)]
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
+            f"{where}: {actual} {expected}"
+        )
+        bits = [
+            t.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8) for t in (actual, expected)
+        ]
         assert torch.equal(*bits), f"{where}: {actual} is not {expected}"
     elif isinstance(expected, dict):
         keys = list if isinstance(expected, collections.OrderedDict) else set
