@@ -27,7 +27,10 @@ typedef struct s3ckpt_export_options {
     bool no_sync; /* do not wait for the disk; a power cut may then leave partial files */
 
     void *user;
-    /* Of the whole export. It runs on any thread, one call at a time, and must not call the library. */
+    /*
+     * Of the whole export; the first call counts what an interrupted one left. It runs on any thread, one
+     * call at a time, and must not call the library.
+     */
     void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total);
     /* Called on the calling thread for each file, once all are in place. */
     void (*written)(void *user, const char *path, uint64_t bytes);

@@ -1,0 +1,20 @@
+/* Whole reads and writes at an offset. They return 0 or an errno value. */
+#ifndef FILES_DISK_H
+#define FILES_DISK_H
+
+#include "base/size.h"
+
+/*
+ * A folder may hold more files than a process may open. Only so many, and only large ones, stay open; the
+ * others are opened for each access.
+ */
+#define DISK_MAX_OPEN 32
+#define DISK_LARGE_FILE (8 * MIB)
+
+/* ENODATA if the file ends first. */
+int disk_read(int fd, uint64_t offset, void *data, size_t size);
+int disk_write(int fd, uint64_t offset, const void *data, size_t size);
+/* Takes -1 too, and leaves it. */
+void disk_close(int *fd);
+
+#endif

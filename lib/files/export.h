@@ -1,0 +1,26 @@
+/* Carrying out a plan, in a folder or in a store. */
+#ifndef FILES_EXPORT_H
+#define FILES_EXPORT_H
+
+#include "files/plan.h"
+#include "root.h"
+
+struct exporter {
+    struct export_plan plan;
+    s3ckpt_root *root;
+    const char *destination;
+    struct call call;
+    struct log meter; /* for the export's own progress callback */
+    uint64_t done;
+};
+
+/* From any thread. */
+void export_advance(struct exporter *exporter, uint64_t bytes);
+/* Refuses to replace this output's file. */
+s3ckpt_status export_exists(const struct exporter *exporter, const struct output *output,
+                            s3ckpt_error *error);
+
+s3ckpt_status export_to_folder(struct exporter *exporter);
+s3ckpt_status export_to_store(struct exporter *exporter);
+
+#endif

@@ -1,0 +1,30 @@
+/* Reading ranges of a plan's files out of the checkpoint. */
+#ifndef FILES_FETCH_H
+#define FILES_FETCH_H
+
+#include "files/plan.h"
+
+/*
+ * Takes bytes of a file at their offset in it: each byte once, in any order, on several threads. Returns 0 or
+ * an errno value.
+ */
+typedef int fetch_sink(void *user, uint64_t at, const void *data, size_t size);
+
+/* Ranges to be read together. Empty when zeroed. */
+struct fetch {
+    s3ckpt_state *state;
+    struct tap *taps;
+};
+
+/* Asks for the bytes from `begin` up to `end`. Those of the head go to the sink at once. */
+s3ckpt_status fetch_add(struct fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
+                        fetch_sink *sink, void *user, s3ckpt_error *error);
+/* Reads what was asked for, unless `status` is a failure already, and empties the fetch either way. */
+s3ckpt_status fetch_finish(struct fetch *fetch, const struct export_plan *plan, s3ckpt_status status,
+                           s3ckpt_error *error);
+
+/* Appends a whole file to the buffer. */
+s3ckpt_status fetch_whole(const struct export_plan *plan, const struct output *output, struct buffer *to,
+                          s3ckpt_error *error);
+
+#endif

@@ -1,0 +1,307 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "files/names.h"
+#include "files/safetensors.h"
+#include "files/tree.h"
+#include "root.h"
+
+struct importer;
+
+/* The bytes of one entry. */
+struct range {
+    struct range *next;
+    struct importer *importer;
+    const struct source *source;
+    uint64_t offset;
+};
+
+struct importer {
+    struct log *log;
+    struct cancel cancel;
+    s3ckpt_error *error;
+    struct tree tree;
+    s3ckpt_state *state;
+    struct range *ranges;
+    json_t *model_files; /* a set of relative paths */
+    json_t *tensor_names;
+    struct buffer name;
+    /* The first read that failed. */
+    _Atomic(const struct source *) failed_source;
+    atomic_int failed_number;
+};
+
+static int read_range(void *user, uint64_t offset, void *data, size_t bytes)
+{
+    const struct range *range = user;
+    const struct source *none = NULL;
+    int number = source_read(range->source, range->offset + offset, data, bytes);
+    if (number && atomic_compare_exchange_strong(&range->importer->failed_source, &none, range->source))
+        range->importer->failed_number = number;
+    return number;
+}
+
+/* Adds part of a file: as a tensor if the part has a dtype, else as an entry of this kind. */
+static s3ckpt_status add_range(struct importer *importer, const struct source *source, const char *note,
+                               const struct safetensor *part, s3ckpt_kind kind)
+{
+    const char *name = name_of_entry(&importer->name, note, part->name);
+    struct range *range = importer->name.failed ? NULL : malloc(sizeof *range);
+    if (!range)
+        return fail_memory(importer->error);
+    *range = (struct range){importer->ranges, importer, source, part->offset};
+    importer->ranges = range;
+
+    /* The state keeps a failure to add, with its detail, for the save to report. */
+    s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = range, .read = read_range);
+    if (part->dtype) {
+        s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = part->dtype, .ndim = part->ndim);
+        memcpy(tensor.shape, part->shape, sizeof tensor.shape);
+        s3ckpt_add_tensor(importer->state, name, &tensor);
+    } else {
+        s3ckpt_add_blob(importer->state, name, &S3CKPT_BLOB(.io = &io, .length = part->bytes, .kind = kind));
+    }
+    return S3CKPT_OK;
+}
+
+/* Adds the file's first bytes under its own name, or as a note. */
+static s3ckpt_status add_start(struct importer *importer, const struct source *source, const char *note,
+                               uint64_t bytes)
+{
+    return add_range(importer, source, note, &(struct safetensor){.name = source->relative, .bytes = bytes},
+                     *note ? S3CKPT_KIND_BLOB : S3CKPT_KIND_FILE);
+}
+
+static s3ckpt_status read_header(const struct source *source, struct safetensors *file, s3ckpt_error *error)
+{
+    uint64_t size = (uint64_t)source->seen.st_size, header_bytes;
+    char prefix[SAFETENSORS_PREFIX];
+    int number = source_read(source, 0, prefix, MIN(size, sizeof prefix));
+    if (number)
+        return source_failed(source, number, error);
+    TRY(safetensors_measure(prefix, size, &header_bytes, error));
+
+    char *header = malloc(header_bytes);
+    if (!header)
+        return fail_memory(error);
+    number = source_read(source, 0, header, header_bytes);
+    s3ckpt_status status =
+        number ? source_failed(source, number, error) : safetensors_parse(file, header, header_bytes, error);
+    free(header);
+    if (status == S3CKPT_OK && file->file_bytes != size)
+        return fail(error, S3CKPT_DAMAGED, "it is %s: it has %ju bytes, and its header describes %ju",
+                    size < file->file_bytes ? "truncated" : "too long", (uintmax_t)size,
+                    (uintmax_t)file->file_bytes);
+    return status;
+}
+
+/* The first tensor whose name is empty or taken, or NULL. */
+static const char *find_clash(const struct importer *importer, const struct safetensors *file)
+{
+    for (size_t i = 0; i < file->count; i++) {
+        const char *name = file->tensors[i].name;
+        if (!*name || json_object_get(importer->tensor_names, name) || tree_find(&importer->tree, name))
+            return name;
+    }
+    return NULL;
+}
+
+static s3ckpt_status add_tensors(struct importer *importer, const struct source *source,
+                                 const struct safetensors *file)
+{
+    const char *clash = find_clash(importer, file);
+    if (clash) {
+        log_print(importer->log, S3CKPT_LOG_WARNING,
+                  "%s is saved as a plain file, because the name of its tensor \"%s\" is not free",
+                  source->path, clash);
+        return add_start(importer, source, "", file->file_bytes);
+    }
+    for (size_t i = 0; i < file->count; i++) {
+        if (json_object_set_new(importer->tensor_names, file->tensors[i].name, json_true()) != 0)
+            return fail_memory(importer->error);
+        TRY(add_range(importer, source, "", &file->tensors[i], S3CKPT_KIND_BLOB));
+    }
+    return add_start(importer, source, NOTE_HEADER, file->header_bytes);
+}
+
+/* A broken safetensors file fails the save if it is the model's, and only warns if it lies beside it. */
+static s3ckpt_status add_file(struct importer *importer, const struct source *source)
+{
+    bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX);
+    bool in_model = json_object_get(importer->model_files, source->relative);
+    struct safetensors file = {0};
+    s3ckpt_error problem;
+    s3ckpt_status status = named || in_model ? read_header(source, &file, &problem) : S3CKPT_OK;
+
+    if (status == S3CKPT_DAMAGED && named && in_model) {
+        status = fail(importer->error, S3CKPT_DAMAGED,
+                      "%s is not a valid safetensors file: %s. Copy or download it again.", source->path,
+                      problem.message);
+    } else if (status != S3CKPT_OK && status != S3CKPT_DAMAGED) {
+        error_copy(importer->error, &problem);
+    } else if (status == S3CKPT_OK && in_model) {
+        status = add_tensors(importer, source, &file);
+    } else {
+        if (status == S3CKPT_DAMAGED && named)
+            log_print(importer->log, S3CKPT_LOG_WARNING,
+                      "%s is saved as it is, but is not a valid safetensors file: %s", source->path,
+                      problem.message);
+        status = add_start(importer, source, "", (uint64_t)source->seen.st_size);
+    }
+    safetensors_free(&file);
+    return status;
+}
+
+static s3ckpt_status join_model(struct importer *importer, const struct source *source)
+{
+    bool joined = json_object_set_new_nocheck(importer->model_files, source->relative, json_true()) == 0;
+    return joined ? S3CKPT_OK : fail_memory(importer->error);
+}
+
+static s3ckpt_status join_shards(struct importer *importer, const struct source *index, json_t *weight_map)
+{
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(weight_map, tensor, value)
+    {
+        const char *name = json_is_string(value) ? json_string_value(value) : "";
+        const struct source *shard = tree_find(&importer->tree, name_after(name, "./") ? name + 2 : name);
+        if (!shard || S_ISDIR(shard->seen.st_mode))
+            return fail(importer->error, S3CKPT_DAMAGED,
+                        "%s names the shard \"%s\", which is missing. Copy or download the model again, or "
+                        "remove the index if it is stale.",
+                        index->path, name);
+        TRY(join_model(importer, shard));
+    }
+    return add_start(importer, index, NOTE_INDEX, 0);
+}
+
+static s3ckpt_status follow_index(struct importer *importer, const struct source *index)
+{
+    size_t size = (size_t)MIN(index->seen.st_size, SAFETENSORS_MAX_HEADER);
+    char *text = calloc(size + 1, 1);
+    if (!text)
+        return fail_memory(importer->error);
+    int number = source_read(index, 0, text, size);
+    size_t mark = name_after(text, "\xef\xbb\xbf") ? 3 : 0;
+    json_error_t problem;
+    json_t *json = json_loadb(text + mark, size - mark, JSON_DECODE_INT_AS_REAL, &problem);
+    json_t *weight_map = json_object_get(json, "weight_map");
+    free(text);
+
+    s3ckpt_status status;
+    if (number)
+        status = source_failed(index, number, importer->error);
+    else if (json_is_object(weight_map))
+        status = join_shards(importer, index, weight_map);
+    else
+        status = fail(importer->error, S3CKPT_DAMAGED,
+                      "%s is not an index of shards in UTF-8 JSON: %s. Copy or download it again.",
+                      index->path, json ? "it has no weight_map" : problem.text);
+    json_decref(json);
+    return status;
+}
+
+static bool is_top_level(const struct source *source, const char *suffix)
+{
+    return S_ISREG(source->seen.st_mode) && !strchr(source->relative, '/') &&
+           name_ends_with(source->relative, suffix);
+}
+
+/* Looks where Hugging Face does and in its order, then for any index, then takes every top-level file. */
+static s3ckpt_status choose_model(struct importer *importer)
+{
+    const struct tree *tree = &importer->tree;
+    if (tree->single)
+        return join_model(importer, tree->sources.items);
+    const struct source *whole = tree_find(tree, "model" SAFETENSORS_SUFFIX);
+    if (whole && S_ISREG(whole->seen.st_mode))
+        return join_model(importer, whole);
+    const struct source *index = tree_find(tree, "model" INDEX_SUFFIX);
+    for (size_t i = 0; !index && i < tree->sources.count; i++)
+        if (is_top_level(&tree->sources.items[i], INDEX_SUFFIX))
+            index = &tree->sources.items[i];
+    if (index && S_ISREG(index->seen.st_mode))
+        return follow_index(importer, index);
+    for (size_t i = 0; i < tree->sources.count; i++)
+        if (is_top_level(&tree->sources.items[i], SAFETENSORS_SUFFIX))
+            TRY(join_model(importer, &tree->sources.items[i]));
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, const char *path)
+{
+    importer->model_files = json_object();
+    importer->tensor_names = json_object();
+    if (!importer->model_files || !importer->tensor_names || s3ckpt_state_new(&importer->state) != S3CKPT_OK)
+        return fail_memory(importer->error);
+    TRY(tree_walk(&importer->tree, path, root->store->url,
+                  &(struct call){.cancel = &importer->cancel, .error = importer->error}));
+    /* An empty checkpoint would push a real one out. */
+    if (importer->tree.sources.count == 0)
+        return fail(importer->error, S3CKPT_IO, "%s is empty, so there is nothing to save; check the path",
+                    path);
+
+    TRY(choose_model(importer));
+    for (size_t i = 0; i < importer->tree.sources.count; i++) {
+        const struct source *source = &importer->tree.sources.items[i];
+        bool folder = S_ISDIR(source->seen.st_mode);
+        TRY(folder ? add_start(importer, source, NOTE_FOLDER, 0) : add_file(importer, source));
+        if (!folder && (source->seen.st_mode & S_IXUSR))
+            TRY(add_start(importer, source, NOTE_EXECUTABLE, 0));
+    }
+    return S3CKPT_OK;
+}
+
+/* The callbacks' memory is freed next, so the wait outlasts even an interruption. */
+static s3ckpt_status save(struct importer *importer, s3ckpt_root *root, int64_t step,
+                          const s3ckpt_save_options *options, s3ckpt_job **job)
+{
+    s3ckpt_status status = s3ckpt_save(root, step, importer->state, NULL, options, job, importer->error);
+    while (*job && !s3ckpt_job_captured(*job)) {
+        if (status != S3CKPT_CANCELLED && cancel_check(&importer->cancel, importer->error) != S3CKPT_OK) {
+            status = S3CKPT_CANCELLED;
+            s3ckpt_job_cancel(*job);
+        }
+        clock_sleep(0.002);
+    }
+    if (!importer->failed_source)
+        return status;
+    if (*job)
+        s3ckpt_job_wait(*job, -1, NULL);
+    return source_failed(importer->failed_source, importer->failed_number, importer->error);
+}
+
+s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
+                            const s3ckpt_save_options *options, s3ckpt_job **job, s3ckpt_error *error)
+{
+    if (job)
+        *job = NULL;
+    struct importer importer = {.error = error};
+    TRY(root_enter(root, &importer.cancel, error));
+    if (!path || !*path)
+        return fail(error, S3CKPT_INVALID, "the path to save is empty");
+
+    importer.log = &root->log;
+    s3ckpt_job *started = NULL;
+    s3ckpt_status status = describe(&importer, root, path);
+    if (status == S3CKPT_OK)
+        status = save(&importer, root, step, options, &started);
+    if (job)
+        *job = started;
+    else
+        s3ckpt_job_free(started);
+
+    s3ckpt_state_free(importer.state);
+    while (importer.ranges) {
+        struct range *next = importer.ranges->next;
+        free(importer.ranges);
+        importer.ranges = next;
+    }
+    json_decref(importer.model_files);
+    json_decref(importer.tensor_names);
+    buffer_free(&importer.name);
+    tree_free(&importer.tree);
+    return status;
+}

@@ -1,0 +1,110 @@
+#include "files/imported.h"
+
+#include <stdlib.h>
+
+#include "files/fetch.h"
+#include "files/names.h"
+#include "format/limits.h"
+
+static s3ckpt_status find_tensor(const struct export_plan *plan, const struct safetensor *tensor,
+                                 const s3ckpt_entry **entry, s3ckpt_error *error)
+{
+    struct buffer name = {0};
+    *entry = s3ckpt_checkpoint_find(plan->checkpoint, name_of_entry(&name, "", tensor->name));
+    bool failed = name.failed;
+    buffer_free(&name);
+    if (failed)
+        return fail_memory(error);
+    if (!*entry || (*entry)->per_rank || (*entry)->bytes != tensor->bytes)
+        return fail(error, S3CKPT_DAMAGED, "the checkpoint lacks its tensor %s", tensor->name);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status add_file(struct imported *imported, const struct export_plan *plan,
+                              const struct stretch *header, s3ckpt_error *error)
+{
+    size_t place = imported->files.count;
+    if (!array_push(&imported->files, (struct model_file){.name = name_after(header->entry, NOTE_HEADER),
+                                                          .header = imported->headers.data + header->at}))
+        return fail_memory(error);
+    struct model_file *file = &imported->files.items[place];
+    name_append_plain(&file->path, file->name);
+    if (file->path.failed)
+        return fail_memory(error);
+
+    s3ckpt_status status = safetensors_parse(&file->parsed, file->header, header->bytes, error);
+    for (size_t i = 0; status == S3CKPT_OK && i < file->parsed.count; i++) {
+        const s3ckpt_entry *entry;
+        status = find_tensor(plan, &file->parsed.tensors[i], &entry, error);
+        if (status == S3CKPT_OK &&
+            json_object_set_new(imported->file_of_tensor, entry->name, json_integer((json_int_t)place)) != 0)
+            status = fail_memory(error);
+    }
+    if (status == S3CKPT_DAMAGED)
+        error_prepend(error, "%s cannot be rebuilt: ", buffer_text(&file->path));
+    return status;
+}
+
+s3ckpt_status imported_load(struct imported *imported, const struct export_plan *plan, s3ckpt_error *error)
+{
+    struct output headers = {0};
+    const s3ckpt_entry *entry;
+    imported->file_of_tensor = json_object();
+    s3ckpt_status status = imported->file_of_tensor ? S3CKPT_OK : fail_memory(error);
+    for (size_t i = 0; status == S3CKPT_OK && (entry = s3ckpt_checkpoint_entry(plan->checkpoint, i)); i++) {
+        if (name_after(entry->name, NOTE_INDEX))
+            imported->index = name_after(entry->name, NOTE_INDEX);
+        if (!name_after(entry->name, NOTE_HEADER))
+            continue;
+        struct stretch stretch = stretch_of_entry(entry, -1);
+        status = entry->bytes > SAFETENSORS_PREFIX + SAFETENSORS_MAX_HEADER
+                     ? fail(error, S3CKPT_DAMAGED, "%s is too long for a header", entry->name)
+                     : output_add_stretch(&headers, &stretch, error);
+    }
+    if (status == S3CKPT_OK)
+        status = fetch_whole(plan, &headers, &imported->headers, error);
+    for (size_t i = 0; status == S3CKPT_OK && i < headers.stretches.count; i++)
+        status = add_file(imported, plan, &headers.stretches.items[i], error);
+    free(headers.stretches.items);
+    return status;
+}
+
+void imported_free(struct imported *imported)
+{
+    for (size_t i = 0; i < imported->files.count; i++) {
+        buffer_free(&imported->files.items[i].path);
+        safetensors_free(&imported->files.items[i].parsed);
+    }
+    free(imported->files.items);
+    buffer_free(&imported->headers);
+    json_decref(imported->file_of_tensor);
+}
+
+const struct model_file *imported_file_of(const struct imported *imported, const char *entry)
+{
+    const json_t *place = json_object_get(imported->file_of_tensor, entry);
+    return place ? &imported->files.items[json_integer_value(place)] : NULL;
+}
+
+bool imported_executable(const struct export_plan *plan, const char *entry)
+{
+    char note[LIMIT_ENTRY_NAME + 1];
+    return text_print(note, sizeof note, NOTE_EXECUTABLE "%s", entry) &&
+           s3ckpt_checkpoint_find(plan->checkpoint, note);
+}
+
+s3ckpt_status imported_rebuild(const struct model_file *file, struct export_plan *plan, s3ckpt_error *error)
+{
+    struct output *output;
+    TRY(plan_add_output(plan, &output, error, "%s", buffer_text(&file->path)));
+    output->executable = imported_executable(plan, file->name);
+    buffer_append(&output->head, file->header, file->parsed.header_bytes);
+    TRY(output_end_head(output, error));
+    for (size_t i = 0; i < file->parsed.count; i++) {
+        const s3ckpt_entry *entry;
+        TRY(find_tensor(plan, &file->parsed.tensors[i], &entry, error));
+        struct stretch stretch = stretch_of_entry(entry, -1);
+        TRY(output_add_stretch(output, &stretch, error));
+    }
+    return S3CKPT_OK;
+}

@@ -1,0 +1,85 @@
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "files/numbers.h"
+
+enum { BATCH = 1024 };
+
+/* Wide enough for the square of any double, and to hide the order in which chunks arrive. */
+struct totals {
+    long double squares, sum;
+    uint64_t nans, infinities;
+};
+
+struct tally {
+    s3ckpt_dtype dtype;
+    pthread_mutex_t *lock;
+    struct totals totals;
+};
+
+static int add_values(void *user, uint64_t offset, const void *data, size_t bytes)
+{
+    struct tally *tally = user;
+    size_t size = s3ckpt_dtype_size(tally->dtype), count = bytes / size;
+    struct totals more = {0};
+    (void)offset;
+    for (size_t done = 0; done < count; done += BATCH) {
+        double values[2 * BATCH];
+        size_t widened =
+            numbers_widen(values, (const char *)data + done * size, tally->dtype, MIN(count - done, BATCH));
+        for (size_t i = 0; i < widened; i++) {
+            if (isfinite(values[i])) {
+                more.squares += (long double)values[i] * values[i];
+                more.sum += values[i];
+            } else if (isnan(values[i])) {
+                more.nans++;
+            } else {
+                more.infinities++;
+            }
+        }
+    }
+    pthread_mutex_lock(tally->lock);
+    tally->totals.squares += more.squares;
+    tally->totals.sum += more.sum;
+    tally->totals.nans += more.nans;
+    tally->totals.infinities += more.infinities;
+    pthread_mutex_unlock(tally->lock);
+    return 0;
+}
+
+s3ckpt_status s3ckpt_checkpoint_norms(s3ckpt_checkpoint *checkpoint, const s3ckpt_entry *const *tensors,
+                                      size_t count, s3ckpt_norms *norms, s3ckpt_error *error)
+{
+    if (!checkpoint || (count && (!tensors || !norms)))
+        return fail(error, S3CKPT_INVALID, "s3ckpt_checkpoint_norms needs a checkpoint and both arrays");
+    for (size_t i = 0; i < count; i++)
+        if (!tensors[i] || tensors[i]->kind != S3CKPT_KIND_TENSOR || tensors[i]->per_rank)
+            return fail(error, S3CKPT_INVALID, "entry %zu is not a tensor that all ranks share", i);
+
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    s3ckpt_state *state = NULL;
+    struct tally *tallies = calloc(MAX(count, 1), sizeof *tallies);
+    s3ckpt_status status = tallies && s3ckpt_state_new(&state) == S3CKPT_OK ? S3CKPT_OK : fail_memory(error);
+    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
+        tallies[i] = (struct tally){.dtype = tensors[i]->dtype, .lock = &lock};
+        s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = &tallies[i], .write = add_values);
+        s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = tensors[i]->dtype, .ndim = tensors[i]->ndim);
+        memcpy(tensor.shape, tensors[i]->shape, sizeof tensor.shape);
+        s3ckpt_add_tensor(state, tensors[i]->name, &tensor);
+    }
+    if (status == S3CKPT_OK)
+        status = s3ckpt_checkpoint_read(checkpoint, state, NULL, error);
+    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
+        const struct totals *totals = &tallies[i].totals;
+        norms[i] = (s3ckpt_norms){(double)sqrtl(totals->squares), (double)totals->sum, totals->nans,
+                                  totals->infinities};
+    }
+    s3ckpt_state_free(state);
+    free(tallies);
+    pthread_mutex_destroy(&lock);
+    return status;
+}
