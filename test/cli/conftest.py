@@ -1,0 +1,75 @@
+import json
+import os
+import secrets
+import subprocess
+
+import pytest
+from folders import make_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    return make_model(tmp_path / "model")
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def cli_json(cli):
+    return lambda *arguments, **options: json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+@pytest.fixture
+def names(cli_json):
+    return lambda root: [item["name"] for item in cli_json("ls", root)]
+
+
+@pytest.fixture
+def save_steps(cli, model):
+    def save(root, *steps, options=()):
+        for step in steps:
+            cli("save", model, root, "--step", step, *options)
+
+    return save
+
+
+@pytest.fixture
+def start(build, minio):
+    """Starts the command without waiting for it."""
+    started = []
+
+    def run(*arguments, env=None, **options):
+        variables = {**os.environ, **minio.env, **(env or {})}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        started.append(
+            subprocess.Popen([build / "bin/s3ckpt", *map(str, arguments)], env=variables, **options)
+        )
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def save_sample(build):
+    """Two ranks save test/programs/save_sample.c's state, with these files. Returns whether they could."""
+
+    def save(root, *files):
+        run_id = secrets.token_hex(16)
+        ranks = [
+            subprocess.Popen([build / "test/save_sample", root, "1", rank, "2", run_id, *files])
+            for rank in "01"
+        ]
+        return [rank.wait(60) for rank in ranks] == [0, 0]
+
+    return save

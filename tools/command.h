@@ -1,0 +1,107 @@
+/* The subcommands, their options, and what a command line comes to. */
+#ifndef TOOLS_COMMAND_H
+#define TOOLS_COMMAND_H
+
+#include <stdio.h>
+
+#include "s3ckpt.h"
+
+enum exit_status { EXIT_DONE, EXIT_FAILED, EXIT_USAGE, EXIT_ABSENT };
+
+#define UNSET INT64_MIN
+#define MAX_OPERANDS 2
+
+struct texts {
+    const char **items;
+    size_t count;
+};
+
+/* What was not given is zero, or UNSET where zero is a value. */
+struct settings {
+    const struct command *command;
+    const char *operands[MAX_OPERANDS];
+
+    bool help, json, quiet, verbose;
+    const char *name_template;
+    s3ckpt_s3_options s3;
+    int addressing;
+    int64_t connections, threads;
+    uint64_t memory, part_size;
+
+    int64_t step, after; /* UNSET; the step may be S3CKPT_LATEST */
+    const char *name;
+    s3ckpt_policy policy;
+    double grace; /* negative when not given */
+
+    int compress; /* negative when not given */
+    bool overwrite, skip_existing, rewind;
+    const char *metadata;
+    struct texts metrics;
+
+    struct texts select, exclude;
+    const char *strip_prefix;
+    int dtype;
+    int64_t rank, world_size, dim; /* UNSET, but for the world size */
+    uint64_t max_shard_size;
+    bool fallback, no_sync;
+
+    bool quick, dry_run, recursive, yes, norms, boxes;
+    uint64_t size;
+    int64_t runs;
+};
+
+/* How a value is read, and so the type of its field. */
+enum option_type {
+    OPTION_FLAG,     /* bool */
+    OPTION_TEXT,     /* const char * */
+    OPTION_TEXTS,    /* struct texts */
+    OPTION_CHOICE,   /* int: its place among the words of the placeholder */
+    OPTION_STEP,     /* int64_t from 0, or "latest" */
+    OPTION_COUNT,    /* int64_t from 1 */
+    OPTION_INT,      /* int64_t that fits an int */
+    OPTION_SIZE,     /* uint64_t from 1 */
+    OPTION_DURATION, /* double */
+    OPTION_DTYPE     /* int: an s3ckpt_dtype */
+};
+
+/* A list of these ends with one that has no name. */
+struct option {
+    const char *name;
+    const char *placeholder;
+    enum option_type type;
+    size_t offset;
+    const char *help;
+    char letter;
+};
+#define SETTING(field) offsetof(struct settings, field)
+
+struct command {
+    const char *name;
+    const char *operands[MAX_OPERANDS];
+    const char *required; /* the options that its usage line shows, or NULL */
+    const char *summary, *description, *examples;
+    const struct option *options[3];
+    int (*run)(const struct settings *settings); /* returns the exit status */
+};
+
+extern const struct command save_command, restore_command, ls_command, verify_command, prune_command,
+    inspect_command, pin_command, unpin_command, rm_command, doctor_command, bench_command;
+/* Both end with NULL. */
+extern const struct command *const commands[];
+extern const struct option *const common_options[];
+
+extern const struct option general_options[], store_options[], which_options[], policy_options[];
+
+/* Fills the settings, or reports and returns the exit status. Only `help` comes without a command. */
+int parse_arguments(struct settings *settings, char **arguments);
+void settings_free(struct settings *settings);
+
+/* Reports wrong usage and evaluates to EXIT_USAGE. */
+#define wrong_usage(settings, ...) (report_usage(settings, __VA_ARGS__), EXIT_USAGE)
+void report_usage(const struct settings *settings, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* The overview, if the command is NULL. */
+void print_help(FILE *to, const struct command *command);
+
+#endif

@@ -1,0 +1,229 @@
+#include "output.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+#include <wctype.h>
+
+#include "command.h"
+#include "progress.h"
+#include "quantity.h"
+
+void *need(void *pointer)
+{
+    if (!pointer) {
+        fputs("s3ckpt: out of memory\n", stderr);
+        exit(EXIT_FAILED);
+    }
+    return pointer;
+}
+
+/* Sets `text` from the arguments after `format`. */
+#define FORMAT_INTO(text, format)                                                                            \
+    do {                                                                                                     \
+        va_list arguments;                                                                                   \
+        va_start(arguments, format);                                                                         \
+        int length = vasprintf(&(text), format, arguments);                                                  \
+        va_end(arguments);                                                                                   \
+        need(length < 0 ? NULL : (text));                                                                    \
+    } while (0)
+
+char *text_format(const char *format, ...)
+{
+    char *text;
+    FORMAT_INTO(text, format);
+    return text;
+}
+
+static bool turns_direction(wchar_t letter)
+{
+    return (letter >= 0x202a && letter <= 0x202e) || (letter >= 0x2066 && letter <= 0x2069);
+}
+
+/* Writes what is not printable as \xNN. The result is yours to free. */
+static char *escape(const char *text, bool keep_lines)
+{
+    size_t left = strlen(text), length = 0;
+    char *escaped = need(calloc(left + 1, 4));
+    while (left > 0) {
+        wchar_t letter;
+        size_t size = mbrtowc(&letter, text, left, &(mbstate_t){0});
+        if (size <= left &&
+            ((iswprint((wint_t)letter) && !turns_direction(letter)) || (keep_lines && letter == '\n'))) {
+            memcpy(escaped + length, text, size);
+            length += size;
+        } else {
+            size = 1;
+            length += (size_t)snprintf(escaped + length, 5, "\\x%02x", (unsigned char)*text);
+        }
+        text += size;
+        left -= size;
+    }
+    return escaped;
+}
+
+static size_t columns_of(const char *text)
+{
+    size_t columns = 0, size;
+    wchar_t letter;
+    for (size_t left = strlen(text); left > 0; left -= size, text += size) {
+        size = mbrtowc(&letter, text, left, &(mbstate_t){0});
+        if (size > left)
+            return columns + left;
+        columns += (size_t)abs(wcwidth(letter));
+    }
+    return columns;
+}
+
+static void print_line(FILE *to, const char *prefix, char *text)
+{
+    char *escaped = escape(text, to == stderr);
+    progress_clear();
+    if (to == stderr)
+        fflush(stdout);
+    fprintf(to, "%s%s\n", prefix, escaped);
+    free(escaped);
+    free(text);
+}
+
+void say(const char *format, ...)
+{
+    char *text;
+    FORMAT_INTO(text, format);
+    print_line(stdout, "", text);
+}
+
+void complain(const char *format, ...)
+{
+    char *text;
+    FORMAT_INTO(text, format);
+    print_line(stderr, "s3ckpt: ", text);
+}
+
+void table_cell(struct table *table, const char *format, ...)
+{
+    char *text;
+    FORMAT_INTO(text, format);
+    bool full = (table->count & (table->count - 1)) == 0;
+    if (full)
+        table->cells =
+            (char **)need(reallocarray((void *)table->cells, 2 * table->count + 1, sizeof(char *)));
+    table->cells[table->count++] = escape(text, false);
+    free(text);
+}
+
+void table_titles(struct table *table, const char *words)
+{
+    while (*words) {
+        size_t length = strcspn(words, " ");
+        table_cell(table, "%.*s", (int)length, words);
+        words += length + (words[length] != '\0');
+    }
+}
+
+void table_print(struct table *table)
+{
+    size_t columns = strlen(table->alignment), owed = 0;
+    size_t *widths = need(calloc(columns, sizeof *widths));
+    for (size_t i = 0; i < table->count; i++) {
+        size_t width = columns_of(table->cells[i]);
+        if (width > widths[i % columns])
+            widths[i % columns] = width;
+    }
+    progress_clear();
+    /* Blanks are owed until some text follows them, so that no line ends in any. */
+    for (size_t i = 0; i < table->count; i++) {
+        char *cell = table->cells[i];
+        size_t column = i % columns, padding = widths[column] - columns_of(cell);
+        bool right = table->alignment[column] == 'r';
+        owed += right ? padding : 0;
+        if (*cell) {
+            printf("%*s%s", (int)owed, "", cell);
+            owed = 0;
+        }
+        owed += 2 + (right ? 0 : padding);
+        if (column + 1 == columns) {
+            putchar('\n');
+            owed = 0;
+        }
+        free(cell);
+    }
+    free(widths);
+    free((void *)table->cells);
+    *table = (struct table){.alignment = table->alignment};
+}
+
+json_t *text_json(const char *text)
+{
+    json_t *json = json_string(text);
+    if (!json) {
+        char *escaped = escape(text, true);
+        json = json_string(escaped);
+        free(escaped);
+    }
+    return json;
+}
+
+json_t *real_json(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+void put(json_t *object, const char *key, json_t *value)
+{
+    need(json_object_set_new(object, key, value) == 0 ? object : NULL);
+}
+
+void push(json_t *array, json_t *value)
+{
+    need(json_array_append_new(array, value) == 0 ? array : NULL);
+}
+
+void print_json(json_t *value)
+{
+    progress_clear();
+    json_dumpf(need(value), stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
+    putchar('\n');
+    json_decref(value);
+}
+
+static json_t *text_or_null(const char *text)
+{
+    return text && *text ? text_json(text) : json_null();
+}
+
+json_t *info_json(const s3ckpt_info *info)
+{
+    json_t *json = json_object();
+    json_t *metadata = info->metadata ? json_loads(info->metadata, JSON_ALLOW_NUL, NULL) : NULL;
+    put(json, "name", text_json(info->name));
+    put(json, "step", info->step < 0 ? json_null() : json_integer(info->step));
+    put_count(json, "bytes", info->bytes);
+    put_count(json, "stored_bytes", info->stored_bytes);
+    put(json, "committed",
+        text_or_null(info->committed_ms > 0 ? format_time(info->committed_ms).text : NULL));
+    put(json, "template", text_or_null(info->name_template));
+    put_count(json, "timeline", info->timeline);
+    put_count(json, "world_size", info->world_size);
+    put(json, "save_id", text_or_null(info->save_id));
+    put(json, "metadata", metadata ? metadata : json_object());
+    return json;
+}
+
+const char *condition_name(s3ckpt_condition condition)
+{
+    if (condition == S3CKPT_IS_COMMITTED)
+        return "committed";
+    return condition == S3CKPT_IS_INCOMPLETE ? "incomplete" : "damaged";
+}
+
+json_t *item_json(const s3ckpt_item *item)
+{
+    json_t *json = info_json(item->info);
+    put(json, "state", json_string(condition_name(item->condition)));
+    put(json, "pinned", json_boolean(item->pinned));
+    put(json, "reason", text_json(item->reason));
+    return json;
+}

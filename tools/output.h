@@ -1,0 +1,51 @@
+/*
+ * Everything that the command prints. Results go to standard output, and the rest to standard error. Text is
+ * escaped here, so a stored name cannot steer a terminal.
+ */
+#ifndef TOOLS_OUTPUT_H
+#define TOOLS_OUTPUT_H
+
+#include <jansson.h>
+
+#include "s3ckpt.h"
+
+#define FORMAT_AT(place) __attribute__((format(printf, place, place + 1)))
+
+/* Returns the pointer. NULL ends the command, as out of memory. */
+void *need(void *pointer) __attribute__((returns_nonnull));
+/* The result is yours to free. */
+char *text_format(const char *format, ...) FORMAT_AT(1);
+
+/* One line of results. */
+void say(const char *format, ...) FORMAT_AT(1);
+/* A message, which may have several lines, after "s3ckpt: ". */
+void complain(const char *format, ...) FORMAT_AT(1);
+
+/* Cells fill it row by row. */
+struct table {
+    const char *alignment; /* 'l' or 'r' for each column */
+    char **cells;
+    size_t count;
+};
+
+/* Adds a cell for each of the words. */
+void table_titles(struct table *table, const char *words);
+void table_cell(struct table *table, const char *format, ...) FORMAT_AT(2);
+/* Also empties it. */
+void table_print(struct table *table);
+
+/* Bytes that are not UTF-8 come out escaped. */
+json_t *text_json(const char *text);
+/* Null where JSON has no such number. */
+json_t *real_json(double value);
+json_t *info_json(const s3ckpt_info *info);
+json_t *item_json(const s3ckpt_item *item);
+/* These take over the value. */
+void put(json_t *object, const char *key, json_t *value);
+void push(json_t *array, json_t *value);
+void print_json(json_t *value);
+#define put_count(object, key, count) put(object, key, json_integer((json_int_t)(count)))
+
+const char *condition_name(s3ckpt_condition condition);
+
+#endif
