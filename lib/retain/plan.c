@@ -39,7 +39,7 @@ int64_t policy_grace_ms(const s3ckpt_policy *policy)
 
 bool plan_is_idle(const struct rules *rules, int64_t changed_ms)
 {
-    if (!rules->sweep)
+    if (!rules->sweep || !rules->policy)
         return false;
     int64_t grace_ms = policy_grace_ms(rules->policy);
     return !grace_ms || (changed_ms > 0 && changed_ms <= rules->now_ms - grace_ms);
