@@ -97,6 +97,8 @@ static int run(const struct settings *settings)
                            NULL, &session->error);
     if (status == S3CKPT_OK)
         print_result(&restore, seconds_now() - started);
+    session_name_option(session, "overwrite it", "--overwrite");
+    session_name_option(session, "ask to fall back", "--fallback");
     json_decref(restore.result);
     return session_end(session, status);
 }

@@ -92,6 +92,7 @@ static s3ckpt_status save(struct session *session, const char *metadata)
     }
     if (status == S3CKPT_OK)
         print_result(settings, s3ckpt_job_report(job));
+    session_name_option(session, "overwrite it", "--overwrite");
     s3ckpt_job_free(job);
     return status;
 }

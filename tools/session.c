@@ -256,6 +256,14 @@ void session_progress(const struct session *session, const char *activity)
     progress_show(session->settings->quiet ? NULL : activity);
 }
 
+void session_name_option(struct session *session, const char *words, const char *option)
+{
+    char *message = session->error.message;
+    size_t length = strlen(message), tail = strlen(words);
+    if (length >= tail && strcmp(message + length - tail, words) == 0)
+        snprintf(message + length, sizeof session->error.message - length, " (%s)", option);
+}
+
 int session_end(struct session *session, s3ckpt_status status)
 {
     if (session->root) {

@@ -48,6 +48,8 @@ char *session_target_name(const struct session *session);
 
 /* Starts showing progress, unless told to be quiet. */
 void session_progress(const struct session *session, const char *activity);
+/* The library's messages name a remedy in words. This adds the option for it, if they end in those. */
+void session_name_option(struct session *session, const char *words, const char *option);
 /* Closes the root, reports the status, and returns the exit status. */
 int session_end(struct session *session, s3ckpt_status status);
 

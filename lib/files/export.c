@@ -13,7 +13,7 @@ s3ckpt_status export_exists(const struct exporter *exporter, const struct output
 {
     const char *folder = exporter->destination;
     return fail(error, S3CKPT_EXISTS,
-                "%s%s%s already exists. Choose another destination, or overwrite it (--overwrite).", folder,
+                "%s%s%s already exists; choose another destination, or overwrite it", folder,
                 folder[strlen(folder) - 1] == '/' ? "" : "/", output->path);
 }
 

@@ -143,7 +143,7 @@ def test_stores_that_cannot_be_used(refuses, model, out):
         )
         refuses(*missing, status=1, saying=["not-made", "bucket"])
         refuses(*there, status=1, saying=["secret"], env={"AWS_SECRET_ACCESS_KEY": "wrong"})
-        refuses(*there, status=1, saying=["credentials"], env={"AWS_ACCESS_KEY_ID": "wrong"})
+        refuses(*there, status=1, saying=["access key"], env={"AWS_ACCESS_KEY_ID": "wrong"})
     refuses("save", model, "ROOT", "--step", 2, "--endpoint-url", dead, status=1, saying=[dead[7:]])
 
 

@@ -162,7 +162,7 @@ def test_dtype_rounds_to_nearest_even(cli, hard_floats, root, out, dtype, rounde
         assert np.array_equal(expected, found, equal_nan=True)
         assert np.array_equal(np.signbit(expected[expected == 0]), np.signbit(found[expected == 0]))
     largest = {"F8_E4M3": 448, "F8_E5M2": np.inf, "F8_E4M3FNUZ": 240, "F8_E5M2FNUZ": 57344}
-    assert {name: np.nanmax(as_float32(*after[name])) for name in largest} == largest
+    assert {name: max(v for v in as_float32(*after[name]) if v > 0) for name in largest} == largest
 
 
 @pytest.mark.full

@@ -127,7 +127,9 @@ def test_damage_leaves_nothing_and_fallback_takes_the_older(
     save_steps(root, 1)
     cli("save", make_model(tmp_path / "newer", seed=2), root, "--step", 2)
     flip_byte(data_files(root / "2steps")[0], 100_000)
-    assert "wte" in cli("restore", root, out / "deep", status=1).stderr
+    message = cli("restore", root, out / "deep", status=1).stderr
+    assert "wte" in message
+    assert "--fallback" in message
     assert not out.exists()
     assert cli_json("restore", root, out, "--fallback")["step"] == 1
     assert snapshot(out) == snapshot(model)
