@@ -57,7 +57,8 @@ static void on_log(void *user, s3ckpt_log_level level, const char *message)
 }
 
 /* Names under .test never leave this process: spread.test has four loopback addresses, and the rest one. */
-int getaddrinfo(const char *name, const char *service, const struct addrinfo *req, struct addrinfo **pai)
+__attribute__((visibility("default"))) int getaddrinfo(const char *name, const char *service,
+                                                       const struct addrinfo *req, struct addrinfo **pai)
 {
     __typeof__(getaddrinfo) *resolve = (__typeof__(getaddrinfo) *)dlsym(RTLD_NEXT, "getaddrinfo");
     if (!name || !text_ends(name, ".test"))
@@ -349,16 +350,32 @@ static s3ckpt_status do_exit(const struct call *call)
     exit(0);
 }
 
+/* Where the metadata sources would be asked. They are not. */
+static s3ckpt_status do_metadata_urls(const struct call *call)
+{
+    struct search search = {.settings = &s3_store_client(store)->settings, .call = call};
+    struct buffer container = {0}, instance = {0};
+    s3ckpt_status status = container_url(search.settings, &container, call->error);
+    if (status != S3CKPT_INVALID)
+        status = instance_url(&search, &instance);
+    result = json_pack("[s?s?]", container.data, instance.data);
+    buffer_free(&container);
+    buffer_free(&instance);
+    return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
+}
+
 static s3ckpt_status dispatch(const struct call *call)
 {
     static const struct {
         const char *name;
         s3ckpt_status (*run)(const struct call *);
-    } operations[] = {{"open", do_open},     {"put", do_put},           {"upload", do_upload},
-                      {"get", do_get},       {"load", do_load},         {"list", do_list},
-                      {"remove", do_remove}, {"versions", do_versions}, {"facts", do_facts},
-                      {"keys", do_keys},     {"sign", do_sign},         {"fork", do_fork},
-                      {"exit", do_exit}};
+    } operations[] = {{"open", do_open},     {"put", do_put},
+                      {"upload", do_upload}, {"get", do_get},
+                      {"load", do_load},     {"list", do_list},
+                      {"remove", do_remove}, {"versions", do_versions},
+                      {"facts", do_facts},   {"keys", do_keys},
+                      {"sign", do_sign},     {"fork", do_fork},
+                      {"exit", do_exit},     {"metadata_urls", do_metadata_urls}};
     for (size_t i = 0; i < COUNT_OF(operations); i++)
         if (strcmp(operations[i].name, string("op")) == 0 && (store || i == 0))
             return operations[i].run(call);

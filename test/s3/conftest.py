@@ -1,6 +1,9 @@
 import contextlib
 
 import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from fault_proxy import FaultProxy
 from store_shell import Shell
 
@@ -60,3 +63,20 @@ def store(connect):
 def stored(minio, bucket):
     """stored(key) is the object as another client reads it, bypassing the proxy."""
     return lambda key: minio.client.get_object(Bucket=bucket, Key=f"run/{key}")["Body"].read()
+
+
+@pytest.fixture
+def resign(minio):
+    """resign(request) signs a request that a fault has altered, so that the server still takes it."""
+
+    def sign(request):
+        dropped = {"authorization", "x-amz-date", "x-amz-security-token", "content-length", "expect"}
+        headers = {name: value for name, value in request.headers.items() if name not in dropped}
+        altered = AWSRequest(request.method, f"http://{headers['host']}{request.target}", headers)
+        signer = S3SigV4Auth(Credentials(minio.access_key, minio.secret_key), "s3", "us-east-1")
+        signer.payload = lambda _: "UNSIGNED-PAYLOAD"
+        signer.add_auth(altered)
+        request.headers.pop("x-amz-security-token", None)
+        request.headers.update((name.lower(), value) for name, value in altered.headers.items())
+
+    return sign

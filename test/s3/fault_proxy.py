@@ -56,7 +56,7 @@ class Request:
         self.connection = handler.client_address  # tells connections apart
         self.address = handler.connection.getsockname()[0]  # that the client chose
         self.time = time.monotonic()
-        self.size = int(headers.get("content-length", 0))
+        self.size = self._unread = int(headers.get("content-length", 0))
         self.status = None  # of the reply, once there is one
         self._body = None
         url = urllib.parse.urlsplit(target)
@@ -74,17 +74,23 @@ class Request:
         plain = self.method.title() + ("Object" if self.key else "Bucket")
         return next((name for word, name in names.items() if word in self.query), plain)
 
+    def read(self, size):
+        """The next piece of the body, for a fault that takes it slowly."""
+        if self.headers.pop("expect", None):
+            self._handler.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        piece = self._handler.rfile.read(size)
+        self._unread -= len(piece)
+        with self.proxy.lock:
+            self.proxy.bytes_received += len(piece)
+        if len(piece) < size:
+            raise CutError
+        return piece
+
     @property
     def body(self):
         """Read from the client at first use."""
         if self._body is None:
-            if self.headers.pop("expect", None):
-                self._handler.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._body = self._handler.rfile.read(self.size)
-            with self.proxy.lock:
-                self.proxy.bytes_received += len(self._body)
-            if len(self._body) < self.size:
-                raise CutError
+            self._body = self.read(self._unread)
         return self._body
 
     @body.setter
@@ -182,7 +188,7 @@ class _Server(socketserver.ThreadingTCPServer):
 class FaultProxy:
     """With no upstream, it is a stand-in server whose rules give every reply. `tls` is (certificate, key)."""
 
-    def __init__(self, upstream=None, *, port=0, hosts=(HOST,), tls=None):
+    def __init__(self, upstream=None, *, port=0, hosts=(HOST,), tls=None, receive_buffer=None):
         self.upstream = upstream and urllib.parse.urlsplit(upstream).netloc
         self.lock = threading.Lock()
         self.stopping = threading.Event()
@@ -194,6 +200,8 @@ class FaultProxy:
         self._servers = []
         for host in hosts:
             server = _Server((host, port), _Handler)
+            if receive_buffer:
+                server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
             server.proxy, port = self, server.server_address[1]
             self._servers.append(server)
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

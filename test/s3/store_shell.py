@@ -37,6 +37,9 @@ class Shell:
 
     def call(self, op, **request):
         self.send(op, **request)
+        return self.receive()
+
+    def receive(self):
         line = self.process.stdout.readline()
         assert line, f"the shell ended with {self.process.wait()}"
         self.last = types.SimpleNamespace(**json.loads(line))
