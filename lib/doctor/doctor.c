@@ -16,7 +16,7 @@ static const double CHECK_SECONDS = 30, CLEANUP_SECONDS = 10;
 static const char SAMPLE[] = "s3ckpt doctor wrote this, and deletes it when it is done.\n";
 enum { SAMPLE_SIZE = sizeof SAMPLE - 1, CLOCK_TOLERANCE_SECONDS = 60 };
 
-enum scratch { PLAIN, MULTIPART, MISCHECKED, ABORTED, SCRATCH_COUNT };
+enum { PLAIN, MULTIPART, MISCHECKED, ABORTED, SCRATCH_COUNT };
 
 struct doctor {
     struct store *store;
