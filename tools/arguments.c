@@ -199,6 +199,10 @@ static int take_word(struct parser *parser, const char *word)
                            "\"%s\" is one argument too many; quote globs, and paths that have spaces", word);
     if (!*word)
         return wrong_usage(settings, "%s is empty", settings->command->operands[place]);
+    /* No shell expands these in a CronJob or between quotes, and a folder named "~" is never what was meant.
+     */
+    if (strncmp(word, "~/", 2) == 0 || strncmp(word, "$(", 2) == 0 || strncmp(word, "${", 2) == 0)
+        return wrong_usage(settings, "\"%s\" was not expanded by a shell; write the path out", word);
     settings->operands[place] = word;
     return EXIT_DONE;
 }

@@ -258,6 +258,9 @@ static int run(const struct settings *settings)
     session_progress(&session, "reading");
     if (status == S3CKPT_OK)
         status = gather(&inspection, &session.error);
+    if (status == S3CKPT_OK && inspection.count == 0 && settings->select.count > 0)
+        status =
+            session_fail(&session, S3CKPT_MISMATCH, "no entry matches; leave out --select to see the names");
     if (status == S3CKPT_OK)
         print_result(&inspection);
     s3ckpt_checkpoint_close(inspection.checkpoint);

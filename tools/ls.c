@@ -20,13 +20,15 @@ static void add_row(struct table *table, const s3ckpt_item *item)
                item->reason);
 }
 
-static void print_listing(const struct settings *settings, const s3ckpt_listing *listing)
+static void print_listing(const struct session *session, const s3ckpt_listing *listing)
 {
+    const struct settings *settings = session->settings;
     struct table table = {.alignment = "lrlrrll"};
     json_t *json = json_array();
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
-        if (settings->name_template && strcmp(settings->name_template, item->info->name_template) != 0)
+        if ((settings->name_template && strcmp(settings->name_template, item->info->name_template) != 0) ||
+            (session->name && strcmp(session->name, item->info->name) != 0))
             continue;
         if (settings->json) {
             push(json, item_json(item));
@@ -52,10 +54,16 @@ static int run(const struct settings *settings)
     s3ckpt_status status = session_open(&session, settings->operands[0]);
     if (status == S3CKPT_OK)
         status = s3ckpt_list(session.root, settings->quick, &listing, &session.error);
-    if (status == S3CKPT_OK) {
-        print_listing(settings, listing);
+    /* What holds no checkpoints may be one itself. */
+    if (status == S3CKPT_OK && s3ckpt_listing_count(listing) == 0 &&
+        session_locate(&session, settings->operands[0]) == S3CKPT_OK && session.name) {
         s3ckpt_listing_free(listing);
+        listing = NULL;
+        status = s3ckpt_list(session.root, settings->quick, &listing, &session.error);
     }
+    if (status == S3CKPT_OK)
+        print_listing(&session, listing);
+    s3ckpt_listing_free(listing);
     return session_end(&session, status);
 }
 

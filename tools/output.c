@@ -42,7 +42,7 @@ static bool turns_direction(wchar_t letter)
     return (letter >= 0x202a && letter <= 0x202e) || (letter >= 0x2066 && letter <= 0x2069);
 }
 
-/* Writes what is not printable as \xNN. The result is yours to free. */
+/* Writes what is not printable as \xNN, but may keep a break before an indented line. Free the result. */
 static char *escape(const char *text, bool keep_lines)
 {
     size_t left = strlen(text), length = 0;
@@ -50,8 +50,8 @@ static char *escape(const char *text, bool keep_lines)
     while (left > 0) {
         wchar_t letter;
         size_t size = mbrtowc(&letter, text, left, &(mbstate_t){0});
-        if (size <= left &&
-            ((iswprint((wint_t)letter) && !turns_direction(letter)) || (keep_lines && letter == '\n'))) {
+        if (size <= left && ((iswprint((wint_t)letter) && !turns_direction(letter)) ||
+                             (keep_lines && strncmp(text, "\n  ", 3) == 0))) {
             memcpy(escaped + length, text, size);
             length += size;
         } else {

@@ -18,7 +18,7 @@ char *text_format(const char *format, ...) FORMAT_AT(1);
 
 /* One line of results. */
 void say(const char *format, ...) FORMAT_AT(1);
-/* A message, which may have several lines, after "s3ckpt: ". */
+/* A message, which may go on in indented lines, after "s3ckpt: ". */
 void complain(const char *format, ...) FORMAT_AT(1);
 
 /* Cells fill it row by row. */

@@ -66,7 +66,7 @@ static void draw(double elapsed)
     char figures[256];
     snprintf(figures, sizeof figures, "%d%% of %s, %s/s, %s left", (int)(100 * share),
              format_size((double)meter.total).text, format_size(rate).text,
-             rate > 0 ? format_duration(ceil((1 - share) * (double)meter.total / rate)).text : "?");
+             rate > 0 ? format_duration(fmax(1, (1 - share) * (double)meter.total / rate)).text : "?");
     if (meter.terminal)
         draw_bar(share, figures);
     else

@@ -10,8 +10,7 @@ static void print_table(const s3ckpt_listing *listing)
     struct table table = {.alignment = "lllrl"};
     size_t count = s3ckpt_listing_count(listing), deleted = 0;
     uint64_t freed = 0;
-    if (count > 0)
-        table_titles(&table, "NAME STATE ACTION FREED WHY");
+    table_titles(&table, "NAME STATE ACTION FREED WHY");
     for (size_t i = 0; i < count; i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
         table_cell(&table, "%s", item->info->name);
@@ -53,7 +52,10 @@ static s3ckpt_status prune_root(struct session *session, const char *url, json_t
     } else if (!settings->quiet || settings->dry_run) {
         if (settings->recursive)
             say("%s:", url);
-        print_table(listing);
+        if (s3ckpt_listing_count(listing) > 0)
+            print_table(listing);
+        else
+            complain("there are no checkpoints in %s", url);
     }
     s3ckpt_listing_free(listing);
     return status;

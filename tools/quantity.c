@@ -124,8 +124,10 @@ struct words format_duration(double seconds)
 {
     struct words words;
     long whole = seconds < 1e9 ? (long)(seconds + 0.5) : 1000000000;
-    if (whole < 60)
-        snprintf(words.text, sizeof words.text, "%.*fs", seconds < 10 ? 1 + (seconds < 1) : 0, seconds);
+    if (seconds < 0.9995)
+        snprintf(words.text, sizeof words.text, "%.0fms", seconds * 1000);
+    else if (whole < 60)
+        snprintf(words.text, sizeof words.text, "%.*fs", seconds < 10, seconds);
     else if (whole < 3600)
         snprintf(words.text, sizeof words.text, "%ldm%02lds", whole / 60, whole % 60);
     else

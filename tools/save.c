@@ -7,9 +7,6 @@
 #include "quantity.h"
 #include "session.h"
 
-/* Files need no snapshot, so more buffers than keep the connections busy would only cost page faults. */
-#define DEFAULT_MEMORY (UINT64_C(256) << 20)
-
 /* A value that reads as JSON is that, and any other is text. */
 static int add_field(const struct settings *settings, json_t *metadata, const char *field)
 {
@@ -115,8 +112,6 @@ static int run(const struct settings *settings)
     if (status != EXIT_DONE)
         return status;
     session.options.policy = session.policy.keep ? &session.policy : NULL;
-    if (!settings->memory && !settings->part_size && !settings->connections)
-        session.options.memory_budget = DEFAULT_MEMORY;
     status = session_end(&session, save(&session, metadata));
     free(metadata);
     return status;

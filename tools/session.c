@@ -180,6 +180,24 @@ static const char *split_url(struct session *session, const char *url)
     return slash + 1;
 }
 
+/* A root without a series has no latest checkpoint, but may have others. */
+static s3ckpt_status offer_named(struct session *session, const char *url)
+{
+    s3ckpt_listing *listing;
+    s3ckpt_status status = s3ckpt_list(session->root, true, &listing, &session->error);
+    if (status != S3CKPT_OK)
+        return status;
+    for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
+        const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+        if (item->condition == S3CKPT_IS_COMMITTED)
+            status = session_fail(session, S3CKPT_NOT_FOUND,
+                                  "%s holds only named checkpoints; choose one, as with --name '%s'", url,
+                                  item->info->name);
+    }
+    s3ckpt_listing_free(listing);
+    return status;
+}
+
 s3ckpt_status session_locate(struct session *session, const char *url)
 {
     bool empty;
@@ -192,8 +210,10 @@ s3ckpt_status session_locate(struct session *session, const char *url)
     status = session_open(session, *session->parent_url ? session->parent_url : "/");
     if (status == S3CKPT_OK)
         status = s3ckpt_checkpoint_open(&checkpoint, session->root, S3CKPT_LATEST, name, &session->error);
-    if (status == S3CKPT_NOT_FOUND || status == S3CKPT_INVALID || status == S3CKPT_DENIED)
-        return session_open(session, url);
+    if (status == S3CKPT_NOT_FOUND || status == S3CKPT_INVALID || status == S3CKPT_DENIED) {
+        status = session_open(session, url);
+        return status == S3CKPT_OK && session->step < 0 ? offer_named(session, url) : status;
+    }
     session->name = name;
     if (status != S3CKPT_OK)
         return status == S3CKPT_DAMAGED && session->step < 0 ? S3CKPT_OK : status;

@@ -12,9 +12,8 @@ void export_advance(struct exporter *exporter, uint64_t bytes)
 s3ckpt_status export_exists(const struct exporter *exporter, const struct output *output, s3ckpt_error *error)
 {
     const char *folder = exporter->destination;
-    return fail(error, S3CKPT_EXISTS,
-                "%s%s%s already exists; choose another destination, or overwrite it", folder,
-                folder[strlen(folder) - 1] == '/' ? "" : "/", output->path);
+    return fail(error, S3CKPT_EXISTS, "%s%s%s already exists; choose another destination, or overwrite it",
+                folder, folder[strlen(folder) - 1] == '/' ? "" : "/", output->path);
 }
 
 static bool has_globs(const char *const *globs, size_t count)

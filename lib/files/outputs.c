@@ -195,7 +195,7 @@ static s3ckpt_status claim_path(json_t *seen, const struct output *output, s3ckp
 {
     const char *path = output->path;
     if (!name_is_safe_path(path))
-        return fail(error, S3CKPT_DAMAGED,
+        return fail(error, S3CKPT_MISMATCH,
                     "the checkpoint holds a file named \"%s\", which is not a path inside the destination; "
                     "exclude it to restore the rest",
                     path);

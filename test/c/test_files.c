@@ -88,8 +88,9 @@ static int import_a_folder(void **unused)
     write_file("in/config.json", "{}", 2);
 
     s3ckpt_job *job;
-    assert_ok(s3ckpt_open(&root, place("root").text,
-                          &S3CKPT_OPTIONS(.interrupted = interrupted, .connections = 2), &error));
+    assert_ok(s3ckpt_open(
+        &root, place("root").text,
+        &S3CKPT_OPTIONS(.interrupted = interrupted, .connections = 2, .memory_budget = 16 * MIB), &error));
     assert_ok(s3ckpt_import(root, 1, place("in").text, NULL, &job, &error));
     temp_folder_free(strdup(place("in").text));
     assert_ok(s3ckpt_job_wait(job, -1, &error));

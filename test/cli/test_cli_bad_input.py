@@ -100,6 +100,8 @@ def test_wrong_usage(refuses, model, out):
         ("restore", "ROOT", out, "--rank", 1): "--world-size",
         ("restore", "ROOT", out, "--rank", 2, "--world-size", 2): "from 0 to 1",
         ("ls", "gs://bucket/run"): "s3://",
+        ("ls", "~/run"): "not expanded",
+        ("prune", "$(ROOT)", "--keep", 1): "not expanded",
         ("pin", "ROOT"): "--step N",
         ("rm", "ROOT", "--yes"): "--step N",
         ("rm", "ROOT", "--step", 1): "--yes",

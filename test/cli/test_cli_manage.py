@@ -48,8 +48,14 @@ def test_with_several_series_it_asks_which(cli, names, save_steps, model, root, 
         assert "--template '{step}steps'" in asked
         assert "--template 'step-{step}'" in asked
     cli("verify", root / "step-1")
+    assert names(root / "step-1") == ["step-1"]
     cli("prune", root, "--keep", 1, "--template", "step-{step}")
     assert sorted(names(root)) == ["1steps", "2steps", "step-2"]
+
+
+def test_a_root_with_no_latest_offers_its_named_checkpoint(cli, model, root, out):
+    cli("save", model, root, "--name", "final")
+    assert "--name 'final'" in cli("restore", root, out, status=3).stderr
 
 
 def test_a_dry_run_prints_the_table_of_the_real_one(cli, names, model, root):

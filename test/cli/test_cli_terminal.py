@@ -52,7 +52,9 @@ def test_control_characters_in_names_are_escaped(cli, tmp_path, root, out):
     assert escaped in shown
     assert r"two\x0alines" in shown
     assert cli("inspect", root, "--json").stdout.isascii()
-    make_folder(out, {name: b""})
+    make_folder(out, {"two\nlines": b""})
+    assert r"two\x0alines" in cli("restore", root, out, status=1).stderr
+    (out / "two\nlines").rename(out / name)
     assert escaped in cli("restore", root, out, status=1).stderr
 
 
