@@ -204,7 +204,11 @@ static void print_summary(const s3ckpt_info *info)
             format_duration(upload->min).text, format_duration(upload->median).text,
             format_duration(upload->mean).text, format_duration(upload->deviation).text,
             format_duration(upload->max).text, (intmax_t)upload->slowest_rank);
-    say("metadata    %s", info->metadata);
+    json_t *metadata = json_loads(info->metadata, JSON_ALLOW_NUL, NULL);
+    char *text = metadata ? flat_text(metadata) : NULL;
+    say("metadata    %s", text ? text : info->metadata);
+    free(text);
+    json_decref(metadata);
     say("%s", "");
 }
 

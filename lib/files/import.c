@@ -195,10 +195,13 @@ static s3ckpt_status follow_index(struct importer *importer, const struct source
         status = source_failed(index, number, importer->error);
     else if (json_is_object(weight_map))
         status = join_shards(importer, index, weight_map);
+    else if (json)
+        status = fail(importer->error, S3CKPT_DAMAGED, "%s has no weight_map. Copy or download it again.",
+                      index->path);
     else
         status = fail(importer->error, S3CKPT_DAMAGED,
-                      "%s is not an index of shards in UTF-8 JSON: %s. Copy or download it again.",
-                      index->path, json ? "it has no weight_map" : problem.text);
+                      "%s is not an index of shards in UTF-8 JSON: line %d: %s. Copy or download it again.",
+                      index->path, problem.line, problem.text);
     json_decref(json);
     return status;
 }
