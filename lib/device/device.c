@@ -300,6 +300,13 @@ s3ckpt_status device_wait(struct devices *devices, struct device_mark *mark, dou
     return status;
 }
 
+s3ckpt_status device_finish(struct devices *devices, int device, double seconds, s3ckpt_error *error)
+{
+    struct device_mark *mark;
+    TRY(device_mark(devices, device, &mark, error));
+    return device_wait(devices, mark, seconds, error);
+}
+
 bool device_settle(struct devices *devices, int device, double seconds)
 {
     const struct lane *lane = lane_if_open(devices, device);

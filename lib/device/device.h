@@ -50,6 +50,8 @@ s3ckpt_status device_mark(struct devices *devices, int device, struct device_mar
 /* Success means that the copies before the mark are done and right. Gives up after `seconds`. */
 s3ckpt_status device_wait(struct devices *devices, struct device_mark *mark, double seconds,
                           s3ckpt_error *error);
+/* Marks and waits. */
+s3ckpt_status device_finish(struct devices *devices, int device, double seconds, s3ckpt_error *error);
 /* After a failure: true once no submitted copy can touch memory any more, false if `seconds` did not suffice.
  */
 bool device_settle(struct devices *devices, int device, double seconds);

@@ -5,6 +5,13 @@
 
 #include "codec/codec.h"
 
+/* The driver holds a lock of its own while it pins, so the trainer gets a turn between slabs. */
+#define SLAB_LIMIT GIB
+#define RECLAIM_SECONDS 0.05
+
+#define fail_forfeited(error)                                                                                \
+    fail(error, S3CKPT_DEVICE, "a GPU that stopped answering holds the staging buffers")
+
 struct slab {
     char *data;
     size_t size;
@@ -18,6 +25,7 @@ struct pool {
     size_t block_size, block_limit;
     ARRAY(struct slab) slabs; /* the calling thread's */
     size_t mapped;
+    atomic_bool pageable;
 
     pthread_mutex_t lock;
     pthread_cond_t given;
@@ -39,10 +47,28 @@ struct pool *pool_new(uint64_t budget, struct devices *devices, struct log *log)
     return pool;
 }
 
+/* Takes the forfeited blocks back, if they are the only ones out and the GPUs have come round. */
+static void reclaim(struct pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    bool idle = pool->forfeited && pool->free_blocks.count + pool->forfeited == pool->mapped;
+    for (int device = 0; idle && device < DEVICE_LIMIT; device++)
+        idle = device_settle(pool->devices, device, RECLAIM_SECONDS);
+    if (idle) {
+        pool->forfeited = pool->free_blocks.count = 0;
+        for (const struct slab *slab = pool->slabs.items; slab < pool->slabs.items + pool->slabs.count;
+             slab++)
+            for (size_t at = 0; at < slab->size; at += pool->block_size)
+                pool->free_blocks.items[pool->free_blocks.count++] = slab->data + at;
+    }
+    pthread_mutex_unlock(&pool->lock);
+}
+
 void pool_free(struct pool *pool)
 {
     if (!pool)
         return;
+    reclaim(pool);
     for (size_t i = 0; i < pool->slabs.count && !pool->forfeited; i++) {
         const struct slab *slab = &pool->slabs.items[i];
         if (slab->pinned_on != DEVICE_HOST)
@@ -61,6 +87,11 @@ size_t pool_block_size(const struct pool *pool)
     return pool->block_size;
 }
 
+bool pool_is_pinned(const struct pool *pool)
+{
+    return !atomic_load(&pool->pageable);
+}
+
 static void pin(struct pool *pool, struct slab *slab, int device, struct buffer *warnings)
 {
     if (slab->pin_tried || device == DEVICE_HOST)
@@ -69,7 +100,7 @@ static void pin(struct pool *pool, struct slab *slab, int device, struct buffer 
     slab->pin_tried = true;
     if (device_pin(pool->devices, device, slab->data, slab->size, &error) == S3CKPT_OK)
         slab->pinned_on = device;
-    else
+    else if (!atomic_exchange(&pool->pageable, true))
         log_warn(pool->log, warnings,
                  "the staging buffers could not be pinned, so GPU copies will be slower: %s", error.message);
 }
@@ -97,19 +128,23 @@ static bool grow(struct pool *pool, size_t blocks, int device, struct buffer *wa
 s3ckpt_status pool_reserve(struct pool *pool, size_t wanted, int device, size_t *count,
                            struct buffer *warnings, s3ckpt_error *error)
 {
+    reclaim(pool);
     for (size_t i = 0; i < pool->slabs.count; i++)
         pin(pool, &pool->slabs.items[i], device, warnings);
     pthread_mutex_lock(&pool->lock);
     size_t forfeited = pool->forfeited;
     pthread_mutex_unlock(&pool->lock);
     size_t target = MIN(wanted + forfeited, pool->block_limit);
-    size_t more = target > pool->mapped ? target - pool->mapped : 0;
     /* Short of memory, a smaller pool still works. */
-    while (more && !grow(pool, more, device, warnings))
-        more /= 2;
+    while (pool->mapped < target) {
+        size_t more = MIN(target - pool->mapped, SLAB_LIMIT / pool->block_size);
+        if (!grow(pool, more, device, warnings))
+            target = pool->mapped + more / 2;
+    }
     *count = pool->mapped - forfeited;
     if (wanted && !*count)
-        return fail(error, S3CKPT_NO_MEMORY, "there is no memory for staging buffers");
+        return forfeited ? fail_forfeited(error)
+                         : fail(error, S3CKPT_NO_MEMORY, "there is no memory for staging buffers");
     return S3CKPT_OK;
 }
 
@@ -132,9 +167,8 @@ s3ckpt_status pool_take(struct pool *pool, char **block, struct cancel *cancel, 
     pthread_mutex_lock(&pool->lock);
     /* A wait must not count on blocks that were lost after it planned with them. */
     while (!status && !pool->free_blocks.count)
-        status = pool->forfeited
-                     ? fail(error, S3CKPT_DEVICE, "a GPU that stopped answering holds the staging buffers")
-                     : cancel_wait(cancel, &pool->given, &pool->lock, error);
+        status =
+            pool->forfeited ? fail_forfeited(error) : cancel_wait(cancel, &pool->given, &pool->lock, error);
     *block = status ? NULL : pop(pool);
     pthread_mutex_unlock(&pool->lock);
     return status;

@@ -25,12 +25,16 @@ size_t pool_block_size(const struct pool *pool);
 s3ckpt_status pool_reserve(struct pool *pool, size_t wanted, int device, size_t *count,
                            struct buffer *warnings, s3ckpt_error *error);
 
+/* False once pinning has failed for any block. */
+bool pool_is_pinned(const struct pool *pool);
+
 /* NULL if no block is free. */
 char *pool_try(struct pool *pool);
 /* Waits until a block is given back. */
 s3ckpt_status pool_take(struct pool *pool, char **block, struct cancel *cancel, s3ckpt_error *error);
 void pool_give(struct pool *pool, char *block);
-/* In place of pool_give, for a block that a stuck GPU may still touch. It is never used or unmapped again. */
+/* In place of pool_give, for a block that a stuck GPU may still touch. It is not used or unmapped until every
+ * GPU is idle. */
 void pool_forfeit(struct pool *pool);
 
 #endif

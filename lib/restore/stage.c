@@ -7,11 +7,9 @@ static s3ckpt_status drain(struct stage *stage, s3ckpt_error *error)
 {
     s3ckpt_root *root = stage->root;
     double began = clock_now();
-    for (; stage->devices; stage->devices &= stage->devices - 1) {
-        struct device_mark *mark;
-        TRY(device_mark(root->devices, __builtin_ctzll(stage->devices), &mark, error));
-        TRY(device_wait(root->devices, mark, root->options.timeout_seconds, error));
-    }
+    for (; stage->devices; stage->devices &= stage->devices - 1)
+        TRY(device_finish(root->devices, __builtin_ctzll(stage->devices), root->options.timeout_seconds,
+                          error));
     stage->used = 0;
     stage->waited += clock_now() - began;
     return S3CKPT_OK;

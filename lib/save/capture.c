@@ -74,21 +74,33 @@ static void copy_ended(struct batch *batch, bool copied)
     pthread_mutex_unlock(&job->lock);
 }
 
+/* Whether one copy can take both. Neighbouring tensors do not count: a copy must stay within one allocation.
+ */
+static bool follows(const struct slice *before, const struct slice *next)
+{
+    return next->holding == before->holding && !next->sample && !before->sample;
+}
+
 static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
 {
     const s3ckpt_job *job = batch->job;
     bool in_place = job->blocking && batch->plan->phase == PHASE_HOST;
-    for (size_t i = 0; i < batch->plan->slice_count; i++) {
-        struct slice *slice = &batch->slices[i];
+    struct slice *next = batch->slices, *end = next + batch->plan->slice_count;
+    while (next < end) {
+        struct slice *slice = next++;
         const struct view *view = &slice->holding->item.view;
-        slice->bytes =
-            in_place ? view_run(view, slice_box(slice), slice->start, slice->chunk.raw_size) : NULL;
+        size_t size = slice->chunk.raw_size;
+        slice->bytes = in_place ? view_run(view, slice_box(slice), slice->start, size) : NULL;
         if (slice->bytes)
             continue;
-        struct moves moves;
         slice->bytes = batch->block + slice->block_offset;
-        view_moves(view, VIEW_TO_CHUNK, slice_box(slice), slice->start, slice->chunk.raw_size, slice->bytes,
-                   &moves);
+        /* A GPU's queue has room for only so many copies, and each has a fixed cost. */
+        for (; batch->plan->device != DEVICE_HOST && next < end && follows(next - 1, next); next++) {
+            next->bytes = slice->bytes + size;
+            size += next->chunk.raw_size;
+        }
+        struct moves moves;
+        view_moves(view, VIEW_TO_CHUNK, slice_box(slice), slice->start, size, slice->bytes, &moves);
         s3ckpt_status status = view_move(view, VIEW_TO_CHUNK, &moves, job->root->devices, batch->plan->device,
                                          !job->blocking, error);
         if (status) {
@@ -150,6 +162,18 @@ static s3ckpt_status pace(s3ckpt_job *job, s3ckpt_error *error)
     return status;
 }
 
+static s3ckpt_status submit_copies(struct batch *batch, s3ckpt_error *error)
+{
+    const s3ckpt_root *root = batch->job->root;
+    int device = batch->plan->device;
+    /* A copy to pageable memory blocks in the driver, with no deadline, until the trainer's stream lets it
+     * run. */
+    if (!pool_is_pinned(root->pool))
+        TRY(device_finish(root->devices, device, root->options.timeout_seconds, error));
+    TRY(copy_slices(batch, error));
+    return device_mark(root->devices, device, &batch->mark, error);
+}
+
 static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
 {
     bool on_device = batch->plan->device != DEVICE_HOST;
@@ -158,9 +182,7 @@ static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_
     if (batch->plan->phase == PHASE_DEVICE)
         TRY(pace(job, error));
     if (on_device) {
-        s3ckpt_status status = copy_slices(batch, error);
-        if (!status)
-            status = device_mark(job->root->devices, batch->plan->device, &batch->mark, error);
+        s3ckpt_status status = submit_copies(batch, error);
         if (status) {
             fail_device(job, error);
             return status;
