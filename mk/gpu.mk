@@ -9,7 +9,26 @@ $(SIM)/libcuda.so.1 $(SIM)/libnccl.so.2:
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(@F) -Wl,-rpath,'$$ORIGIN' $^ -o $@
 
-UNTHREADED_TESTS += test_transfer
+UNTHREADED_TESTS += test_transfer test_teams
+
+# For real hardware. The kit carries its shared libraries, so a copy runs on a machine with as new a glibc.
+KIT := $(BUILD)/gpu-kit
+KIT_PROGRAMS := $(addprefix $(BUILD)/test/,test_transfer test_gpu_race test_gpu_ranks gpu_bench)
+TEST_NEEDS_gpu += gpu-kit
+
+.PHONY: gpu-kit gpu-test gpu-bench
+gpu-kit: $(KIT)/run
+$(KIT)/run: $(KIT_PROGRAMS) test/gpu/bench_dcp.py test/gpu/run
+	$(RM) -r $(KIT)
+	mkdir -p $(KIT)/lib
+	ldd $(KIT_PROGRAMS) | awk '$$2 == "=>" && $$1 !~ /^lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so/ { print $$3 }' | \
+	    sort -u | xargs cp -L -t $(KIT)/lib
+	cp $^ $(KIT)
+
+gpu-test gpu-bench:
+	@scripts/setup test
+	+@$(PARALLEL_MAKE) gpu-kit
+	@$(KIT)/run $(@:gpu-%=%)
 
 # The CUDA and NCCL example is the one thing that needs the toolkit. Tests build it where there is one.
 CUDA_HOME ?= /usr/local/cuda

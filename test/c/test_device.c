@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "device/device.h"
-
 #include "test/support/gpu_test.h"
 
 enum { SIZE = 4096 };

@@ -3,7 +3,6 @@
 
 #include "group/group.h"
 #include "test/support/gpu_ranks.h"
-
 #include "test/support/gpu_test.h"
 
 static const struct call call = {.error = &error};
@@ -20,12 +19,6 @@ static struct group *open_group(const struct rank *rank, double timeout)
     return group;
 }
 
-static void fill(uint32_t *words, size_t size, int seed)
-{
-    for (size_t i = 0; i < size / 4; i++)
-        words[i] = FILL_WORD(seed, i);
-}
-
 static void exchange(struct rank *rank)
 {
     /* The last is more than NCCL's buffer takes at once. */
@@ -35,12 +28,12 @@ static void exchange(struct rank *rank)
     uint32_t *data = malloc(10 * MIB), *all = malloc(10 * MIB);
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         int sender = (int)i % rank->count;
-        fill(data, sizes[i], rank->rank);
+        host_fill(data, sizes[i], (uint32_t)rank->rank);
         ok(group->ops->broadcast(group, data, sizes[i], sender, &call));
         assert_true(host_is_filled(data, sizes[i], (uint32_t)sender));
 
         size_t words = sizes[i] / 4 / (size_t)rank->count;
-        fill(data, 4 * words, rank->rank);
+        host_fill(data, 4 * words, (uint32_t)rank->rank);
         ok(group->ops->all_gather(group, data, all, 4 * words, &call));
         for (uint32_t other = 0; other < (uint32_t)rank->count; other++)
             assert_true(host_is_filled(all + other * words, 4 * words, other));

@@ -1,7 +1,6 @@
 /* Strided copies, on the host and through the simulated driver, against an element-by-element model. */
 #include "base/random.h"
 #include "device/device.h"
-
 #include "test/support/gpu_test.h"
 
 enum { ROOM = 1 << 20 };

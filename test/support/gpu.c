@@ -187,6 +187,13 @@ void gpu_spin(double seconds, CUstream stream)
     GPU(cuLaunchKernel, current->spin, 1, 1, 1, 1, 1, 1, 0, stream, arguments, NULL);
 }
 
+void host_fill(void *data, size_t size, uint32_t seed)
+{
+    uint32_t *words = data;
+    for (size_t i = 0; i < size / 4; i++)
+        words[i] = FILL_WORD(seed, i);
+}
+
 bool host_is_filled(const void *data, size_t size, uint32_t seed)
 {
     const uint32_t *words = data;

@@ -49,6 +49,7 @@ void gpu_read(void *to, const void *from, size_t size, CUstream stream);
 /* Queue kernels. After the first, word i is FILL_WORD(seed, i). */
 void gpu_fill(void *data, size_t size, uint32_t seed, CUstream stream);
 void gpu_spin(double seconds, CUstream stream);
+void host_fill(void *data, size_t size, uint32_t seed);
 /* Whether the memory, on the host or after the stream's work on the GPU, is as gpu_fill leaves it. */
 bool host_is_filled(const void *data, size_t size, uint32_t seed);
 bool gpu_is_filled(const void *data, size_t size, uint32_t seed, CUstream stream);

@@ -1,9 +1,7 @@
-/* What the GPU tests share. Include it last: cmocka has a `fail` of its own. */
+/* What the GPU tests share. */
 #ifndef SUPPORT_GPU_TEST_H
 #define SUPPORT_GPU_TEST_H
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,26 +9,20 @@
 #include "base/buffer.h"
 #include "base/size.h"
 #include "test/support/gpu.h"
-
-#undef fail
-#include <cmocka.h>
+#include "test/support/scene.h"
 
 /* Every call under test reports here. */
 static s3ckpt_error error;
 
-#define expect(status, call)                                                                                 \
-    do {                                                                                                     \
-        s3ckpt_status got = (call);                                                                          \
-        if (got != (status))                                                                                 \
-            fail_msg("%s gave \"%s\": %s", #call, s3ckpt_status_name(got), got ? error.message : "");        \
-    } while (0)
+#define expect(status, call) assert_status(call, status, &error)
 #define ok(call) expect(S3CKPT_OK, call)
-#define expect_message(status, text, call)                                                                   \
-    do {                                                                                                     \
-        expect(status, call);                                                                                \
-        if (!strstr(error.message, text))                                                                    \
-            fail_msg("\"%s\" is not in: %s", text, error.message);                                           \
-    } while (0)
+#define expect_message(status, text, call) (expect(status, call), assert_says(error.message, text))
+
+/* How many cases a sweep takes in `make test`, and in `make test-full`. */
+static inline uint32_t sweep_size(uint32_t usual, uint32_t full)
+{
+    return testing_in_full() ? full : usual;
+}
 
 #define TEST(name) static void name(void **fixture __attribute__((unused)))
 
