@@ -1,0 +1,224 @@
+/* What the ranks' states must have in common for a save to commit. */
+#include <string.h>
+
+#include "base/size.h"
+#include "test/support/scene.h"
+
+static float large[2][64 * 1024];
+
+static void add_rows(struct scene *scene, int rank, s3ckpt_dtype dtype, int64_t columns, int64_t first,
+                     int64_t count)
+{
+    OK(s3ckpt_add_tensor(scene->states[rank], "w",
+                         &S3CKPT_TENSOR(.data = large, .dtype = dtype, .ndim = 2, .shape = {10, columns},
+                                        .offset = S3CKPT_DIMS(first, 0),
+                                        .extent = S3CKPT_DIMS(count, columns))));
+}
+
+static void add_replicas(struct scene *scene, int64_t count, unsigned flags)
+{
+    scene_launch(scene, 2, S3CKPT_OPTIONS());
+    fill_noise(large, sizeof large, 1);
+    for (int rank = 0; rank < 2; rank++)
+        OK(s3ckpt_add_tensor(scene->states[rank], "w",
+                             &S3CKPT_TENSOR(.data = large[rank], .dtype = S3CKPT_F32, .ndim = 1,
+                                            .shape = {count}, .replica = rank, .replicas = 2,
+                                            .flags = flags)));
+}
+
+static void refused(struct scene *scene, const char *reason)
+{
+    EXPECT(S3CKPT_MISMATCH, scene_save(scene, 1, NULL));
+    assert_says(scene->error.message, reason);
+    assert_null(scene_file(scene, "*/manifest-*"));
+}
+
+static void boxes_that_do_not_add_up_fail_every_rank(void **state)
+{
+    struct scene *scene = *state;
+    const struct {
+        s3ckpt_dtype dtype;
+        int64_t columns, first, count;
+        const char *reason;
+    } cases[] = {
+        {S3CKPT_F32, 4, 6, 4,
+         "no rank holds element [5, 0] of \"w\", f32[10, 4]; parts of it came from ranks 0, 2"},
+        {S3CKPT_F32, 4, 4, 6, "ranks 0 and 2 both hold element [4, 0] of \"w\""},
+        {S3CKPT_F32, 4, 4, 5, "ranks 0 and 2 both hold"}, /* an overlap and a gap of one size */
+        {S3CKPT_I32, 4, 5, 5, "\"w\" is f32[10, 4] on rank 0 but i32[10, 4] on rank 2"},
+        {S3CKPT_F32, 3, 5, 5, "\"w\" is f32[10, 4] on rank 0 but f32[10, 3] on rank 2"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        scene_launch(scene, 3, S3CKPT_OPTIONS(.coordinator = 1));
+        add_rows(scene, 0, S3CKPT_F32, 4, 0, 5);
+        add_rows(scene, 2, cases[i].dtype, cases[i].columns, cases[i].first, cases[i].count);
+        refused(scene, cases[i].reason);
+    }
+}
+
+static void an_empty_shard_may_lie_anywhere(void **state)
+{
+    struct scene *scene = *state;
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    add_rows(scene, 0, S3CKPT_F32, 4, 0, 0);
+    add_rows(scene, 1, S3CKPT_F32, 4, 0, 10);
+    add_rows(scene, 2, S3CKPT_F32, 4, 12, 0);
+    OK(scene_save(scene, 1, NULL));
+}
+
+static void ranks_that_disagree_on_the_step_are_told(void **state)
+{
+    struct scene *scene = *state;
+    scene_launch(scene, 2, S3CKPT_OPTIONS());
+    for (int rank = 0; rank < 2; rank++)
+        OK(s3ckpt_save(scene->roots[rank], 5 + rank, scene->states[rank], NULL, NULL, NULL, &scene->error));
+    for (int rank = 0; rank < 2; rank++) {
+        EXPECT(S3CKPT_MISMATCH, s3ckpt_flush(scene->roots[rank], &scene->error));
+        assert_says(scene->error.message, "6steps, but rank 0 saves");
+        assert_int_equal(scene->error.rank, 1);
+    }
+    OK(scene_save(scene, 7, NULL));
+}
+
+static void a_bad_state_fails_every_rank_and_the_next_save_works(void **state)
+{
+    struct scene *scene = *state;
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    s3ckpt_state_fail(scene->states[1], "the loader is gone");
+    EXPECT(S3CKPT_INVALID, scene_save(scene, 1, NULL));
+    assert_says(scene->error.message, "failed on rank 1: the loader is gone");
+    s3ckpt_state_free(scene->states[1]);
+    OK(s3ckpt_state_new(&scene->states[1]));
+    OK(scene_save(scene, 1, NULL));
+}
+
+static void shards_mistaken_for_replicas_never_commit(void **state)
+{
+    struct scene *scene = *state;
+    add_replicas(scene, COUNT_OF(large[0]), 0);
+    refused(scene, "ranks 0 and 1 are declared as replicas of \"w\" but hold different data");
+    add_replicas(scene, 8, S3CKPT_MUST_MATCH);
+    refused(scene, "hold different data");
+}
+
+static void replicas_that_may_drift_come_whole_from_the_first(void **state)
+{
+    struct scene *scene = *state;
+    for (int is_large = 0; is_large < 2; is_large++) {
+        int64_t count = is_large ? (int64_t)COUNT_OF(large[0]) : 8;
+        add_replicas(scene, count, is_large ? S3CKPT_MAY_DIFFER : 0);
+        OK(scene_save(scene, is_large, NULL));
+        for (int rank = 0; rank < 2; rank++)
+            assert_says(s3ckpt_job_report(scene->jobs[rank])->warnings,
+                        "\"w\" differs between ranks 0 and 1");
+        OK(scene_read(scene, 1));
+        assert_memory_equal(large[0], large[1], (size_t)count * sizeof(float));
+    }
+}
+
+static void values_that_differ_warn_and_the_lowest_rank_counts(void **state)
+{
+    struct scene *scene = *state;
+    int64_t tokens[] = {0, 5, 123456789}, same[] = {4, 4, 4};
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    for (int rank = 1; rank < 3; rank++) {
+        OK(s3ckpt_add_int(scene->states[rank], "tokens", &tokens[rank]));
+        OK(s3ckpt_add_int(scene->states[rank], "same", &same[rank]));
+    }
+    OK(scene_save(scene, 1, NULL));
+    const char *warnings = s3ckpt_job_report(scene->jobs[0])->warnings;
+    assert_says(warnings, "\"tokens\" differs between ranks 1 and 2");
+    assert_null(strstr(warnings, "same"));
+    OK(scene_read(scene, 2));
+    assert_int_equal(tokens[2], 5);
+}
+
+static void per_rank_entries_keep_each_copy(void **state)
+{
+    struct scene *scene = *state;
+    char first[] = "one", second[] = "another", read[sizeof second] = "";
+    scene_launch(scene, 2, S3CKPT_OPTIONS());
+    OK(s3ckpt_add_bytes(scene->states[0], "rng", first, sizeof first, S3CKPT_PER_RANK));
+    OK(s3ckpt_add_bytes(scene->states[1], "rng", second, sizeof second, S3CKPT_PER_RANK));
+    OK(scene_save(scene, 1, NULL));
+    second[0] = '?';
+    OK(scene_read(scene, 1));
+    assert_string_equal(second, "another");
+
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    OK(s3ckpt_add_bytes(scene->states[0], "rng", read, sizeof first, S3CKPT_PER_RANK));
+    EXPECT(S3CKPT_MISMATCH, scene_read(scene, 0));
+    assert_says(scene->error.message, "\"rng\" was saved per rank by 2 ranks, and there are now 3");
+    OK(s3ckpt_add_bytes(scene->states[1], "rng", read, sizeof read, S3CKPT_PER_RANK | S3CKPT_OPTIONAL));
+    OK(scene_read(scene, 1));
+    assert_string_equal(read, "");
+    OK(s3ckpt_add_blob(
+        scene->states[2], "rng",
+        &S3CKPT_BLOB(.data = read, .length = sizeof read, .flags = S3CKPT_FROM_RANK, .from_rank = 1)));
+    OK(scene_read(scene, 2));
+    assert_string_equal(read, "another");
+
+    s3ckpt_checkpoint *checkpoint;
+    const s3ckpt_entry *entry;
+    OK(s3ckpt_checkpoint_open(&checkpoint, scene->roots[0], 1, NULL, &scene->error));
+    OK(s3ckpt_checkpoint_find_rank(checkpoint, "rng", 1, &entry, &scene->error));
+    assert_true(entry->per_rank && entry->bytes == sizeof second && entry->boxes == 2);
+    OK(s3ckpt_checkpoint_find_rank(checkpoint, "rng", 2, &entry, &scene->error));
+    assert_null(entry);
+    s3ckpt_checkpoint_close(checkpoint);
+}
+
+static void the_caller_can_bring_the_receipts_together(void **state)
+{
+    struct scene *scene = *state;
+    int64_t extra = 42;
+    scene_launch(scene, 2, S3CKPT_OPTIONS());
+    add_rows(scene, 0, S3CKPT_F32, 4, 0, 5);
+    add_rows(scene, 1, S3CKPT_F32, 4, 5, 5);
+    OK(scene_save(scene, 3, &S3CKPT_SAVE_OPTIONS(.upload_only = true)));
+    assert_null(scene_file(scene, "*/manifest-*"));
+
+    s3ckpt_state *further;
+    OK(s3ckpt_state_new(&further));
+    OK(s3ckpt_add_int(further, "extra", &extra));
+    const char *receipts[] = {s3ckpt_job_report(scene->jobs[1])->receipt,
+                              s3ckpt_job_report(scene->jobs[0])->receipt};
+    s3ckpt_save_options options =
+        S3CKPT_SAVE_OPTIONS(.blocking = true, .receipts = receipts, .receipt_count = 1);
+    EXPECT(S3CKPT_INVALID, s3ckpt_save(scene->roots[0], 3, further, NULL, &options, NULL, &scene->error));
+    options.receipt_count = 2;
+    EXPECT(S3CKPT_MISMATCH, s3ckpt_save(scene->roots[0], 4, further, NULL, &options, NULL, &scene->error));
+    OK(s3ckpt_save(scene->roots[0], 3, further, NULL, &options, NULL, &scene->error));
+    s3ckpt_state_free(further);
+
+    extra = 0;
+    OK(s3ckpt_add_int(scene->states[1], "extra", &extra));
+    OK(scene_read(scene, 1));
+    assert_int_equal(extra, 42);
+}
+
+static void only_the_last_outcome_stays_of_the_notes(void **state)
+{
+    struct scene *scene = *state;
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    for (int64_t step = 0; step < 3; step++)
+        OK(scene_save(scene, step, NULL));
+    assert_says(scene_file(scene, ".s3ckpt/*/save-*"), "save-00000002.outcome");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        scene_test(boxes_that_do_not_add_up_fail_every_rank),
+        scene_test(an_empty_shard_may_lie_anywhere),
+        scene_test(ranks_that_disagree_on_the_step_are_told),
+        scene_test(a_bad_state_fails_every_rank_and_the_next_save_works),
+        scene_test(shards_mistaken_for_replicas_never_commit),
+        scene_test(replicas_that_may_drift_come_whole_from_the_first),
+        scene_test(values_that_differ_warn_and_the_lowest_rank_counts),
+        scene_test(per_rank_entries_keep_each_copy),
+        scene_test(the_caller_can_bring_the_receipts_together),
+        scene_test(only_the_last_outcome_stays_of_the_notes),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
