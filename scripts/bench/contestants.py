@@ -105,7 +105,7 @@ class Contestants:
     def command(self, file: Path) -> Run:
         tool = self.build / "bin/s3ckpt"
         return functools.partial(
-            copy_file, file, [tool, "save", file, ROOT, "--step", 1], [tool, "restore", ROOT]
+            copy_file, file, [tool, "save", file, ROOT, "--step", 1], [tool, "restore", "--no-sync", ROOT]
         )
 
     def s5cmd(self, file: Path, threads: int, part_mib: int) -> Run:
