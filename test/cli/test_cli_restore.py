@@ -8,7 +8,17 @@ import subprocess
 import time
 
 import pytest
-from folders import MIB, data_files, flip_byte, make_folder, make_model, noise, safetensors_bytes, snapshot
+from folders import (
+    MIB,
+    data_files,
+    flip_byte,
+    make_folder,
+    make_model,
+    noise,
+    safetensors_bytes,
+    snapshot,
+    stored,
+)
 
 STAGE = ".s3ckpt-partial"
 
@@ -181,3 +191,12 @@ def test_a_tensor_needs_far_less_memory_than_its_size(start, tmp_path, root, out
         assert 0 < peak < size / 4
     assert (out / "model.safetensors").stat().st_size > size / 2
     shutil.rmtree(out)
+
+
+def test_an_interrupted_restore_to_a_bucket_leaves_no_upload(cli, start, minio, bucket, tmp_path, root):
+    cli("save", make_folder(tmp_path / "in", {"large": noise(40 * MIB)}), root, "--step", 1)
+    process = start("restore", root, f"s3://{bucket}", "--limit-rate", "1MiB")
+    wait_until(lambda: stored(minio, bucket))
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == -signal.SIGINT
+    assert stored(minio, bucket) == {}
