@@ -182,7 +182,7 @@ def save_per_rank(rank, root):
 
 def test_state_that_differs_by_rank_is_kept_when_marked_and_named_when_not(root):
     warned = launch(3, save_per_rank, root)[0]
-    assert all(name in warned for name in ("rng", "position", "norm/running_mean", "PerRank"))
+    assert all(name in warned for name in ("rng", "position", "norm/running_mean", "per rank"))
     assert "running_var" not in warned
 
     with Checkpointer(root) as alone:

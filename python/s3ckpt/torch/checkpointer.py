@@ -245,7 +245,6 @@ class Checkpointer:
             rename=rename,
             allow_pickle=self._may_pickle(allow_pickle),
         )
-        self._root.settle()
         try:
             stream = self._fence.stream(restore.gpus | _gpus(target))
             report = self._root.restore(

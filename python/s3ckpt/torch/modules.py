@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import UninitializedParameter
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..errors import InvalidError
@@ -127,7 +128,8 @@ class Module(Item):
                     )
                 flags[name] = Flags.MUST_MATCH
                 if not self.slots[id(parameter)]:
-                    self.slots[id(parameter)].append(Slot(path, [], tuple(parameter.shape)))
+                    shape = () if isinstance(parameter, UninitializedParameter) else tuple(parameter.shape)
+                    self.slots[id(parameter)].append(Slot(path, [], shape))
                 self.slots[id(parameter)][0].names.append(name)
         return flags
 
