@@ -5,7 +5,9 @@ AWS is reported to: a delay before each reply, and a limit to what one connectio
 """
 
 import argparse
+import contextlib
 import itertools
+import mmap
 import socket
 import time
 from dataclasses import dataclass, field
@@ -16,12 +18,13 @@ from xml.sax.saxutils import escape
 
 ALWAYS_KEPT_BYTES = 4 << 20  # metadata, which a save reads back
 STEP_BYTES = 1 << 20
+CHECKSUM = "x-amz-checksum-crc32c"
 
 
 @dataclass
 class Body:
     size: int
-    data: bytearray | None
+    data: mmap.mmap | None
 
 
 @dataclass
@@ -88,7 +91,12 @@ class Handler(BaseHTTPRequestHandler):
             ):
                 left -= got
             return Body(int(self.headers.get("x-amz-decoded-content-length", size)), None)
-        data = bytearray(size)
+        if not size:
+            return Body(0, None)
+        # A bytearray would fault its pages in while holding the interpreter's lock.
+        data = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            data.madvise(mmap.MADV_HUGEPAGE)
         for at in range(0, size, STEP_BYTES):
             self.pace(began, at + self.rfile.readinto(memoryview(data)[at : at + STEP_BYTES]))
         return Body(size, data)
@@ -99,6 +107,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in ({"Content_Length": sum(map(len, views)), "ETag": '"0"'} | headers).items():
             self.send_header(name.replace("_", "-"), str(value))
+        if checksum := self.headers.get(CHECKSUM):
+            self.send_header(CHECKSUM, checksum)  # as AWS does; a client that misses it may turn to MD5
         self.end_headers()
         began, moved = time.monotonic(), 0
         for view in views if self.command != "HEAD" else []:

@@ -20,9 +20,7 @@ def size_of(file: Path) -> str:
 def from_torch(file: Path, both: bool, peer: str, *settings: tuple[int, int]) -> Run | Settings:
     if not settings:
         return in_python("checkpoint", file, both, peer)
-    return {
-        f"{n} threads, {mib} MiB": in_python("checkpoint", file, both, peer, n, mib) for n, mib in settings
-    }
+    return {f"{n} × {mib} MiB": in_python("checkpoint", file, both, peer, n, mib) for n, mib in settings}
 
 
 @dataclass(frozen=True)
@@ -124,8 +122,7 @@ class Sections:
         contestants: dict[str, Run | Settings] = {
             OURS: self.of.command(file),
             "s5cmd": {
-                f"{n} threads, {mib} MiB": self.of.s5cmd(file, n, mib)
-                for n, mib in ((5, 50), (8, 16), (16, 64))
+                f"{n} × {mib} MiB": self.of.s5cmd(file, n, mib) for n, mib in ((5, 50), (8, 16), (16, 64))
             },
         }
         table = contest(f"MinIO, a file of {size_of(file)}", places.minio, contestants, self.rounds(5))
