@@ -12,6 +12,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -93,7 +94,11 @@ class Runner:
         report.unlink(missing_ok=True)
         began = time.monotonic()
         command = [*suite.command, f"--junitxml={report}"] if suite.pytest else suite.command
-        trouble = self.execute(command, {} if suite.pytest else self.variables, log)
+        # Its own, so that two pytests do not tidy up each other's folders, and a killed suite leaves nothing.
+        with tempfile.TemporaryDirectory(prefix="s3ckpt-", ignore_cleanup_errors=True) as scratch:
+            trouble = self.execute(
+                command, {"TMPDIR": scratch} | ({} if suite.pytest else self.variables), log
+            )
         output = log.read_text(errors="replace")
         if suite.pytest:
             counts = junit_counts(report)
