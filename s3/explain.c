@@ -96,6 +96,10 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
     } else if (status == 507 ||
                request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded")) {
         error_append(error, "The store is full; free some space, or keep fewer checkpoints.");
+    } else if (!facts->tls && !*request->complaint.code &&
+               strstr(buffer_text(&request->reply.body), "HTTPS")) {
+        error_append(error, "The server at %s speaks TLS; start the endpoint with https://.",
+                     facts->endpoint);
     } else if (status / 100 == 3 || request_failed_with(request, "AuthorizationHeaderMalformed")) {
         error_append(error,
                      "Redirects are not followed; set AWS_REGION (now %s) and AWS_ENDPOINT_URL (now %s) to "

@@ -171,6 +171,11 @@ static enum fault accept_whole(struct request *request)
     const char *etag = http_header(reply, "etag"), *stored = http_header(reply, "x-amz-checksum-crc32c");
     if (!etag)
         return request_garbled(request, NOT_AN_OBJECT);
+    /* This is how SeaweedFS answers for a folder. */
+    if (strcmp(etag, "\"\"") == 0 && !read->content->size) {
+        refuse(request, S3CKPT_NOT_FOUND, "is a folder, not an object");
+        return FAULT_FINAL;
+    }
     if (reply->status != 200 ||
         (!content_length(reply, &(uint64_t){0}) && !http_header(reply, "transfer-encoding")))
         return request_garbled(request, "the reply does not show that it holds the whole object");

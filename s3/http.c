@@ -251,6 +251,7 @@ static void perform(struct exchange *exchange, const char *proxy, struct curl_sl
         curl_multi_remove_handle(connection->multi, connection->easy);
     }
     curl_easy_setopt(connection->easy, CURLOPT_ERRORBUFFER, NULL);
+    reply->timed_out = code == CURLE_OPERATION_TIMEDOUT;
     if (code == CURLE_OUT_OF_MEMORY || reply->headers.failed || reply->body.failed)
         exchange->status = fail_memory(exchange->call->error);
     /* libcurl quotes a proxy setting that it cannot parse, password and all. */

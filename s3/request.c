@@ -63,7 +63,7 @@ static double stall_seconds(const struct run *run)
         seconds *= PATIENCE;
     else if (request->part && !run->stalls)
         seconds = throttle_straggler_seconds(&client->throttle, seconds);
-    return seconds * (1U << MIN(run->stalls, 3));
+    return seconds * (1U << MIN(run->stalls, 2));
 }
 
 static bool sign(const struct run *run, struct target *target, struct buffer *headers)
@@ -185,7 +185,7 @@ static s3ckpt_status attempt(struct run *run)
     request->in_doubt |=
         reply->resent || (request->fault != FAULT_NONE && reply->outcome != HTTP_UNREACHABLE &&
                           (reply->status < 300 || reply->status >= 500 || reply->status == 408));
-    run->stalls += reply->outcome == HTTP_STALLED;
+    run->stalls += client->answered ? reply->outcome == HTTP_STALLED : reply->timed_out;
     run->broke |= reply->outcome == HTTP_BROKEN;
     if (request->part && request->fault == FAULT_NONE)
         throttle_note_silence(&client->throttle, reply->longest_silence);
@@ -224,7 +224,8 @@ static s3ckpt_status attempt_in_turn(struct run *run)
     return status;
 }
 
-static double next_delay(struct run *run)
+/* An attempt that began during an outage may hang past its end, so the window must close on a fresh one. */
+static double next_delay(struct run *run, double began)
 {
     const struct request *request = run->request;
     struct s3_client *client = request->client;
@@ -235,7 +236,7 @@ static double next_delay(struct run *run)
     double window = client->settings.options.retry_seconds;
     return retry_delay(
         &run->retries, request->fault,
-        &(struct retry_terms){.now = clock_now(),
+        &(struct retry_terms){.now = client->answered ? began : clock_now(),
                               .window = client->answered ? window : MIN(window, FIRST_CONTACT_RETRY_SECONDS),
                               .retry_after = rest && !*rest ? (double)retry_after : 0,
                               .chance = random_unit()});
@@ -265,10 +266,11 @@ static s3ckpt_status repeat(struct run *run)
     double start = clock_now();
     for (;;) {
         TRY(cancel_check(call->cancel, call->error));
+        double began = clock_now();
         TRY(attempt_in_turn(run));
         if (request->fault == FAULT_NONE)
             return S3CKPT_OK;
-        double delay = next_delay(run);
+        double delay = next_delay(run, began);
         if (delay < 0)
             return run->without_keys ? S3CKPT_DENIED : request_explain(request, clock_now() - start);
         note_retry(run, delay);

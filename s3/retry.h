@@ -20,12 +20,12 @@ enum fault fault_of(enum http_outcome outcome, int status, const char *code);
 
 /* One request's failures since it last made progress. Fresh when zeroed. */
 struct retries {
-    double since; /* when the first of them ended */
+    double since; /* the time of the first */
     unsigned failures, garbled, corrections;
 };
 
 struct retry_terms {
-    double now;
+    double now;         /* the time of this failure */
     double window;      /* how long failures may go on */
     double retry_after; /* the store's wish, or 0 */
     double chance;      /* in [0, 1) */

@@ -23,7 +23,7 @@ s3ckpt_status search_ask(struct search *search, const struct http_request *reque
         TRY(http_send(search->connections, &bounded, reply, search->call));
         /* A service that is silent has already cost its timeout. */
         if (http_succeeded(reply) || !may_pass(reply, &(struct complaint){0}) || attempt >= attempts ||
-            reply->longest_silence > request->stall_seconds / 2)
+            reply->timed_out)
             return S3CKPT_OK;
         TRY(cancel_sleep(search->call->cancel, 0.1 * (1 << attempt) * random_unit(), search->call->error));
     }

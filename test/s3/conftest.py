@@ -80,3 +80,18 @@ def resign(minio):
         request.headers.update((name.lower(), value) for name, value in altered.headers.items())
 
     return sign
+
+
+@pytest.fixture
+def open_uploads(minio, bucket):
+    """open_uploads() is their keys. MinIO lists those of every bucket, so each is asked for its parts."""
+
+    def find():
+        keys = []
+        for upload in minio.client.list_multipart_uploads(Bucket=bucket).get("Uploads", []):
+            with contextlib.suppress(minio.client.exceptions.NoSuchUpload):
+                minio.client.list_parts(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+                keys.append(upload["Key"])
+        return keys
+
+    return find

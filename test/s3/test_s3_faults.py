@@ -36,10 +36,6 @@ def failure_of(action, *arguments, **options):
     return failure.value
 
 
-def open_uploads(minio, bucket):
-    return minio.client.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
-
-
 def exercise(store, stored):
     store.put("small", SMALL)
     store.upload("large", LARGE, threads=2)
@@ -73,11 +69,11 @@ TRANSIENT = {
 
 
 @pytest.mark.parametrize("name", TRANSIENT)
-def test_every_operation_survives(store, proxy, stored, minio, bucket, name):
+def test_every_operation_survives(store, proxy, stored, open_uploads, name):
     rules = [proxy.on(operation, TRANSIENT[name], times=2) for operation in EVERY_STEP.split()]
     exercise(store, stored)
     assert all(rule.hits for rule in rules)
-    assert open_uploads(minio, bucket) == []
+    assert open_uploads() == []
 
 
 def test_one_request_in_five_fails(store, proxy, stored):
@@ -96,14 +92,16 @@ def test_one_request_in_five_fails(store, proxy, stored):
         (error(404, "NoSuchUpload"), "io", "lifecycle"),
     ],
 )
-def test_what_no_retry_cures_fails_at_once_and_aborts(store, proxy, minio, bucket, fault, status, words):
+def test_what_no_retry_cures_fails_at_once_and_aborts(
+    store, proxy, open_uploads, bucket, fault, status, words
+):
     proxy.on("UploadPart", fault, skip=1, times=None)
     failure = failure_of(store.upload, "large", LARGE)
     assert (failure.status, proxy.count("UploadPart")) == (status, 2)
     assert failure.message.startswith(f"UploadPart 2 of s3://{bucket}/run/large: ")
     assert words in failure.message
     assert (failure.reply.operation, failure.reply.request_id) == ("UploadPart", "PROXY1")
-    assert open_uploads(minio, bucket) == []
+    assert open_uploads() == []
 
 
 def test_a_refusal_is_heard_when_it_cuts_the_upload(store, proxy):
@@ -178,10 +176,10 @@ def test_an_outage_outlasts_the_retries_or_the_deadline(connect, proxy):
     assert "500 InternalError" in failure.message
 
 
-def test_a_stalled_request_can_be_cancelled(store, proxy, minio, bucket):
+def test_a_stalled_request_can_be_cancelled(store, proxy, open_uploads):
     proxy.on("UploadPart", stall)
     assert failure_of(store.upload, "large", LARGE, deadline=1).status == "timeout"
-    assert open_uploads(minio, bucket) == []
+    assert open_uploads() == []
 
 
 def test_retry_after_is_honoured(store, proxy):
@@ -211,10 +209,10 @@ def test_complete_may_send_whitespace_for_longer_than_a_stall(connect, proxy, st
     assert (stored("k"), proxy.count("CompleteMultipartUpload")) == (SMALL, 2)
 
 
-def test_a_complete_that_only_claims_success_fails(store, proxy, minio, bucket):
+def test_a_complete_that_only_claims_success_fails(store, proxy, open_uploads):
     proxy.on("CompleteMultipartUpload", lambda _: Reply(body=b"   "), times=None)
     assert "not the XML" in failure_of(store.upload, "k", SMALL).message
-    assert store.list() == open_uploads(minio, bucket) == []
+    assert store.list() == open_uploads() == []
 
 
 def test_a_lost_reply_to_complete_is_settled_by_reading_back(store, proxy, stored):
