@@ -18,43 +18,52 @@ static bool is_after(const struct session *session, const s3ckpt_item *item)
     return in_series;
 }
 
-/* The newest go first, so that an interruption leaves a series with no hole. */
-static s3ckpt_status choose_after(struct session *session, const char *url, json_t *names)
+/*
+ * Adds the checkpoint `only`, or if that is NULL all after the step. The newest go first, so that an
+ * interruption leaves a series with no hole.
+ */
+static s3ckpt_status choose_listed(struct session *session, const char *only, json_t *names)
 {
-    s3ckpt_listing *listing = NULL;
-    s3ckpt_status status = session_open_series(session, url);
-    if (status == S3CKPT_OK)
-        status = s3ckpt_list(session->root, true, &listing, &session->error);
+    s3ckpt_listing *listing;
+    s3ckpt_status status = s3ckpt_list(session->root, true, &listing, &session->error);
     if (status != S3CKPT_OK)
         return status;
     for (size_t i = s3ckpt_listing_count(listing); status == S3CKPT_OK && i-- > 0;) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
-        if (!is_after(session, item))
+        if (only ? strcmp(only, item->info->name) != 0 : !is_after(session, item))
             continue;
-        push(names, text_json(item->info->name));
+        if (!only || json_array_size(names) == 0)
+            push(names, text_json(item->info->name));
         if (item->pinned)
-            status = session_fail(session, S3CKPT_EXISTS,
+            status = session_fail(session, S3CKPT_DENIED,
                                   "%s is pinned, so nothing was deleted; unpin it first", item->info->name);
     }
     s3ckpt_listing_free(listing);
     return status;
 }
 
-/* Before asking, it makes sure that there is something to ask about. A damaged checkpoint may go. */
+static s3ckpt_status choose_after(struct session *session, const char *url, json_t *names)
+{
+    s3ckpt_status status = session_open_series(session, url);
+    return status == S3CKPT_OK ? choose_listed(session, NULL, names) : status;
+}
+
+/* Nobody is asked about what is absent or pinned. */
 static s3ckpt_status choose_one(struct session *session, const char *url, json_t *names)
 {
     s3ckpt_status status = session_target(session, url);
     if (status != S3CKPT_OK)
         return status;
     char *name = session_target_name(session);
-    push(names, text_json(name));
-    if (!session->settings->yes) {
-        s3ckpt_checkpoint *checkpoint = NULL;
-        status = s3ckpt_checkpoint_open(&checkpoint, session->root, S3CKPT_NO_STEP, name, &session->error);
-        s3ckpt_checkpoint_close(checkpoint);
-    }
+    if (session->settings->yes)
+        push(names, text_json(name));
+    else
+        status = choose_listed(session, name, names);
+    if (status == S3CKPT_OK && json_array_size(names) == 0)
+        status = session_fail(session, S3CKPT_NOT_FOUND,
+                              "%s has no %s to delete; `s3ckpt ls` shows what it has", url, name);
     free(name);
-    return status == S3CKPT_DAMAGED || status == S3CKPT_TOO_NEW ? S3CKPT_OK : status;
+    return status;
 }
 
 static s3ckpt_status confirm(struct session *session, const json_t *names)

@@ -168,21 +168,28 @@ static void count_recovered(const struct stage *stage)
     export_advance(exporter, recovered);
 }
 
+static s3ckpt_status create_files(const struct stage *stage)
+{
+    const struct exporter *exporter = stage->exporter;
+    size_t open_files = 0;
+    for (size_t i = 0; i < exporter->plan.outputs.count; i++) {
+        struct staged *file = &stage->files[i];
+        TRY(cancel_check(exporter->call.cancel, exporter->call.error));
+        if (is_to_write(file))
+            TRY(staged_create(file, file->output->bytes >= DISK_LARGE_FILE && open_files++ < DISK_MAX_OPEN));
+    }
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status fill(struct stage *stage)
 {
     struct exporter *exporter = stage->exporter;
     struct fetch fetch = {0};
     s3ckpt_status status = S3CKPT_OK;
-    size_t open_files = 0;
+    TRY(create_files(stage));
     count_recovered(stage);
-    for (size_t i = 0; status == S3CKPT_OK && i < exporter->plan.outputs.count; i++) {
-        struct staged *file = &stage->files[i];
-        if (!is_to_write(file))
-            continue;
-        status = staged_create(file, file->output->bytes >= DISK_LARGE_FILE && open_files++ < DISK_MAX_OPEN);
-        if (status == S3CKPT_OK)
-            status = ask_for_missing(file, &fetch);
-    }
+    for (size_t i = 0; status == S3CKPT_OK && i < exporter->plan.outputs.count; i++)
+        status = ask_for_missing(&stage->files[i], &fetch);
     status = fetch_finish(&fetch, &exporter->plan, status, exporter->call.error);
     if (stage->failure)
         return fail_system(exporter->call.error, stage->failure, "cannot write in %s", exporter->destination);
