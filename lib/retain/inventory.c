@@ -9,7 +9,8 @@ struct census {
     s3ckpt_root *root;
     const struct scope *scope;
     struct inventory *inventory;
-    struct table names; /* numbered as the slots are */
+    struct table names;   /* numbered as the slots are */
+    s3ckpt_error refusal; /* to list uploads */
 };
 
 bool key_is_note(const char *key)
@@ -81,20 +82,16 @@ static s3ckpt_status see_name(void *user, const struct store_item *item, s3ckpt_
     return item->folder ? slot_of(user, item->key, &slot, error) : S3CKPT_OK;
 }
 
-static s3ckpt_status find_uploads(struct census *census, struct buffer *warnings, const struct call *call)
+static s3ckpt_status find_uploads(struct census *census, const struct call *call)
 {
     struct store *store = census->root->store;
     const struct scope *scope = census->scope;
     struct key prefix = scope->series || scope->others ? (struct key){""} : key_format("%s/", scope->name);
-    s3ckpt_error error;
-    s3ckpt_status status = store->ops->list_uploads(store, prefix.text, see_upload, census,
-                                                    &(struct call){call->cancel, call->traffic, &error});
+    s3ckpt_status status =
+        store->ops->list_uploads(store, prefix.text, see_upload, census,
+                                 &(struct call){call->cancel, call->traffic, &census->refusal});
     census->inventory->uploads_known = !status;
-    if (status != S3CKPT_DENIED)
-        return status ? error_copy(call->error, &error) : S3CKPT_OK;
-    log_warn(&census->root->log, warnings,
-             "open uploads cannot be listed, so unfinished saves are not swept: %s", error.message);
-    return S3CKPT_OK;
+    return status && status != S3CKPT_DENIED ? error_copy(call->error, &census->refusal) : S3CKPT_OK;
 }
 
 s3ckpt_status slot_list_folder(struct store *store, struct slot *slot, struct folder *folder,
@@ -146,13 +143,17 @@ static s3ckpt_status take(struct census *census, struct buffer *warnings, const 
     struct slot *slot;
     /* Uploads come first, so that one that completes meanwhile is seen as an object. */
     if (scope->uploads)
-        TRY(find_uploads(census, warnings, call));
+        TRY(find_uploads(census, call));
     if (scope->name)
         TRY(slot_of(census, scope->name, &slot, call->error));
     if (scope->series || scope->others)
         TRY(store->ops->list(store, "", true, see_name, census, call));
     const slot_list *slots = &census->inventory->slots;
     TRY(workers_each(census->root->network, slots->count, survey_slot, census, call));
+    if (scope->uploads && !census->inventory->uploads_known)
+        log_warn(&census->root->log, warnings,
+                 "open uploads cannot be listed, so unfinished saves are not swept: %s",
+                 census->refusal.message);
     for (size_t i = 0; i < slots->count; i++)
         if (slots->items[i].forbidden && strcmp(slots->items[i].name, "lost+found") != 0)
             log_warn(&census->root->log, warnings, "%s/%s is left out, for lack of permission to list it",

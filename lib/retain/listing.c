@@ -113,6 +113,8 @@ static bool add_row(s3ckpt_listing *listing, const struct slot *slot, const stru
     row.item.deleted = save_is_dropped(save) && (save->erased || outcome->dry_run);
     row.item.freed_bytes = row.item.deleted && !outcome->keeps_versions ? save->bytes : 0;
     row.order_ms = save->manifest ? save_committed_ms(save) : save->changed_ms;
+    if (!save->manifest && row.order_ms % 1000 == 0)
+        row.order_ms += 999; /* dated to the second, it may follow any commit in that second */
     if (save_is_dropped(save) && !row.item.deleted)
         buffer_print(&row.reason, "the prune failed before it was done with this one");
     else

@@ -222,9 +222,13 @@ s3ckpt_status plan_make(slot_list *slots, const struct rules *rules, s3ckpt_erro
 
 void plan_removal(struct slot *slot)
 {
+    const struct save *head = slot_head(slot);
     for (size_t i = 0; i < slot->saves.count; i++) {
         struct save *save = &slot->saves.items[i];
-        bool goes = save->soundness != SAVE_UNFINISHED || save->half_deleted || !slot_head(slot);
+        /* An earlier attempt's manifest may yet land, and would bring the name back. */
+        bool overtaken =
+            head && save->native && save->changed_ms > 0 && save->changed_ms <= head->manifest_ms;
+        bool goes = !head || save->soundness != SAVE_UNFINISHED || save->half_deleted || overtaken;
         save->verdict = goes ? DROP_ASKED : KEEP_ACTIVE;
     }
 }

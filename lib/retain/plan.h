@@ -16,7 +16,7 @@ struct rules {
 /* Sets every save's verdict, relied_on and stray_uploads anew. */
 s3ckpt_status plan_make(slot_list *slots, const struct rules *rules, s3ckpt_error *error);
 
-/* Drops the checkpoint with all that it replaced, or if there is none, every unfinished save. */
+/* Drops the checkpoint with every save that came before it, or if there is none, every unfinished save. */
 void plan_removal(struct slot *slot);
 
 int64_t policy_grace_ms(const s3ckpt_policy *policy);

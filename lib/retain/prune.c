@@ -73,7 +73,7 @@ static void warn_about_slot(const struct pruning *pruning, const struct slot *sl
                  head->problem);
     if (head->verdict == DROP_OLD && slot->foreign)
         log_warn(log, pruning->warnings,
-                 "%s/ holds %zu object%s that s3ckpt did not write, and does not delete", slot->name,
+                 "%s/ holds %zu object%s that s3ckpt did not write; such objects are left", slot->name,
                  slot->foreign, slot->foreign == 1 ? "" : "s");
     if (slot->pinned && slot->saves.count > 1 && slot->saves.items[1].soundness != SAVE_UNFINISHED &&
         (in_full || fresh))

@@ -1,7 +1,7 @@
 /* Which checkpoints a prune keeps. */
 #include <math.h>
 
-#include "../support/retention_test.h"
+#include "test/support/retention_test.h"
 
 TEST(steps_are_ordered_as_numbers)
 {
@@ -74,7 +74,7 @@ TEST(a_misspelt_metric_deletes_nothing)
     SAVE(.step = 1, .metadata = "{\"loss\": 0.1}"), SAVE(.step = 2, .metadata = "{\"loss\": 0.5}");
     PRUNE(.keep = 1, .keep_best = 1, .metric = "los");
     assert_folders("1steps 2steps");
-    assert_mentions(s3ckpt_listing_warnings(listing), "\"los\"");
+    assert_says(s3ckpt_listing_warnings(listing), "\"los\"");
 }
 
 TEST(a_bad_policy_makes_no_request)
@@ -190,9 +190,9 @@ TEST(damaged_checkpoints_are_reported_and_left)
     PRUNE(.keep = 1, .grace_seconds = -1);
     assert_folders("1steps 3steps 4steps 5steps 6steps 7steps");
     assert_int_equal(item("7steps")->condition, S3CKPT_IS_DAMAGED);
-    assert_mentions(item("7steps")->reason, newest.data.text);
-    assert_mentions(item("5steps")->reason, "upgrade");
-    assert_mentions(s3ckpt_listing_warnings(listing), "4steps is left");
+    assert_says(item("7steps")->reason, newest.data.text);
+    assert_says(item("5steps")->reason, "upgrade");
+    assert_says(s3ckpt_listing_warnings(listing), "4steps is left");
     list(true);
     assert_int_equal(item("7steps")->condition, S3CKPT_IS_COMMITTED);
     assert_int_equal(item("4steps")->condition, S3CKPT_IS_DAMAGED);
@@ -208,7 +208,7 @@ TEST(foreign_objects_stay_and_a_saves_extra_objects_go)
     PRUNE(.keep = 1);
     assert_int_equal(shelf.objects.count, 4 + 2);
     assert_true(stored(key_format("1steps/eval.json")) && stored(key_format("%s.md5", old.data.text)));
-    assert_mentions(s3ckpt_listing_warnings(listing), "2 objects that s3ckpt did not write");
+    assert_says(s3ckpt_listing_warnings(listing), "2 objects that s3ckpt did not write");
 }
 
 TEST(a_listing_is_oldest_first_with_each_series_in_its_order)
@@ -344,8 +344,10 @@ static void check_random_root(uint64_t number)
     int64_t before = 0, after = 0;
     for (const struct planted *one = all; one < all + count; one++) {
         bool stays = should_stay(one, all, count, &policy);
-        if (stored(key_format("%s/", one->forged.name)) != stays)
-            fail_msg("seed %d: %s should %s", (int)number, one->forged.name, stays ? "stay" : "go");
+        bool stayed = stored(key_format("%s/", one->forged.name));
+        if (stayed != stays)
+            print_error("seed %d: %s should %s\n", (int)number, one->forged.name, stays ? "stay" : "go");
+        assert_int_equal(stayed, stays);
         assert_true(!stays || one->flaw != SOUND || whole(&one->forged));
         before += one->flaw == SOUND;
         after += one->flaw == SOUND && whole(&one->forged);

@@ -2,8 +2,8 @@
  * Pruners, a pin, a removal and a writer on one root. Only one runs at a time, and a seeded scheduler passes
  * the turn, or kills the one that has it, between requests. The promises are checked at each such point.
  */
-#include "../support/retention_test.h"
 #include "survey/folder.h"
+#include "test/support/retention_test.h"
 
 enum role { PRUNER, OTHER_PRUNER, PINNER, REMOVER, WRITER, ROLES };
 enum { STEPS = 5, NOBODY = -1 };
@@ -172,7 +172,8 @@ static void run_race(uint64_t number)
     if (!race.actors[REMOVER].status && stored(race.steps[race.actors[REMOVER].step].manifest))
         race.broken = "a removal that succeeded left the checkpoint";
     if (race.broken)
-        fail_msg("seed %d: %s", (int)number, race.broken);
+        print_error("seed %d: %s\n", (int)number, race.broken);
+    assert_null(race.broken);
 }
 
 /* Whatever state the race ended in, a later prune leaves no mark and no remains but under a pin. */

@@ -1,5 +1,6 @@
 /* Replaced generations, remains, marks, pins, removal, and what all that costs in requests. */
-#include "../support/retention_test.h"
+#include "retain/inventory.h"
+#include "test/support/retention_test.h"
 
 #define OTHER_RUN "11111111111111111111111111111111"
 
@@ -17,7 +18,7 @@ TEST(a_replaced_generation_goes_once_the_highest_is_whole)
 {
     struct forged first = SAVE(.step = 1), second = SAVE(.step = 1, .generation = 2);
     shelf_delete(&shelf, second.data.text);
-    assert_mentions(after_commit("1steps"), "is missing");
+    assert_says(after_commit("1steps"), "is missing");
     assert_true(whole(&first));
     struct forged third = SAVE(.step = 1, .generation = 3);
     assert_string_equal(after_commit("1steps"), "");
@@ -51,7 +52,7 @@ TEST(nothing_goes_under_a_pin)
     assert_ok(s3ckpt_pin(&client.root, 1, NULL, &error));
     SAVE(.step = 1, .timeline = 2, .generation = 2), SAVE(.step = 2, .timeline = 2);
     uint64_t before = shelf_digest(&shelf);
-    assert_mentions(after_commit("1steps"), "until it is unpinned");
+    assert_says(after_commit("1steps"), "until it is unpinned");
     PRUNE(.keep = 1, .grace_seconds = -1);
     assert_int_equal(s3ckpt_remove(&client.root, 1, NULL, &error), S3CKPT_DENIED);
     assert_int_equal(shelf_digest(&shelf), before);
@@ -91,6 +92,15 @@ TEST(removal_takes_what_a_prune_would_leave)
     assert_ok(s3ckpt_remove(&client.root, S3CKPT_NO_STEP, "final", &error));
     assert_ok(s3ckpt_remove(&client.root, 3, NULL, &error));
     assert_int_equal(shelf.objects.count + shelf.uploads.count, 0);
+}
+
+TEST(removal_takes_earlier_attempts_and_spares_a_save_in_flight)
+{
+    SAVE(.step = 1, .unfinished = true), SAVE(.step = 1, .generation = 2);
+    struct forged flying = SAVE(.step = 1, .unfinished = true);
+    assert_ok(s3ckpt_remove(&client.root, 1, NULL, &error));
+    assert_true(stored(flying.data));
+    assert_int_equal(shelf.objects.count, 3);
 }
 
 TEST(remains_go_once_nothing_has_changed_for_the_grace_period)
@@ -169,8 +179,26 @@ TEST(missing_permissions_outside_the_series_only_warn)
     client.before = deny_some;
     PRUNE(.keep = 1);
     assert_folders("1steps 3steps private");
-    assert_mentions(s3ckpt_listing_warnings(listing), "are not swept");
-    assert_mentions(s3ckpt_listing_warnings(listing), "private is left out");
+    assert_says(s3ckpt_listing_warnings(listing), "are not swept");
+    assert_says(s3ckpt_listing_warnings(listing), "private is left out");
+}
+
+static s3ckpt_status deny_all(struct client *self, enum request request, const char *key)
+{
+    (void)self, (void)request, (void)key;
+    return S3CKPT_DENIED;
+}
+
+TEST(wrong_keys_give_one_message)
+{
+    struct buffer warnings = {0};
+    struct inventory inventory = {0};
+    client.before = deny_all;
+    assert_int_equal(inventory_take(&client.root, &(struct scope){.series = true, .uploads = true},
+                                    &inventory, &warnings, &(struct call){0}),
+                     S3CKPT_DENIED);
+    assert_int_equal(warnings.size, 0);
+    inventory_free(&inventory);
 }
 
 TEST(a_versioned_bucket_frees_nothing)
@@ -180,7 +208,7 @@ TEST(a_versioned_bucket_frees_nothing)
     PRUNE(.keep = 1);
     assert_true(item("1steps")->deleted);
     assert_int_equal(item("1steps")->freed_bytes, 0);
-    assert_mentions(s3ckpt_listing_warnings(listing), "NoncurrentVersionExpiration");
+    assert_says(s3ckpt_listing_warnings(listing), "NoncurrentVersionExpiration");
 }
 
 TEST(a_marked_checkpoint_does_not_count_until_the_mark_expires)
@@ -242,7 +270,7 @@ TEST(a_keeper_that_changes_after_the_plan_spares_the_rest)
     PRUNE(.keep = 1);
     assert_true(whole(&old));
     assert_int_equal(shelf.objects.count, 4 + 3);
-    assert_mentions(item("1steps")->reason, "next prune");
+    assert_says(item("1steps")->reason, "next prune");
 }
 
 static s3ckpt_status rival_marks_at_first_mark(struct client *self, enum request request, const char *key)
@@ -445,11 +473,13 @@ int main(void)
         CASE(an_absent_step_is_not_found),
         CASE(a_pin_without_a_checkpoint_is_listed_and_can_be_lifted),
         CASE(removal_takes_what_a_prune_would_leave),
+        CASE(removal_takes_earlier_attempts_and_spares_a_save_in_flight),
         CASE(remains_go_once_nothing_has_changed_for_the_grace_period),
         CASE(an_upload_of_unknown_age_goes_only_with_no_grace),
         CASE(a_root_never_sweeps_its_own_saves_in_flight),
         CASE(a_runs_notes_go_together),
         CASE(missing_permissions_outside_the_series_only_warn),
+        CASE(wrong_keys_give_one_message),
         CASE(a_versioned_bucket_frees_nothing),
         CASE(a_marked_checkpoint_does_not_count_until_the_mark_expires),
         CASE(a_pin_behind_a_mark_is_uncertain_but_stays),

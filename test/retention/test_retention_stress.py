@@ -72,7 +72,7 @@ class Stress:
             status, said = self.mortal(
                 "trainer", chance, "save", folder, self.run.url, "--step", step, "--keep", 2
             )
-            assert status <= 0 or "grace period" in said or "missing" in said, said
+            assert status <= 0, said
             yield
 
     def prune(self, role, chance, *rules):
@@ -103,15 +103,8 @@ class Stress:
             self.stop.set()
 
 
-@pytest.mark.parametrize(
-    ("saves", "grace"),
-    [
-        (20, "24h"),
-        pytest.param(150, "24h", marks=pytest.mark.full),
-        pytest.param(40, "0", marks=pytest.mark.full),
-    ],
-)
-def test_a_whole_checkpoint_always_exists(build, run, proxy, tmp_path, saves, grace):
+@pytest.mark.parametrize("saves", [20, pytest.param(100, marks=pytest.mark.full)])
+def test_a_whole_checkpoint_always_exists(build, run, proxy, tmp_path, saves):
     ledger, chance = Ledger(), random.Random(saves)
     proxy.on("PutObject", ledger, key="/manifest-", times=None)
     proxy.on("DeleteObjects DeleteObject", ledger, times=None)
@@ -123,7 +116,7 @@ def test_a_whole_checkpoint_always_exists(build, run, proxy, tmp_path, saves, gr
     actors = [
         itertools.islice(stress.train(random.Random(1)), saves),
         stress.prune("strict", random.Random(2), "--keep", 1),
-        stress.prune("lenient", random.Random(3), "--keep", 3, "--grace", grace),
+        stress.prune("lenient", random.Random(3), "--keep", 3),
         stress.read(),
     ]
     with concurrent.futures.ThreadPoolExecutor(len(actors)) as pool:

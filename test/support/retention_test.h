@@ -2,8 +2,6 @@
 #ifndef SUPPORT_RETENTION_TEST_H
 #define SUPPORT_RETENTION_TEST_H
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,10 +9,8 @@
 #include "codec/crc32c.h"
 #include "forge.h"
 #include "retain/retain.h"
+#include "scene.h"
 #include "shelf.h"
-
-#undef fail
-#include <cmocka.h>
 
 static struct shelf shelf;
 static struct client helper, client;
@@ -44,16 +40,7 @@ static inline int tear_down(void **unused)
 #define TEST(name) static void name(void **unused __attribute__((unused)))
 #define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
-#define assert_ok(status)                                                                                    \
-    do {                                                                                                     \
-        if ((status) != S3CKPT_OK)                                                                           \
-            fail_msg("%s", error.message);                                                                   \
-    } while (0)
-#define assert_mentions(text, part)                                                                          \
-    do {                                                                                                     \
-        if (!strstr(text, part))                                                                             \
-            fail_msg("\"%s\" lacks \"%s\"", text, part);                                                     \
-    } while (0)
+#define assert_ok(status) assert_status(status, S3CKPT_OK, &error)
 
 /* Each takes a second. */
 #define SAVE(...) save_forgery(&(struct forgery){__VA_ARGS__})
@@ -145,7 +132,7 @@ static inline int64_t draw(uint64_t *seed, int64_t bound)
 
 static inline uint64_t seeds(uint64_t usual)
 {
-    return getenv("S3CKPT_TEST_FULL") ? 10 * usual : usual;
+    return testing_in_full() ? 10 * usual : usual;
 }
 
 #endif
