@@ -1,5 +1,6 @@
 #include "pipeline/machine.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
@@ -87,4 +88,19 @@ int machine_cpus(void)
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         share = MIN(share, (uint64_t)CPU_COUNT(&allowed));
     return (int)MAX(share, 1);
+}
+
+double machine_load(int own)
+{
+    char text[128] = "";
+    int file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return 0;
+    ssize_t size = read(file, text, sizeof text - 1);
+    close(file);
+    /* Three averages, then "runnable/all". */
+    const char *slash = size > 0 ? strchr(text, '/') : NULL;
+    const char *field = slash ? memrchr(text, ' ', (size_t)(slash - text)) : NULL;
+    long others = field ? strtol(field, NULL, 10) - own : 0;
+    return others > 0 ? (double)others / (double)sysconf(_SC_NPROCESSORS_ONLN) : 0;
 }

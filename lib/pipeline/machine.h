@@ -7,5 +7,8 @@
 uint64_t machine_memory(void);
 /* At least 1. */
 int machine_cpus(void);
+/* The threads of the whole machine that want a processor now, less `own`, for each processor. 0 if unknown.
+ */
+double machine_load(int own);
 
 #endif

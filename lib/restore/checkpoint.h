@@ -26,7 +26,7 @@ struct s3ckpt_checkpoint {
 
 s3ckpt_root *checkpoint_root(const s3ckpt_checkpoint *checkpoint);
 
-s3ckpt_status checkpoint_load(s3ckpt_checkpoint **checkpoint, s3ckpt_root *root, const struct head *head,
+s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
                               const struct call *call);
 
 /* Begins a public call, as root_enter does. */

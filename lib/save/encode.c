@@ -1,26 +1,37 @@
 #include <string.h>
 
 #include "codec/crc32c.h"
+#include "pipeline/machine.h"
 #include "pipeline/pool.h"
 #include "save/job.h"
 
+/* Parts made ready beyond one for each connection. */
+enum { PARTS_AHEAD = 2 };
+/* Above this load from other threads, compressing would take its time from them. */
+#define BUSY_LOAD 0.75
+#define LOAD_SMOOTHING 0.25
+
 /*
  * Compressing pays while bytes are made faster than they leave: when every connection has a part, or the
- * parts fill the pool. When the processors are the bottleneck the parts run out, and this turns it
- * off. Until a part has ended nothing is known of the network, and it is taken for the slower.
+ * parts fill the pool. If it falls behind, the parts run out and this turns it off. Until a part has ended
+ * nothing is known of the network, and it is taken for the slower. Parts also pile up when sending them is
+ * what keeps the processors busy, so there must be some to spare.
  */
 static bool should_compress(s3ckpt_job *job)
 {
     const s3ckpt_options *options = &job->root->options;
     if (options->compression != S3CKPT_COMPRESS_AUTO)
         return options->compression == S3CKPT_COMPRESS_ON;
-    pthread_mutex_lock(&job->lock);
+    struct encoding *encoding = &job->encoding;
     const struct stream *stream = &job->stream;
+    double load = machine_load(atomic_load(&encoding->running));
+    pthread_mutex_lock(&job->lock);
+    encoding->load += (load - encoding->load) * LOAD_SMOOTHING;
     size_t room = job->pool_blocks * pool_block_size(job->root->pool) / stream->part_size;
-    bool backed_up =
-        !stream->parts_ended || stream->parts_pending >= MIN((size_t)options->connections, MAX(room / 2, 1));
+    size_t enough = MIN((size_t)options->connections, MAX(room / 2, 1));
+    bool pays = (!stream->parts_ended || stream->parts_pending >= enough) && encoding->load < BUSY_LOAD;
     pthread_mutex_unlock(&job->lock);
-    return backed_up;
+    return pays;
 }
 
 static void encode_slice(const struct batch *batch, struct slice *slice, struct scratch *scratch)
@@ -48,22 +59,38 @@ static void encode(struct task *task)
     s3ckpt_job *job = batch->job;
     bool going = job_going(job);
     if (going) {
+        job->encoding.running++;
         struct scratch *scratch = should_compress(job) ? scratch_take(&job->root->scratches) : NULL;
         for (size_t i = 0; i < batch->plan->slice_count; i++)
             encode_slice(batch, &batch->slices[i], scratch);
         scratch_give(&job->root->scratches, scratch);
+        job->encoding.running--;
     }
     pthread_mutex_lock(&job->lock);
+    job->encoding.submitted--;
     if (going) {
         batch->stage = BATCH_ENCODED;
         stream_advance(job);
+        encode_more(job);
     }
     job_task_ended(job);
     pthread_mutex_unlock(&job->lock);
 }
 
+void encode_more(s3ckpt_job *job)
+{
+    struct encoding *encoding = &job->encoding;
+    const s3ckpt_options *options = &job->root->options;
+    while (!job->error.status && encoding->next < job->batch_count &&
+           job->batches[encoding->next].stage == BATCH_COPIED && encoding->submitted < 2 * options->threads &&
+           job->stream.parts_pending < (size_t)options->connections + PARTS_AHEAD) {
+        encoding->submitted++;
+        job_submit(job, job->root->compute, &job->batches[encoding->next++].task, encode);
+    }
+}
+
 void encode_submit(struct batch *batch)
 {
-    batch->stage = BATCH_ENCODING;
-    job_submit(batch->job, batch->job->root->compute, &batch->task, encode);
+    batch->stage = BATCH_COPIED;
+    encode_more(batch->job);
 }

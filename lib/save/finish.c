@@ -75,6 +75,8 @@ static s3ckpt_status upload(struct finish *finish, struct receipt *receipt, cons
         if (finish->among_peers)
             TRY(peers_poll(&finish->peers, call));
     TRY(job_status(job, call->error));
+    if (job->stream.next_batch != job->batch_count || job->stream.parts_pending || job->stream.filling)
+        return fail(call->error, S3CKPT_IO, "the upload ended early, which is a bug in s3ckpt");
     capture_end(job);
 
     uint64_t *sizes;

@@ -11,10 +11,11 @@
 #define SAVE_JOB_H
 
 #include "commit/commit.h"
+#include "save/encode.h"
 #include "save/plan.h"
 #include "save/stream.h"
 
-enum batch_stage { BATCH_PLANNED, BATCH_HELD_BACK, BATCH_ENCODING, BATCH_ENCODED };
+enum batch_stage { BATCH_PLANNED, BATCH_HELD_BACK, BATCH_COPIED, BATCH_ENCODED };
 
 struct batch {
     struct task task;
@@ -74,6 +75,7 @@ struct s3ckpt_job {
     bool hurry;        /* somebody waits for the capture, so stop pacing it */
     bool holding_back; /* the caller waits for host copies, so encoding leaves them the processors */
     bool captured, ended;
+    struct encoding encoding;
     struct stream stream;
     s3ckpt_report report;
 };
@@ -95,8 +97,6 @@ bool job_is_captured(const s3ckpt_job *job);
 
 void job_release(s3ckpt_job *job);
 
-/* With the lock held. */
-void encode_submit(struct batch *batch);
 void finish_run(struct task *task);
 
 #endif

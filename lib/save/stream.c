@@ -103,6 +103,7 @@ static void upload(struct task *task)
     part_free(part);
     job->stream.parts_pending--;
     job->stream.parts_ended++;
+    encode_more(job);
     job_task_ended(job);
     pthread_mutex_unlock(&job->lock);
 }

@@ -234,6 +234,9 @@ static void a_forked_child_does_no_harm(void **state)
 static void a_tensor_may_pass_4_gib(void **state)
 {
     struct scene *scene = *state;
+#ifdef __SANITIZE_THREAD__ /* its shadow of 4 GiB would be resident */
+    skip();
+#endif
     const int64_t rows = 4100, columns = 1 << 20, kept = 6;
     size_t size = (size_t)(rows * columns), tail = (size_t)(kept * columns);
     char *huge = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -268,9 +271,7 @@ int main(void)
         scene_test(saves_and_restores_report),
         scene_test(a_failed_read_callback_fails_the_save),
         scene_test(a_forked_child_does_no_harm),
-#ifndef __SANITIZE_THREAD__ /* its shadow of 4 GiB would be resident */
         scene_test(a_tensor_may_pass_4_gib),
-#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
