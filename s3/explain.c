@@ -12,7 +12,7 @@ static s3ckpt_status advise_on_transport(const struct request *request, const st
                      facts->endpoint);
         return S3CKPT_INVALID;
     }
-    if (request->reply.outcome == HTTP_BAD_SETTING) {
+    if (request->reply.outcome == HTTP_BAD_SETTING || request->reply.status == 407) {
         error_append(error, "Check the endpoint, %s, and HTTPS_PROXY, HTTP_PROXY and NO_PROXY.",
                      facts->endpoint);
         return S3CKPT_INVALID;
@@ -71,7 +71,7 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
         error_append(error, "The object is shorter than it should be.");
         return S3CKPT_DAMAGED;
     }
-    if (!status || request->fault == FAULT_TRANSIENT)
+    if (!status || status == 407 || request->fault == FAULT_TRANSIENT)
         return advise_on_transport(request, facts, error);
     if (request_failed_with(request, "InvalidObjectState")) {
         error_append(error, "The object is archived; have the store restore it first.");

@@ -11,6 +11,9 @@ static const char NO_MEMORY[] = "there was no memory to read the reply";
 
 bool parse_complaint(struct complaint *complaint, const char *data, size_t size)
 {
+    *complaint = (struct complaint){0};
+    if (!size || !memmem(data, size, "<Error", strlen("<Error")))
+        return false;
     xmlNode *root = xml_parse(data, size, "Error");
     const xmlNode *error = root;
     if (!root) {

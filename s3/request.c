@@ -133,10 +133,7 @@ static bool read_complaint(struct run *run)
 {
     struct complaint *complaint = &run->request->complaint;
     const struct http_reply *reply = &run->request->reply;
-    /* A large body of a 2xx reply is a listing, not worth parsing twice. */
-    bool found = (reply->status >= 300 || reply->body.size < 4096 ||
-                  !memmem(reply->body.data, 4096, "Result", strlen("Result"))) &&
-                 parse_complaint(complaint, reply->body.data, reply->body.size);
+    bool found = parse_complaint(complaint, reply->body.data, reply->body.size);
     if (!*complaint->request_id)
         text_copy_clean(complaint->request_id, sizeof complaint->request_id,
                         http_header(reply, "x-amz-request-id"));

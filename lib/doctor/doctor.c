@@ -167,17 +167,22 @@ static s3ckpt_status read_back(struct doctor *doctor, const char *key)
     return status;
 }
 
-static void check_read(struct doctor *doctor)
+/* Ranks wait for one another by asking for keys that are not there yet. */
+static s3ckpt_status read_missing(struct doctor *doctor)
 {
-    if (doctor->written) {
-        conclude(doctor, read_back(doctor, doctor->keys[PLAIN]), "read it back, whole and by range");
-        return;
-    }
+    struct store *store = doctor->store;
     struct buffer content = {0};
     s3ckpt_status status =
-        doctor->store->ops->load(doctor->store, doctor->keys[PLAIN], SAMPLE_SIZE, &content, &doctor->call);
+        store->ops->load(store, doctor->keys[ABORTED], SAMPLE_SIZE, &content, &doctor->call);
     buffer_free(&content);
-    conclude(doctor, status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status, "reading is allowed");
+    return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
+}
+
+static void check_read(struct doctor *doctor)
+{
+    s3ckpt_status status = doctor->written ? read_back(doctor, doctor->keys[PLAIN]) : S3CKPT_OK;
+    conclude(doctor, status == S3CKPT_OK ? read_missing(doctor) : status,
+             doctor->written ? "read it back, whole and by range" : "reading is allowed");
 }
 
 static struct store_body sample_body(void)

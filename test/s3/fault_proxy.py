@@ -209,7 +209,7 @@ class FaultProxy:
         self.endpoint = f"{'https' if tls else 'http'}://{hosts[0]}:{port}"
 
     def on(self, operations, fault, *, key="", times=1, skip=0):
-        """Plays `fault` on requests for these space-separated operations, or "*", whose key matches the regex.
+        """Plays `fault` on these space-separated operations, or "*", where the key matches the regex.
 
         It lets `skip` of them by, then acts `times` times, or always if that is None. Rules act in the order
         they were added, until one gives a reply. The returned rule counts its `hits`.
@@ -373,7 +373,7 @@ COMMON_FAULTS = (error(500, "InternalError"), error(503, "SlowDown"), cut, lose_
 
 
 def at_random(rate, seed=0, faults=COMMON_FAULTS):
-    """Fails each request with this chance: by default with a 500, a 503, or a connection cut at some stage."""
+    """Fails each request with this chance: by default with a 500, a 503 or a cut connection."""
     chance = random.Random(seed)
     return lambda request: chance.choice(faults)(request) if chance.random() < rate else None
 

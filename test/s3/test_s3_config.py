@@ -33,16 +33,16 @@ SAMPLES = {
         "[default]\nregion = us-west-1\nendpoint_url = http://a.test\n[profile other]\n" + KEYS.format(7),
         "[default]\n" + KEYS.format(8),
         {
-            **{
-                "AWS_DEFAULT_PROFILE": "other",
-                "AWS_PROFILE": "default",
-                "AWS_DEFAULT_REGION": "ca-central-1",
-            },
-            **{"AWS_ENDPOINT_URL": "http://b.test", "AWS_ENDPOINT_URL_S3": "http://c.test"},
+            "AWS_DEFAULT_PROFILE": "other",
+            "AWS_PROFILE": "default",
+            "AWS_DEFAULT_REGION": "ca-central-1",
+            "AWS_ENDPOINT_URL": "http://b.test",
+            "AWS_ENDPOINT_URL_S3": "http://c.test",
         },
     ),
     "ignored endpoint": (
-        "[default]\nregion = us-west-1\nendpoint_url = http://a.test\nignore_configured_endpoint_urls = True\n",
+        "[default]\nregion = us-west-1\nendpoint_url = http://a.test\n"
+        "ignore_configured_endpoint_urls = True\n",
         "[default]\n" + KEYS.format(9),
         {},
     ),

@@ -215,8 +215,12 @@ def test_chained_roles(client, sts):
     """
     assert client(config=config, credentials=static("base", "middle")).call("keys") == issued(1)
     assert form_of(sts.requests[0]) == {
-        **{"Action": "AssumeRole", "Version": "2011-06-15", "RoleArn": ROLE},
-        **{"ExternalId": "a&b=c", "RoleSessionName": "job-7", "DurationSeconds": "7200"},
+        "Action": "AssumeRole",
+        "Version": "2011-06-15",
+        "RoleArn": ROLE,
+        "ExternalId": "a&b=c",
+        "RoleSessionName": "job-7",
+        "DurationSeconds": "7200",
     }
     config = config.removesuffix("middle\n    ") + "base"
     assert client(config=config, credentials=static("base", "base")).call("keys") == issued(3)
@@ -246,7 +250,8 @@ def test_web_identity_is_renewed_early_with_the_newest_token(client, sts, tmp_pa
 
 def test_sts_is_retried_when_busy_and_quoted_when_it_refuses(client, sts, tmp_path):
     def refusal(status, code):
-        body = f"<ErrorResponse><Error><Code>{code}</Code><Message>no: secret-jwt</Message></Error></ErrorResponse>"
+        details = f"<Code>{code}</Code><Message>no: secret-jwt</Message>"
+        body = f"<ErrorResponse><Error>{details}</Error></ErrorResponse>"
         return lambda _: Reply(status, body=body.encode())
 
     (tmp_path / "jwt").write_text("secret-jwt")

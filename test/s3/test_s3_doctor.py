@@ -9,7 +9,20 @@ from fault_proxy import error
 
 pytestmark = pytest.mark.real_s3
 
-CHECKS = "credentials endpoint write list read multipart abort checksums delete versioning clock gpu".split()
+CHECKS = [
+    "credentials",
+    "endpoint",
+    "write",
+    "list",
+    "read",
+    "multipart",
+    "abort",
+    "checksums",
+    "delete",
+    "versioning",
+    "clock",
+    "gpu",
+]
 
 
 @pytest.fixture
@@ -91,3 +104,12 @@ def test_warnings_do_not_fail_it(doctor, proxy, resign, minio, bucket):
         ["credentials", "versioning", "clock"], "warning"
     )
     assert "ahead of the store" in found["clock"]["detail"]
+
+
+def test_a_missing_key_must_not_look_denied(doctor, proxy):
+    def hide(request):
+        reply = request.forward()
+        return error(403, "AccessDenied")(request) if reply.status == 404 else reply
+
+    proxy.on("GetObject", hide, times=None)
+    assert "without s3:ListBucket, a missing key is denied" in doctor(1)["read"]["remedy"]

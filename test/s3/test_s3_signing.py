@@ -16,9 +16,16 @@ from store_shell import StoreError
 KEYS = {"access_key_id": "AKIDEXAMPLE", "secret_access_key": "wJalr/K7MDENG+bPxRfi"}
 PIECES = [*" +%/&=?#;:,@$!*'()[]{}<>\"\\^`|~._-\t\n", "//", "..", "/../", "/./", "%20", "%2F", "%zz"]
 PIECES += ["a", "Z", "0", "1000steps", "é", "e\u0301", "模型", "🙂", "\x7f"]
-PARAMETERS = (
-    "prefix delimiter continuation-token list-type uploadId uploads upload-id-marker partNumber".split()
-)
+PARAMETERS = [
+    "prefix",
+    "delimiter",
+    "continuation-token",
+    "list-type",
+    "uploadId",
+    "uploads",
+    "upload-id-marker",
+    "partNumber",
+]
 
 
 def odd_text(chance, least):

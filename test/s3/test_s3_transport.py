@@ -25,8 +25,8 @@ def accept(request):
 @pytest.fixture(scope="session")
 def certificate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    command = """openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test
-        -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"""
+    command = """openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2
+        -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"""
     subprocess.run(command.split(), cwd=folder, capture_output=True, check=True)
     return folder / "certificate.pem", folder / "key.pem"
 
@@ -65,7 +65,7 @@ def test_concurrency_backs_off_and_recovers(client, stand_in):
     store = client(stand_in(capacity))
     store.put("k", b"x", bulk=True, count=100, threads=32)
     store.put("k", b"x", bulk=True, count=200, threads=32)
-    assert store.last.retries < 70  # about 190 if each worker only backed off on its own
+    assert store.last.retries < 70
     capacity.most = 1000
     store.put("k", b"x", bulk=True, count=600, threads=32)
     assert capacity.peak >= 16
