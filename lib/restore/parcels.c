@@ -119,20 +119,13 @@ s3ckpt_status parcel_place(const struct parcels *parcels, const struct read_plan
     for (size_t i = start_of(parcels, number); i < parcels->ends.items[number]; i++) {
         const struct parcel_read *next = &parcels->reads.items[i];
         const struct origin *origin = &plan->origins.items[next->read.origin];
-        const struct target *target = origin->target;
         const struct chunk *chunk = &next->read.chunk;
         /* The sender found it sound, so this is no damage to fall back from. */
         if (!next->repeat && crc32c(0, bytes + next->at, chunk->raw_size) != chunk->crc32c)
             return fail(error, S3CKPT_DEVICE,
                         "a chunk of \"%s\" changed on its way from another rank. Check the broadcast.",
                         origin->name);
-        struct moves moves;
-        view_moves(&target->view, CHUNK_TO_VIEW, &origin->piece, next->read.start, chunk->raw_size,
-                   bytes + next->at, &moves);
-        if (target->device != DEVICE_HOST)
-            stage->devices |= UINT64_C(1) << target->device;
-        TRY(view_move(&target->view, CHUNK_TO_VIEW, &moves, stage->root->devices, target->device, true,
-                      error));
+        TRY(stage_place(stage, origin, &next->read, bytes + next->at, error));
         *placed += chunk->raw_size;
     }
     return S3CKPT_OK;

@@ -45,6 +45,34 @@ s3ckpt_status stage_room(struct stage *stage, size_t size, char **room, const st
     return S3CKPT_OK;
 }
 
+static s3ckpt_status use_device(struct stage *stage, int device, s3ckpt_error *error)
+{
+    s3ckpt_root *root = stage->root;
+    uint64_t bit = UINT64_C(1) << device;
+    /* A copy from pageable memory may block in the driver, with no deadline, behind the trainer's stream. */
+    if (!(stage->devices & bit) && !pool_is_pinned(root->pool))
+        TRY(device_finish(root->devices, device, root->options.timeout_seconds, error));
+    stage->devices |= bit;
+    return S3CKPT_OK;
+}
+
+s3ckpt_status stage_place(struct stage *stage, const struct origin *origin, const struct read *read,
+                          const char *raw, s3ckpt_error *error)
+{
+    const struct target *target = origin->target;
+    if (!target)
+        return S3CKPT_OK;
+    if (target->device != DEVICE_HOST)
+        TRY(use_device(stage, target->device, error));
+    struct moves moves;
+    view_moves(&target->view, CHUNK_TO_VIEW, &origin->piece, read->start, read->chunk.raw_size, raw, &moves);
+    s3ckpt_status status =
+        view_move(&target->view, CHUNK_TO_VIEW, &moves, stage->root->devices, target->device, false, error);
+    if (status)
+        error_prepend(error, "\"%s\": ", origin->name);
+    return status;
+}
+
 s3ckpt_status stage_end(struct stage *stage, s3ckpt_error *error)
 {
     if (!stage->block)
