@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from fault_proxy import FaultProxy
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
@@ -113,14 +114,37 @@ def test_the_toolkits_stub_counts_as_no_gpu(build, tmp_path):
     )
 
 
-def test_the_example_links_against_the_toolkit_and_resumes_under_the_simulator(real_headers, build, tmp_path):
-    example = need(build / "examples/cuda_nccl")
+@pytest.fixture
+def train(real_headers, build):
+    """Runs the example, which is linked against the real toolkit, under the simulator."""
 
-    def train(root, ranks, steps):
-        env = os.environ | {"LD_LIBRARY_PATH": str(build / "test/sim")}
-        return run(example, tmp_path / root, ranks, steps, env=env).splitlines()
+    def go(root, ranks, steps, **env):
+        env = os.environ | env | {"LD_LIBRARY_PATH": str(build / "test/sim")}
+        return run(need(build / "examples/cuda_nccl"), root, ranks, steps, env=env).splitlines()
 
-    straight = train("straight", 3, 40)
-    assert train("resumed", 3, 25)[0] == "starting at step 0"
-    assert train("resumed", 3, 40) == ["starting at step 20", straight[1]]
-    assert train("resumed", 2, 40) == ["starting at step 40", straight[1]]
+    return go
+
+
+def test_the_example_resumes_to_the_same_weights(train, tmp_path):
+    straight = train(tmp_path / "straight", 3, 30)
+    assert train(tmp_path / "resumed", 3, 15)[0] == "starting at step 0"
+    assert train(tmp_path / "resumed", 3, 30) == ["starting at step 10", straight[1]]
+    assert train(tmp_path / "resumed", 2, 30) == ["starting at step 30", straight[1]]
+
+
+def test_the_examples_ranks_download_each_byte_once_as_the_server_sees_it(train, minio, bucket):
+    root = f"s3://{bucket}/run"
+    saved = train(root, 3, 10, **minio.env)
+    with FaultProxy(minio.endpoint) as proxy:
+        assert train(root, 3, 10, **minio.env | {"AWS_ENDPOINT_URL": proxy.endpoint})[1] == saved[1]
+    fetched = {}
+    for request in proxy.requests:
+        if request.operation == "GetObject" and "/data/" in request.key:
+            first, last = map(int, re.findall(r"\d+", request.headers["range"]))
+            fetched.setdefault(request.key, []).append((first, last + 1))
+    stored = minio.client.list_objects_v2(Bucket=bucket)["Contents"]
+    sizes = {item["Key"]: item["Size"] for item in stored if "/data/" in item["Key"]}
+    assert len(sizes) == 3
+    for key, size in sizes.items():
+        starts, ends = zip(*sorted(fetched[key]), strict=True)
+        assert (*starts, size) == (0, *ends)

@@ -14,7 +14,7 @@ struct launch {
 };
 
 /* fill(u32 *target, u64 count, u32 seed) */
-static bool fill(struct work *work)
+BULK_LOOP static bool fill(struct work *work)
 {
     const struct launch launch = *(const struct launch *)work;
     uint32_t *words = launch.target;

@@ -21,6 +21,9 @@
 /* Word i of what the kernel `fill` writes. */
 #define FILL_WORD(seed, i) ((uint32_t)(seed) + (uint32_t)(i)*2654435761U)
 
+/* For loops that only make or compare test data, which TSan would slow down manyfold. */
+#define BULK_LOOP __attribute__((no_sanitize("thread")))
+
 /* The counts leave out what is done as the trainer. */
 struct sim_counts {
     /* Alive now, the trainer's included. */
