@@ -1,5 +1,6 @@
 """Runs of small checkpoints whose content follows from their step."""
 
+import contextlib
 import json
 import random
 
@@ -60,7 +61,10 @@ class Run:
         return {key.removeprefix(self.prefix).split("/")[1] for key in self.keys()} - {".s3ckpt"}
 
     def uploads(self):
-        return [
-            item["Key"]
-            for item in self.server.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
-        ]
+        """Of the bucket. MinIO lists other buckets' too, but then does not know their parts."""
+        client, keys = self.server.client, []
+        for item in client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", []):
+            with contextlib.suppress(client.exceptions.NoSuchUpload):
+                client.list_parts(Bucket=self.bucket, Key=item["Key"], UploadId=item["UploadId"])
+                keys.append(item["Key"])
+        return keys

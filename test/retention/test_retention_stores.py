@@ -145,6 +145,7 @@ def leave_dead_save(run, step):
 def test_dead_saves_and_their_uploads_go_by_the_stores_clock(kind, cli, minio, start_server, tmp_path):
     server = minio if kind == "minio" else start_server(kind)
     run = Run(cli, server, server.new_bucket(), tmp_path)
+    server.client.create_multipart_upload(Bucket=server.new_bucket(), Key="in/another/bucket")
     run.save(1, 2)
     leave_dead_save(run, 3)
     foreign = ["run/3steps/video.mp4", run.uploads()[0].replace("run/", "run2/")]

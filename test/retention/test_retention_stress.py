@@ -18,7 +18,7 @@ SAVE_ID = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}-[0-9a-f]{8}")
 
 
 class Ledger:
-    """Passes manifests and deletes to the store one at a time, and counts the whole checkpoints after each."""
+    """Passes on manifests and deletes one at a time, and counts the whole checkpoints after each."""
 
     def __init__(self):
         self.lock = threading.Lock()
