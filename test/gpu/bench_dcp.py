@@ -75,9 +75,7 @@ def main() -> None:
     shutil.rmtree(options.folder / "dcp")
     with Checkpointer(str(options.folder / "s3ckpt"), keep=1) as checkpoints:
         ours = timed(lambda number: checkpoints.save(number, state).wait)
-    print(
-        f"PyTorch {torch.__version__} on {options.device}: {options.steps} steps take {plain:.2f} s without a save"
-    )
+    print(f"PyTorch {torch.__version__} on {options.device}: {options.steps} plain steps take {plain:.2f} s")
     print(f"lost per save, s3ckpt         {1e3 * (ours - plain):8.1f} ms")
     print(f"lost per save, DCP async_save {1e3 * (theirs - plain):8.1f} ms")
 

@@ -1,4 +1,4 @@
-"""The library's own CUDA and NCCL declarations, and the example, against the real toolkit where there is one."""
+"""Our CUDA and NCCL declarations, and the example, against the real toolkit where there is one."""
 
 import os
 import re
@@ -79,7 +79,9 @@ def test_prototypes_equal_the_real_ones_and_names_are_the_current_abi(real_heade
         #define TYPED(result, name, ...) printf("%s %d\\n", TEXT(name), \\
             __builtin_types_compatible_p(__typeof__(name), result(__VA_ARGS__)));
         #define CUDA(name, ...) TYPED(CUresult, name, __VA_ARGS__)
-        int main(void) { CUDA_CALLS(CUDA) TRAINER_CUDA_CALLS(CUDA) NCCL_CALLS(TYPED) TRAINER_NCCL_CALLS(TYPED) }
+        int main(void) {
+            CUDA_CALLS(CUDA) TRAINER_CUDA_CALLS(CUDA) NCCL_CALLS(TYPED) TRAINER_NCCL_CALLS(TYPED)
+        }
         """
     )
     # cuda.h renames a call whose ABI has changed, so a name that comes back different is an old one.
