@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/size.h"
 #include "codec/crc32c.h"
 #include "test/support/store_probe.h"
@@ -77,9 +76,7 @@ static void a_wrong_checksum_stores_nothing(void **state)
     if (server_is(probe, "moto") || server_is(probe, "seaweedfs"))
         skip(); /* they do not check */
     struct store_body body = {&(struct iovec){noise, 100}, 1, 100, crc32c(0, noise, 100) ^ 1, true};
-    probe->cancel.deadline = clock_now() + 1; /* S3 takes it for damage in transit, and retries */
     assert_int_not_equal(STORE(put, "wrong", &body), S3CKPT_OK);
-    probe->cancel.deadline = 0;
     EXPECT(S3CKPT_NOT_FOUND, probe_load(probe, "wrong"));
 }
 

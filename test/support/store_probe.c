@@ -32,7 +32,9 @@ int probe_open_s3(void **state)
     if (!bucket)
         return 0;
     buffer_print(&probe->text, "%s/store-%llx", bucket, (unsigned long long)random_u64());
-    return store_open(&probe->store, probe->text.data, NULL, NULL, &probe->error) != S3CKPT_OK;
+    /* Some refusals look transient: a wrong checksum, and moto's 500 for an upload that has gone. */
+    return store_open(&probe->store, probe->text.data, &S3CKPT_S3_OPTIONS(.retry_seconds = 1), NULL,
+                      &probe->error) != S3CKPT_OK;
 }
 
 int probe_close(void **state)
