@@ -76,27 +76,27 @@ static void run(struct race race, uint32_t seeds)
 
 TEST(with_a_pool_that_holds_the_shard)
 {
-    run((struct race){.large_size = 2 * MIB + 4}, sweep_size(16, 100));
+    run((struct race){.large_size = 2 * MIB + 4}, sweep_size(3, 16, 100));
 }
 
 TEST(on_the_default_stream)
 {
-    run((struct race){.large_size = MIB, .default_stream = true}, sweep_size(8, 50));
+    run((struct race){.large_size = MIB, .default_stream = true}, sweep_size(2, 8, 50));
 }
 
 TEST(with_a_pool_smaller_than_one_tensor)
 {
-    run((struct race){.large_size = 20 * MIB, .budget = 16 * MIB}, sweep_size(4, 24));
+    run((struct race){.large_size = 6 * MIB, .budget = 4 * MIB}, sweep_size(2, 8, 50));
 }
 
 TEST(with_a_shard_of_many_paced_batches)
 {
-    run((struct race){.large_size = 70 * MIB}, sweep_size(1, 6));
+    run((struct race){.large_size = 36 * MIB}, sweep_size(1, 1, 6));
 }
 
 TEST(without_pinned_memory)
 {
-    run((struct race){.large_size = 2 * MIB, .refuse_pinning = true}, sweep_size(4, 24));
+    run((struct race){.large_size = 2 * MIB, .refuse_pinning = true}, sweep_size(1, 4, 24));
 }
 
 int main(void)

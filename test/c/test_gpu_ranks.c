@@ -240,7 +240,7 @@ static void fail_driver_calls_of_one_rank(struct rank *rank)
     save(&t, 1);
     uint64_t nth = 0, failures = 0;
     for (bool fired = true; fired; ranks_meet()) {
-        gpu.sim_reset(nth += sweep_size(17, 1));
+        gpu.sim_reset(nth += sweep_size(23, 11, 1));
         gpu.sim_fail(rank->rank == 1 ? nth : 0, SIM_FAIL_ONCE);
         s3ckpt_status status = restore(&t, false, 1);
         assert_true(status == S3CKPT_OK || (status == S3CKPT_DEVICE && error.rank == 1));

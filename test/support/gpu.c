@@ -187,14 +187,14 @@ void gpu_spin(double seconds, CUstream stream)
     GPU(cuLaunchKernel, current->spin, 1, 1, 1, 1, 1, 1, 0, stream, arguments, NULL);
 }
 
-void host_fill(void *data, size_t size, uint32_t seed)
+BULK_LOOP void host_fill(void *data, size_t size, uint32_t seed)
 {
     uint32_t *words = data;
     for (size_t i = 0; i < size / 4; i++)
         words[i] = FILL_WORD(seed, i);
 }
 
-bool host_is_filled(const void *data, size_t size, uint32_t seed)
+BULK_LOOP bool host_is_filled(const void *data, size_t size, uint32_t seed)
 {
     const uint32_t *words = data;
     for (size_t i = 0; i < size / 4; i++)

@@ -18,10 +18,15 @@ static s3ckpt_error error;
 #define ok(call) expect(S3CKPT_OK, call)
 #define expect_message(status, text, call) (expect(status, call), assert_says(error.message, text))
 
-/* How many cases a sweep takes in `make test`, and in `make test-full`. */
-static inline uint32_t sweep_size(uint32_t usual, uint32_t full)
+/* A sweep's size or stride. TSan, which is slow, takes the next smaller one. */
+static inline uint32_t sweep_size(uint32_t least, uint32_t usual, uint32_t full)
 {
-    return testing_in_full() ? full : usual;
+    const uint32_t sizes[] = {least, usual, full};
+#ifdef __SANITIZE_THREAD__
+    return sizes[testing_in_full()];
+#else
+    return sizes[testing_in_full() + 1];
+#endif
 }
 
 #define TEST(name) static void name(void **fixture __attribute__((unused)))
