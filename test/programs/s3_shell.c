@@ -327,12 +327,14 @@ static s3ckpt_status do_fork(const struct call *call)
     return S3CKPT_OK;
 }
 
+/* Like the library's workers, it never ends: a thread's end runs a destructor of OpenSSL's own. */
 static void *load_until_refused(void *user)
 {
     struct buffer data = {0};
     while (store->ops->load(store, user, 1 << 20, &data, &(struct call){0}) == S3CKPT_OK)
         continue;
     buffer_free(&data);
+    pause();
     return NULL;
 }
 
