@@ -7,6 +7,10 @@
 
 #include "base/error.h"
 
+#if LIBCURL_VERSION_NUM < 0x075000
+#error "s3ckpt needs libcurl 7.80 or newer, as in Debian 12 and Ubuntu 22.04"
+#endif
+
 /* One thread uses it at a time. */
 struct connection {
     CURLM *multi;

@@ -134,8 +134,11 @@ static void check_write(struct doctor *doctor)
 
 static void check_list(struct doctor *doctor)
 {
-    size_t count;
-    s3ckpt_status status = count_scratch(doctor, &count);
+    size_t count = 0;
+    s3ckpt_status status =
+        doctor->store->ops->list(doctor->store, "", true, count_item, &(size_t){0}, &doctor->call);
+    if (status == S3CKPT_OK)
+        status = count_scratch(doctor, &count);
     if (status == S3CKPT_OK && doctor->written && !count)
         status = fail(&doctor->error, S3CKPT_IO,
                       "a new object is missing from the listing. Use a store whose listings are consistent.");

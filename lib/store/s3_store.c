@@ -12,6 +12,7 @@ struct s3_store {
     struct s3_client *client;
     struct buffer url;
     char prefix[S3_MAX_KEY + 1]; /* empty, or ending in "/" */
+    atomic_bool unshadowed;      /* no object has the root's own name */
 };
 
 struct full_key {
@@ -76,11 +77,13 @@ struct relay {
     size_t prefix_length;
     store_visitor *visit;
     void *user;
+    bool any;
 };
 
 static s3ckpt_status relay_item(void *user, const struct s3_item *item, s3ckpt_error *error)
 {
-    const struct relay *relay = user;
+    struct relay *relay = user;
+    relay->any = true;
     const char *key = item->key + relay->prefix_length;
     /* Consoles and mounts make an empty object to stand for a folder. */
     if (!*key || (!item->folder && !item->upload_id && !item->size && text_ends(key, "/")))
@@ -94,13 +97,41 @@ static s3ckpt_status relay_item(void *user, const struct s3_item *item, s3ckpt_e
                         error);
 }
 
+static s3ckpt_status refuse_namesake(void *user, const struct s3_item *item, s3ckpt_error *error)
+{
+    const struct s3_store *store = user;
+    if (item->folder || strlen(item->key) + 1 != strlen(store->prefix))
+        return S3CKPT_OK;
+    return fail(error, S3CKPT_INVALID,
+                "%s is an object, not a folder, and some stores hide whatever lies under one. Delete it, or "
+                "choose another root.",
+                store->store.url);
+}
+
+/* MinIO lists "run/" as empty while there is an object "run", which must not pass for "no checkpoints". */
+static s3ckpt_status confirm_empty(struct s3_store *store, const struct call *call)
+{
+    if (!*store->prefix || store->unshadowed)
+        return S3CKPT_OK;
+    struct full_key name;
+    text_print(name.text, sizeof name.text, "%.*s", (int)strlen(store->prefix) - 1, store->prefix);
+    s3ckpt_error error;
+    s3ckpt_status status = s3_list(store->client, name.text, true, refuse_namesake, store,
+                                   &(struct call){call->cancel, call->traffic, &error});
+    if (status != S3CKPT_OK && status != S3CKPT_DENIED)
+        return error_copy(call->error, &error);
+    store->unshadowed = true;
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status list(struct store *store, const char *prefix, bool shallow, store_visitor *visit,
                           void *user, const struct call *call)
 {
     struct full_key full;
     TRY(resolve_prefix(store, prefix, &full, call));
-    struct relay relay = {strlen(self(store)->prefix), visit, user};
-    return s3_list(self(store)->client, full.text, shallow, relay_item, &relay, call);
+    struct relay relay = {strlen(self(store)->prefix), visit, user, false};
+    TRY(s3_list(self(store)->client, full.text, shallow, relay_item, &relay, call));
+    return relay.any || strchr(prefix, '/') ? S3CKPT_OK : confirm_empty(self(store), call);
 }
 
 static s3ckpt_status remove_keys(struct store *store, const char *const *keys, size_t count,
@@ -158,7 +189,7 @@ static s3ckpt_status list_uploads(struct store *store, const char *prefix, store
 {
     struct full_key full;
     TRY(resolve_prefix(store, prefix, &full, call));
-    struct relay relay = {strlen(self(store)->prefix), visit, user};
+    struct relay relay = {strlen(self(store)->prefix), visit, user, false};
     return s3_list_uploads(self(store)->client, full.text, relay_item, &relay, call);
 }
 

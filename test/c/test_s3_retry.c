@@ -1,5 +1,8 @@
 /* When the S3 client tries again, on a clock of the test's own, and how many requests it lets fly. */
+#include <unistd.h>
+
 #include "s3/retry.h"
+#include "s3/runtime.h"
 #include "s3/settings.h"
 #include "test/support/testing.h"
 
@@ -88,6 +91,23 @@ static void a_straggler_is_judged_by_the_other_parts(void **state)
     assert_true(throttle_straggler_seconds(&throttle, 1) == 1);
 }
 
+static void a_broken_pipe_raises_no_signal(void **state)
+{
+    (void)state;
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    close(ends[0]);
+    signal(SIGPIPE, SIG_DFL);
+    struct pipe_guard guard;
+    pipe_guard_begin(&guard);
+    assert_int_equal(write(ends[1], "x", 1), -1);
+    pipe_guard_end(&guard);
+    sigset_t mask;
+    pthread_sigmask(SIG_SETMASK, NULL, &mask);
+    assert_int_equal(sigismember(&mask, SIGPIPE), sigismember(&guard.mask, SIGPIPE));
+    close(ends[1]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -95,6 +115,7 @@ int main(void)
         cmocka_unit_test(other_faults_end_within_seconds),
         cmocka_unit_test(faults_are_told_apart),
         cmocka_unit_test(one_burst_of_refusals_makes_one_cut),
+        cmocka_unit_test(a_broken_pipe_raises_no_signal),
         cmocka_unit_test(a_straggler_is_judged_by_the_other_parts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

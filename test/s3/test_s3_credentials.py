@@ -405,7 +405,7 @@ def expire(proxy, resign):
     return start
 
 
-@pytest.mark.parametrize("outage", [0, 2])
+@pytest.mark.parametrize("outage", [0, pytest.param(2, marks=pytest.mark.full)])
 def test_a_token_that_expires_in_the_middle_of_an_upload(client, container, expire, stored, outage):
     store = client({FULL: container.endpoint})
     store.call("keys")

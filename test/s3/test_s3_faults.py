@@ -184,31 +184,26 @@ def test_a_stalled_request_can_be_cancelled(store, proxy, open_uploads):
 
 def test_retry_after_is_honoured(store, proxy):
     proxy.on("ListObjectsV2", error(503, "SlowDown", {"retry-after": "1"}))
-    store.list()
+    store.list("folder/")
     first, second = proxy.requests
     assert second.time - first.time >= 1
     assert second.headers["x-amz-date"] > first.headers["x-amz-date"]
 
 
 def test_complete_may_send_whitespace_for_longer_than_a_stall(connect, proxy, stored):
-    def dawdle(ending):
-        def fault(request):
-            def pieces():
-                for _ in range(6):
-                    yield b" \n"
-                    time.sleep(0.2)
-                yield ending(request)
+    def pieces(request, pauses, ending):
+        for _ in range(pauses):
+            yield b" \n"
+            time.sleep(0.2)
+        yield ending or request.forward().body
 
-            return Reply(stream=pieces())
-
-        return fault
-
-    proxy.on("CompleteMultipartUpload", dawdle(lambda _: error_body("InternalError")))
-    proxy.on("CompleteMultipartUpload", dawdle(lambda request: request.forward().body))
-    connect(stall_seconds=0.25).upload("k", SMALL)
+    proxy.on("CompleteMultipartUpload", lambda r: Reply(stream=pieces(r, 1, error_body("InternalError"))))
+    proxy.on("CompleteMultipartUpload", lambda r: Reply(stream=pieces(r, 11, None)))
+    connect(stall_seconds=0.5).upload("k", SMALL)
     assert (stored("k"), proxy.count("CompleteMultipartUpload")) == (SMALL, 2)
 
 
+@pytest.mark.full
 def test_a_complete_that_only_claims_success_fails(store, proxy, open_uploads):
     proxy.on("CompleteMultipartUpload", lambda _: Reply(body=b"   "), times=None)
     assert "not the XML" in failure_of(store.upload, "k", SMALL).message

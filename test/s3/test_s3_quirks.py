@@ -170,6 +170,7 @@ def test_odd_keys_come_back_as_they_went(store, minio, bucket):
     assert store.list() == []
 
 
+@pytest.mark.full
 def test_real_pages_and_batches(store, proxy):
     store.put("k", b"", count=1100, threads=8)
     keys = store.list()

@@ -8,7 +8,17 @@ import threading
 import time
 
 import pytest
-from fault_proxy import FaultProxy, at_random, cut, error, flip_reply, flip_request, lose_reply, truncate
+from fault_proxy import (
+    FaultProxy,
+    at_random,
+    cut,
+    edit,
+    error,
+    flip_reply,
+    flip_request,
+    lose_reply,
+    truncate,
+)
 from store_shell import MIB, noise
 
 pytestmark = pytest.mark.real_s3
@@ -89,6 +99,7 @@ def test_one_request_in_five_fails(cli, proxy, bucket, open_uploads, model, rest
     assert open_uploads() == []
 
 
+@pytest.mark.full
 def test_one_request_in_twenty_costs_under_a_tenth_more_bytes(cli, proxy, bucket, model, restores):
     """Every twentieth request of each kind fails, after its body has been sent, so the share is exact."""
     root, folder, env = f"s3://{bucket}/run", model(200), {"AWS_ENDPOINT_URL": proxy.endpoint}
@@ -133,6 +144,33 @@ def test_data_that_always_arrives_flipped_is_never_restored(cli, proxy, bucket, 
     failed = cli("restore", root, tmp_path / "restored", env={"AWS_ENDPOINT_URL": proxy.endpoint}, status=1)
     assert "checksum" in failed.stderr
     assert not (tmp_path / "restored/weights.bin").exists()
+
+
+def test_a_folder_that_is_listed_though_empty_is_no_checkpoint(cli, proxy, bucket, model, restores):
+    def haunt(request):
+        ghost = b"<CommonPrefixes><Prefix>run/900steps/</Prefix></CommonPrefixes></ListBucketResult>"
+        if request.query.get("prefix") == "run/" and "delimiter" in request.query:
+            return edit(lambda body: body.replace(b"</ListBucketResult>", ghost))(request)
+        return None
+
+    root, env = f"s3://{bucket}/run", {"AWS_ENDPOINT_URL": proxy.endpoint}
+    proxy.on("ListObjectsV2", haunt, times=None)
+    cli("save", model(1), root, "--step", 1, "--keep", 1, env=env)
+    assert steps(cli, root, env) == [(1, "committed")]
+    assert restores(root, env)
+    assert any("delimiter" in request.query for request in proxy.requests)
+
+
+@pytest.mark.parametrize("key", ["run", "run/1steps"])
+def test_an_object_named_like_a_folder_hides_no_checkpoint(cli, minio, bucket, model, key):
+    """MinIO does not list what lies under such an object, so a save there must not claim success."""
+    root = f"s3://{bucket}/run"
+    minio.client.put_object(Bucket=bucket, Key=key, Body=b"x")
+    refused = cli("save", model(1), root, "--step", 1, status=None)
+    assert refused.returncode != 0
+    if key == "run":
+        assert "is an object, not a folder" in refused.stderr
+        assert "is an object, not a folder" in cli("ls", root, status=refused.returncode).stderr
 
 
 def test_the_server_is_killed_and_restarted_in_the_middle_of_a_save(cli, start_server, model, restores):

@@ -181,7 +181,7 @@ def test_https_goes_through_a_tunnel(client, stand_in, certificate, stack):
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("port", ["refusing", "no-port"])
+@pytest.mark.parametrize("port", ["refusing", pytest.param("no-port", marks=pytest.mark.full)])
 def test_a_proxys_password_stays_out_of_messages(client, stand_in, certificate, port):
     port = stand_in(error(407)).port if port == "refusing" else port
     env = {"https_proxy": f"http://me:hunter2@127.0.0.1:{port}", "no_proxy": None, "NO_PROXY": None}
