@@ -7,7 +7,7 @@ PYTHON_BUILT := python/s3ckpt/_built/__init__.py
 python: $(PYTHON_BUILT)
 	@scripts/setup-torch >/dev/null
 
-$(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_native.py $(wildcard lib/include/*.h)
+$(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_native.py lib/include/s3ckpt.h
 	$(torch_python) python/build_native.py $(BUILD) $(@D)
 
 PYTEST_SUITES += torch

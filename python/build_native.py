@@ -21,7 +21,7 @@ INCLUDE = Path(__file__).resolve().parent.parent / "lib/include"
 def declarations() -> str:
     # cffi knows the standard types, and cannot parse the system's headers.
     header = re.sub(r"#include <.*>", "", (INCLUDE / "s3ckpt.h").read_text())
-    preprocess = [*shlex.split(os.environ.get("CC", "cc")), "-E", "-P", f"-I{INCLUDE}", "-D__attribute__(x)="]
+    preprocess = [*shlex.split(os.environ.get("CC", "cc")), "-E", "-P", "-D__attribute__(x)="]
     return subprocess.check_output([*preprocess, "-x", "c", "-"], input=header, text=True)
 
 

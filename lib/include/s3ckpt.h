@@ -522,9 +522,141 @@ S3CKPT_API s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint,
                                                                   const char *entry, const char *problem),
                                                   void *user, s3ckpt_error *error);
 
-#include "s3ckpt_doctor.h"
-#include "s3ckpt_files.h"
-#include "s3ckpt_retain.h"
+/* ---- Listing and pruning ---- */
+
+typedef enum s3ckpt_condition {
+    S3CKPT_IS_COMMITTED,
+    S3CKPT_IS_INCOMPLETE, /* a save in flight, or the remains of one */
+    S3CKPT_IS_DAMAGED     /* a bad or newer manifest, or missing objects */
+} s3ckpt_condition;
+
+typedef struct s3ckpt_item {
+    const s3ckpt_info *info; /* without a readable manifest, only what the keys tell */
+    s3ckpt_condition condition;
+    bool pinned;
+    bool deleted;       /* by this prune or removal; in a dry run, would be */
+    const char *reason; /* why it is kept, deleted or damaged; or empty */
+    uint64_t freed_bytes;
+} s3ckpt_item;
+
+/*
+ * Items come oldest first, and a series in the order of timeline and step. An unfinished or replaced save is
+ * an incomplete item of its own, so a name may come more than once.
+ */
+typedef struct s3ckpt_listing s3ckpt_listing;
+S3CKPT_API size_t s3ckpt_listing_count(const s3ckpt_listing *listing);
+S3CKPT_API const s3ckpt_item *s3ckpt_listing_item(const s3ckpt_listing *listing, size_t index);
+/* One a line, or empty. */
+S3CKPT_API const char *s3ckpt_listing_warnings(const s3ckpt_listing *listing);
+S3CKPT_API void s3ckpt_listing_free(s3ckpt_listing *listing);
+
+/* Every checkpoint in the root, of any series or named. With `quick`, objects are not checked for presence.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listing,
+                                     s3ckpt_error *error);
+
+/*
+ * Applies the policy, or with NULL the root's own, to the root's series, and sweeps the remains of dead
+ * saves. `listing` may be NULL. If the prune fails part way, *listing is still set, and tells what went.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool dry_run,
+                                      s3ckpt_listing **listing, s3ckpt_error *error);
+
+/*
+ * These take `name` if that is given, else `step`. Pinning is S3CKPT_UNKNOWN while a deleter that came first
+ * has neither finished nor backed off. Removing a pinned checkpoint is S3CKPT_DENIED. Where the name has no
+ * checkpoint, its unfinished saves are removed.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_pin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);
+S3CKPT_API s3ckpt_status s3ckpt_unpin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);
+S3CKPT_API s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name,
+                                       s3ckpt_error *error);
+
+/* Visits, in order, the URL of every root at or under this one that holds a checkpoint or the remains of one.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, const char *url),
+                                           void *user, s3ckpt_error *error);
+
+/* Visits, in order, the template of every series in the root. It takes a few requests, however long they are.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
+                                            void (*visit)(void *user, const char *name_template), void *user,
+                                            s3ckpt_error *error);
+
+/* ---- Files and folders, in and out ---- */
+
+/*
+ * Saves a file or any folder, following symbolic links, as s3ckpt_save does. The tensors of a top-level
+ * safetensors model become entries under their own names. The files have been read when it returns, so
+ * deleting them does no harm. One that changes before then fails the save.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
+                                       const s3ckpt_save_options *options, s3ckpt_job **job,
+                                       s3ckpt_error *error);
+
+typedef struct s3ckpt_export_options {
+    size_t size;
+    /* Globs on names; default: everything. Files come along with tensors, unless a glob matches a file. */
+    const char *const *select;
+    size_t select_count;
+    const char *strip_prefix;
+    s3ckpt_dtype dtype; /* converts floating-point tensors to S3CKPT_F32, S3CKPT_BF16 or S3CKPT_F16 */
+    bool overwrite;
+    /* With a world size, only this rank's slice along `dim`, cut as torch.chunk does. */
+    int rank;
+    int world_size;
+    int dim;
+    uint64_t max_shard_bytes; /* default: one file */
+    const char *const *exclude;
+    size_t exclude_count;
+    bool no_sync; /* do not wait for the disk; a power cut may then leave partial files */
+
+    void *user;
+    /*
+     * Of the whole export; the first call counts what an interrupted one left. It runs on any thread, one
+     * call at a time, and must not call the library.
+     */
+    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total);
+    /* Called on the calling thread for each file, once all are in place. */
+    void (*written)(void *user, const char *path, uint64_t bytes);
+} s3ckpt_export_options;
+#define S3CKPT_EXPORT_OPTIONS(...)                                                                           \
+    ((s3ckpt_export_options){.size = sizeof(s3ckpt_export_options), __VA_ARGS__})
+
+/*
+ * Writes a checkpoint to a folder or an s3:// prefix: imported files as they were, and a trainer's tensors as
+ * safetensors beside its files. No partial file ever has its final name. In a folder, the same call takes up
+ * an interrupted export where it stopped.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_export(s3ckpt_checkpoint *checkpoint, const char *destination,
+                                       const s3ckpt_export_options *options, s3ckpt_error *error);
+
+/* The norm (Euclidean) and the sum are of the finite values. A complex number counts as two. */
+typedef struct s3ckpt_norms {
+    double norm, sum;
+    uint64_t nans, infinities;
+} s3ckpt_norms;
+
+/* Reads these tensors, in bounded memory, and fills `norms` for each. Per-rank ones are refused. */
+S3CKPT_API s3ckpt_status s3ckpt_checkpoint_norms(s3ckpt_checkpoint *checkpoint,
+                                                 const s3ckpt_entry *const *tensors, size_t count,
+                                                 s3ckpt_norms *norms, s3ckpt_error *error);
+
+/* ---- Diagnosis ---- */
+
+typedef enum s3ckpt_verdict { S3CKPT_CHECK_PASSED, S3CKPT_CHECK_WARNED, S3CKPT_CHECK_FAILED } s3ckpt_verdict;
+
+typedef struct s3ckpt_check {
+    const char *name;
+    s3ckpt_verdict verdict;
+    const char *detail;
+    const char *remedy; /* or empty */
+} s3ckpt_check;
+
+/* Tries everything that a run will need, reports each check, and cleans up. It fails if any check does. */
+S3CKPT_API s3ckpt_status s3ckpt_diagnose(s3ckpt_root *root,
+                                         void (*visit)(void *user, const s3ckpt_check *check), void *user,
+                                         s3ckpt_error *error);
 
 #ifdef __cplusplus
 }
