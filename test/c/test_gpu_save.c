@@ -255,7 +255,7 @@ static void sweep(bool (*attempt)(uint64_t nth, enum sim_fault fault))
 {
     uint64_t nth = 1;
     for (; attempt(nth, SIM_FAIL_ONCE); nth++)
-        if (nth % sweep_size(5, 1) == 0)
+        if (nth % sweep_size(11, 5, 1) == 0)
             attempt(nth, SIM_FAIL_STICKY);
     assert_in_range(nth, 80, 2000);
 }
