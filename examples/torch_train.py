@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/torch_train.py s3://bucket/run
 
-On SIGTERM or SIGUSR1 it saves the step that it has reached, and exits with status 75. After SIGKILL it takes up
-from the last whole checkpoint. It runs on GPUs if there are any, and needs torch 2.6 or later.
+On SIGTERM or SIGUSR1 it saves the step that it has reached, and exits with status 75. After SIGKILL it takes
+up from the last whole checkpoint. It runs on GPUs if there are any, and needs torch 2.6 or later.
 """
 
 import argparse

@@ -58,9 +58,9 @@ class NoSave:
 class Checkpointer:
     """Saves and restores training state under `root`, an s3:// prefix or a directory.
 
-    Every rank of `group`, by default the whole job, creates it and calls `save`, `reserve`, `restore`, `resume`
-    and `preempted` in the same order. The other methods involve only the rank that calls them. On a rank
-    outside the group, all of them do nothing.
+    Every rank of `group`, by default the whole job, creates it and calls `save`, `reserve`, `restore`,
+    `resume` and `preempted` in the same order. The other methods involve only the rank that calls them. On a
+    rank outside the group, all of them do nothing.
 
     coordinator: the global rank that commits and prunes; by default the group's first.
     distributed: False makes this rank work alone, even inside a process group.

@@ -40,8 +40,8 @@ def read_files(files: Files | None) -> dict[str, bytes]:
         return {name: data for source in files for name, data in read_files(source).items()}
     if not hasattr(files, "save_pretrained"):
         raise InvalidError(
-            "files is a dict of contents by name, a file, a folder, an object with save_pretrained, or a list of "
-            f"these, not a {type(files).__name__}"
+            "files is a dict of contents by name, a file, a folder, an object with save_pretrained, or a "
+            f"list of these, not a {type(files).__name__}"
         )
     with tempfile.TemporaryDirectory() as folder:
         files.save_pretrained(folder)

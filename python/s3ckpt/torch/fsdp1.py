@@ -82,8 +82,8 @@ def originals(unit: Any, where: str) -> Iterator[Original]:
     flat = unit._handle.flat_param
     if any(extension is not None for extension in flat._param_extensions):
         raise UnsupportedError(
-            f"{where} combines FullyShardedDataParallel with tensor parallelism, which s3ckpt does not support. "
-            "Use fully_shard (FSDP2)"
+            f"{where} combines FullyShardedDataParallel with tensor parallelism, which s3ckpt does not "
+            "support. Use fully_shard (FSDP2)"
         )
     shard = getattr(flat, "_local_shard", flat)
     for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
@@ -107,7 +107,7 @@ def originals(unit: Any, where: str) -> Iterator[Original]:
 
 
 def drop_gathered(unit: Any) -> None:
-    """After a forward pass with no backward one, a unit keeps its gathered weights, and would use them again."""
+    """After a forward pass with no backward one, a unit would use its gathered weights again."""
     handle = unit._handle
     if handle is not None and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
         handle.reshard(True)

@@ -51,7 +51,7 @@ def _check_mode(mode: str) -> None:
 
 
 def _number_groups(each_rank: list[bytes]) -> dict[str, int]:
-    """Lines up the parameter groups that ranks have under one optimizer's name, as if it were one optimizer."""
+    """Lines up the parameter groups that ranks have under one name, as those of one optimizer."""
     numbers: dict[str, int] = {}
     counts: dict[str, int] = defaultdict(int)
     for identities in dict.fromkeys(each_rank):
@@ -147,14 +147,14 @@ class Restore:
         saved = Saved(checkpoint, rank, wanted, self._rename, self._allow_pickle)
         if saved.local and (rank is None or self._mode == "full"):
             raise MismatchError(
-                f'{info.name} was saved with mode="local" by {info.world_size} ranks, so it restores only as it was, '
-                f"on as many, and not in {self._mode} mode on {size}. To move it, restore it there and save it with "
-                'mode="sharded"'
+                f'{info.name} was saved with mode="local" by {info.world_size} ranks, so it restores only '
+                f"as it was, on as many, and not in {self._mode} mode on {size}. To move it, restore it "
+                'there and save it with mode="sharded"'
             )
         if self._mode == "full" and survey.sharded:
             raise InvalidError(
-                f'mode="full" restores whole tensors, but {join(survey.sharded[0])} is sharded. Give an unsharded '
-                f"object, or None to get a dict of whole tensors"
+                f'mode="full" restores whole tensors, but {join(survey.sharded[0])} is sharded. Give an '
+                "unsharded object, or None to get a dict of whole tensors"
             )
         reader = Reader(saved, **self._reading)
         survey.root.plan(reader, saved.root, ())

@@ -21,7 +21,7 @@ class Item(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        """Returns what is to stand in this item's place, which is the same object if it is restored in place."""
+        """Returns what is to stand in this item's place: the same object, if it is restored in place."""
 
 
 @dataclass

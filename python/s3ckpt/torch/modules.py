@@ -155,7 +155,7 @@ class Module(Item):
         return self.module
 
     def _load(self, planned: dict[str, Any]) -> None:
-        """The tensors are already in place. This is for hooks, extra state and modules that hand out copies."""
+        """The tensors are already in place. This is for hooks, extra state, and copies handed out."""
         state = copy.copy(self._state)
         state.clear()
         state.update({key: planned[name] for name, key in self._keys.items()})

@@ -62,7 +62,7 @@ Part = TensorPart | BytesPart
 def add_parts(
     state: State, parts: list[Part], ranks: Ranks | None, topic: str, from_rank: int | None = None
 ) -> None:
-    """With `ranks` it is a collective, which finds the replicas. `from_rank` is whose per-rank copies to read."""
+    """With `ranks` it is a collective, which finds the replicas. Per-rank copies are `from_rank`'s."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
     replicas = (
         ranks.replicas(topic, [part.identity() for part in shared]) if ranks else [(0, 1)] * len(shared)

@@ -94,8 +94,8 @@ class Ranks:
             if time.monotonic() < deadline:
                 raise DeviceError(f"rank {self.rank} lost touch with another rank: {error}") from error
             raise DeadlineError(
-                f"rank {self.rank} waited {self._timeout.total_seconds():g} s for the other ranks. Every rank of "
-                "the group must make the same calls; for one rank alone, pass distributed=False"
+                f"rank {self.rank} waited {self._timeout.total_seconds():g} s for the other ranks. Every "
+                "rank of the group must make the same calls; for one rank alone, pass distributed=False"
             ) from error
         self._out_of_step = False
 

@@ -147,7 +147,7 @@ class Reader:
                 f"is {DTYPE_NAMES[pieces.dtype]}, but was saved as {node.entry.dtype}; cast=True converts it"
             )
         if node.entry.per_rank and self.saved.layout(node.entry) != pieces.layout():
-            return 'was saved per rank, and is sharded differently now; only mode="sharded" saves can be resharded'
+            return 'was saved per rank, and is sharded differently now; only mode="sharded" can reshard'
         if pieces.unplaced and not node.entry.per_rank:
             return pieces.unplaced
         return ""

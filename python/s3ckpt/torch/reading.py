@@ -65,6 +65,6 @@ def _why_missing(reader: Reader) -> str:
         tops = sorted({join(split(name)[:1]) for name in reader.saved.names})
         return f"{info.name} has no {', '.join(absent)}. Its top-level keys are {', '.join(tops)}"
     return (
-        f"{info.name} holds {', '.join(reader.missing)} for each of {info.world_size} ranks. Say which with rank=N, "
-        "or ask for other keys"
+        f"{info.name} holds {', '.join(reader.missing)} for each of {info.world_size} ranks. Say which "
+        "with rank=N, or ask for other keys"
     )

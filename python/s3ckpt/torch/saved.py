@@ -53,7 +53,7 @@ class Node:
 
 
 class Saved:
-    """Holds the entries whose new path is `wanted`. Per-rank ones are those of `rank`, or foreign without one."""
+    """Holds the entries whose new path is `wanted`. Per-rank ones are `rank`'s, or else foreign."""
 
     def __init__(
         self,

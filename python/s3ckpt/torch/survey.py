@@ -37,8 +37,8 @@ def _sorted_keys(keys: Iterable[Any], path: Path) -> list[Key]:
     for key in keys:
         if type(key) not in (str, int) or key == "":
             raise UnsupportedError(
-                f"{join(path) or 'the state'} has the key {key!r}. Beside tensors and objects, a key is an int "
-                "or a string that is not empty"
+                f"{join(path) or 'the state'} has the key {key!r}. Beside tensors and objects, a key is an "
+                "int or a string that is not empty"
             )
     return sorted(keys, key=order)
 
