@@ -11,6 +11,7 @@ $(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_nati
 	$(torch_python) python/build_native.py $(BUILD) $(@D)
 
 PYTEST_SUITES += torch
+CONDA_SUITES += torch torch-oldest torch-newest
 PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
 TEST_NEEDS_torch += python
 
@@ -32,4 +33,6 @@ BENCH_NEEDS_torch += python
 
 LINT_TARGETS += lint-package
 lint-package:
-	$(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python examples/torch_train.py
+	$(if $(HAS_CONDA),\
+	    $(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python examples/torch_train.py,\
+	    @echo "lint: the package's types are not checked, since PyTorch needs micromamba, mamba or conda")
