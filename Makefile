@@ -1,4 +1,4 @@
-# `make` builds the library and the command. `make demo`, `test`, `lint` and `bench` are in mk/.
+# `make` builds the library and the command. `make demo`, `test`, `lint`, `bench` and `install` are in mk/.
 # FLAVOUR=asan or FLAVOUR=tsan builds with sanitizers, in a folder of its own.
 
 FLAVOUR ?=
@@ -39,9 +39,10 @@ $(INTERNAL_LIB): $(LIB_OBJECTS)
 	$(RM) $@
 	$(AR) qcs $@ $^
 
-$(BUILD)/lib/$(SONAME): $(LIB_OBJECTS)
+$(BUILD)/lib/$(SONAME): $(LIB_OBJECTS) lib/exports.map
 	@mkdir -p $(@D)
-	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(SONAME) -Wl,-z,nodelete $^ $(LIBS) -o $@
+	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(SONAME),-z,nodelete,--version-script,lib/exports.map \
+	    $(LIB_OBJECTS) $(LIBS) -o $@
 
 $(BUILD)/lib/libs3ckpt.so: $(BUILD)/lib/$(SONAME)
 	ln -sf $(SONAME) $@

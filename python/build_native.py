@@ -15,12 +15,12 @@ from pathlib import Path
 
 import cffi
 
-INCLUDE = Path(__file__).resolve().parent.parent / "lib/include"
+HEADER = Path(__file__).resolve().parent.parent / "lib/include/s3ckpt.h"
 
 
-def declarations() -> str:
+def declarations(header: str) -> str:
     # cffi knows the standard types, and cannot parse the system's headers.
-    header = re.sub(r"#include <.*>", "", (INCLUDE / "s3ckpt.h").read_text())
+    header = re.sub(r"#include <.*>", "", header)
     preprocess = [*shlex.split(os.environ.get("CC", "cc")), "-E", "-P", "-D__attribute__(x)="]
     return subprocess.check_output([*preprocess, "-x", "c", "-"], input=header, text=True)
 
@@ -32,7 +32,7 @@ def main(build: Path, destination: Path) -> None:
         (destination / built.name).unlink(missing_ok=True)
         shutil.copy(built, destination)
     ffi = cffi.FFI()
-    ffi.cdef(declarations())
+    ffi.cdef(declarations(HEADER.read_text()))
     ffi.set_source("header", None)
     with contextlib.redirect_stdout(io.StringIO()):
         ffi.emit_python_code(str(destination / "header.py"))

@@ -293,7 +293,7 @@ typedef struct s3ckpt_blob {
     int replica;
     int replicas;
     unsigned flags;
-    int64_t from_rank;
+    int from_rank;
 } s3ckpt_blob;
 #define S3CKPT_BLOB(...) ((s3ckpt_blob){.size = sizeof(s3ckpt_blob), __VA_ARGS__})
 

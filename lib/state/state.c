@@ -176,14 +176,14 @@ static s3ckpt_status add_blob(s3ckpt_state *state, const char *name, const s3ckp
     s3ckpt_blob blob;
     s3ckpt_status status = options_copy(&blob, sizeof blob, given, "s3ckpt_blob", &error);
     if (!status && ((unsigned)blob.kind >= S3CKPT_KIND_TENSOR || blob.length > LIMIT_ENTRY_BYTES ||
-                    (uint64_t)blob.from_rank >= LIMIT_RANKS || (blob.flags & S3CKPT_FLAT)))
+                    (unsigned)blob.from_rank >= LIMIT_RANKS || (blob.flags & S3CKPT_FLAT)))
         status = invalid(&error, "its kind, length, flags or from_rank is out of range");
     if (!status)
         status = add(state, name,
                      &S3CKPT_TENSOR(.data = blob.data, .io = blob.io, .dtype = S3CKPT_U8, .ndim = 1,
                                     .shape = {(int64_t)blob.length}, .replica = blob.replica,
                                     .replicas = blob.replicas, .flags = blob.flags,
-                                    .from_rank = (int)blob.from_rank),
+                                    .from_rank = blob.from_rank),
                      blob.kind, scalar, &error);
     return remember(state, name, status, &error);
 }

@@ -41,7 +41,7 @@ static s3ckpt_status time_root(s3ckpt_root *root, size_t count, struct times *ti
     double began = clock_now(), unused;
     TRY(s3ckpt_prune(root, &S3CKPT_POLICY(.keep = KEEP), false, NULL, error));
     times->prune = clock_now() - began;
-    printf("%12zu %9.2f s %9.2f s\n", count, times->list, times->prune);
+    printf("| %zu | %.2f s | %.2f s |\n", count, times->list, times->prune);
     fflush(stdout);
     return time_list(root, KEEP, &unused, error);
 }
@@ -68,11 +68,11 @@ int main(void)
     }
     double wanted = 1000 * (scale ? strtod(scale, NULL) : 1);
     size_t small = (size_t)MAX(wanted, 10);
-    printf("%12s %11s %11s\n", "checkpoints", "list", "prune");
+    puts("### Listing and pruning on MinIO\n\n| checkpoints | list | prune to 3 |\n|---|---|---|");
     struct times before = measure(place, "before", small), large = measure(place, "large", GROWTH * small);
     struct times after = measure(place, "after", small);
     printf(
-        "%d times the checkpoints take %.1f times as long to list, and %.1f to prune (target: at most %d)\n",
+        "\n%d times the checkpoints take %.1f× as long to list, and %.1f× to prune. The target is ≤ %d×.\n",
         GROWTH, 2 * large.list / (before.list + after.list), 2 * large.prune / (before.prune + after.prune),
         TARGET);
     return 0;

@@ -46,7 +46,7 @@ def measure(arguments: argparse.Namespace, kept: Path) -> None:
     print(f"{where}\nMedians, with the least and greatest of the runs.\n", flush=True)
 
     everything = []
-    for name in arguments.sections:
+    for name in arguments.sections or NAMES:
         tables = []
         with tempfile.TemporaryDirectory(prefix="s3ckpt-bench-") as scratch:
             contestants = Contestants(arguments.build, trained, Path(scratch), arguments.scale)
@@ -68,8 +68,9 @@ def table_from(fields: dict[str, Any]) -> Table:
     )
 
 
-def write_page(page: Path, kept: Path) -> None:
-    if missing := [name for name in NAMES if not (kept / f"{name}.json").exists()]:
+def write_page(page: Path, kept: Path, added: list[str]) -> None:
+    """The `added` sections are programs of their own, whose output was kept as it is."""
+    if missing := [name for name in (*NAMES, *added) if not any(kept.glob(f"{name}.*"))]:
         raise SystemExit(f'some figures are missing. First run: make bench ONLY="{" ".join(missing)}"')
     results = [json.loads((kept / f"{name}.json").read_text()) for name in NAMES]
     tables = [table_from(table) for result in results for table in result["tables"]]
@@ -78,6 +79,7 @@ def write_page(page: Path, kept: Path) -> None:
     blocks = [f"Measured on {where}\n" for where in dict.fromkeys(result["machine"] for result in results)]
     blocks += [f"![Rates of s3ckpt and its peers]({picture.name})\n", "### Targets\n"]
     blocks += [report.targets_table(tables), *map(report.figures_table, tables)]
+    blocks += [(kept / f"{name}.md").read_text().strip() + "\n" for name in added]
     page.write_text(GENERATED.sub(lambda _: "\n".join(blocks), page.read_text()))
     print(f"wrote {page} and {picture}")
 
@@ -90,13 +92,12 @@ def main() -> None:
     parser.add_argument("--write", type=Path, metavar="PAGE", help="measure nothing, and fill in this page")
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(NAMES)}")
     arguments = parser.parse_args()
-    arguments.sections = arguments.sections or NAMES
-    if unknown := set(arguments.sections) - set(NAMES):
-        parser.error(f"no section {', '.join(sorted(unknown))}; there are {', '.join(NAMES)}")
     kept = arguments.build / "bench/figures"
     kept.mkdir(parents=True, exist_ok=True)
     if arguments.write:
-        write_page(arguments.write, kept)
+        write_page(arguments.write, kept, arguments.sections)
+    elif unknown := set(arguments.sections) - set(NAMES):
+        parser.error(f"no section {', '.join(sorted(unknown))}; there are {', '.join(NAMES)}")
     else:
         measure(arguments, kept)
 
