@@ -1,6 +1,6 @@
 # `make python` puts the library in python/s3ckpt, so that PYTHONPATH=python works without `pip install .`.
 
-torch_python = $$(scripts/setup-torch $1)
+torch_python = $$(scripts/setup-torch)
 PYTHON_BUILT := python/s3ckpt/_built/__init__.py
 
 .PHONY: python torch-oldest torch-newest lint-package
@@ -20,8 +20,8 @@ TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distribute
 ifneq ($(filter test-full,$(MAKECMDGOALS)),)
 PYTEST_SUITES += torch-oldest torch-newest
 endif
-PYTEST_COMMAND_torch-oldest = $(call torch_python,oldest) -m pytest -m 'not full' $(TORCH_BASICS)
-PYTEST_COMMAND_torch-newest = $(call torch_python,newest) -m pytest -m 'not full' $(TORCH_BASICS)
+PYTEST_COMMAND_torch-oldest = $$(scripts/setup-torch oldest) -m pytest -m 'not full' $(TORCH_BASICS)
+PYTEST_COMMAND_torch-newest = $$(scripts/setup-torch newest) -m pytest -m 'not full' $(TORCH_BASICS)
 TEST_NEEDS_torch-oldest += python torch-oldest
 TEST_NEEDS_torch-newest += python torch-newest
 torch-oldest torch-newest: torch-%:
