@@ -46,9 +46,8 @@ def measure(root: str, size: int, count: int) -> str:
 def main(root: str) -> None:
     size = int(1e9 * float(os.environ.get("SCALE", "1")))
     print(f"### Time blocked by an asynchronous save, {size / 1e9:g} GB of CPU tensors from PyTorch\n")
-    print(
-        "| tensors | plain copy | first save | warm save | warm save / copy; target ≤ 1.3× |\n|---|---|---|---|---|"
-    )
+    print("| tensors | plain copy | first save | warm save | warm save / copy; target ≤ 1.3× |")
+    print("|---|---|---|---|---|")
     for count in (64, 512):
         print(measure(f"{root}/{count}", size, count), flush=True)
 

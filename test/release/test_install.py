@@ -57,12 +57,8 @@ def test_a_trainer_built_against_the_install(installed, bucket, tmp_path, linkin
 
 @pytest.fixture
 def sources(tmp_path):
-    """A copy of what git would keep of the checkout."""
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
-    for name in filter(lambda name: (CHECKOUT / name).is_file(), listed.split("\0")):
-        (tmp_path / "sources" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, tmp_path / "sources" / name)
-    return tmp_path / "sources"
+    unwanted = shutil.ignore_patterns(".*", "build", "_built", "__pycache__", "*.egg-info")
+    return shutil.copytree(CHECKOUT, tmp_path / "sources", ignore=unwanted)
 
 
 def wheel_from_the_sdist(sources):
