@@ -1,0 +1,87 @@
+/* What an index's frames hold: each input is read as a head, and as a block of records. */
+#include "format/index.h"
+#include "fuzz.h"
+
+/* The size that the index is said to have is this much more than its head's. */
+#define BLOCK_BYTES 100
+
+static const uint64_t object_sizes[] = {1000, 3 * GIB};
+static const struct index_summary summary = {
+    .step = 7, .world_size = 2, .object_sizes = object_sizes, .object_count = COUNT_OF(object_sizes)};
+
+static void seed_head(void)
+{
+    struct buffer head = {0};
+    wire_put_signed(&head, summary.step);
+    uint64_t numbers[] = {summary.world_size, 0, 2, object_sizes[0], object_sizes[1], 2};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        wire_put(&head, numbers[i]);
+    for (int i = 0; i < 2; i++) {
+        wire_put_string(&head, i ? "optimizer" : "model");
+        wire_put_frame(&head, (struct frame){BLOCK_BYTES / 2, 1});
+    }
+    fuzz_seed(head.data, head.size);
+    buffer_free(&head);
+}
+
+void fuzz_seeds(void)
+{
+    struct index_builder builder = {0};
+    for (uint32_t codec = 0; codec < CODEC_COUNT; codec++) {
+        uint32_t stored = codec == CODEC_RAW ? 16 : codec == CODEC_ZEROS ? 0 : 9;
+        index_add_chunk(&builder, &(struct chunk){UINT64_C(100) * codec, codec % 2, stored, 16, 5, codec});
+    }
+    index_add_piece(&builder, 2, &(struct box){{2, 0}, {2, 8}});
+    index_add_claim(&builder, &(struct claim){1234, 56, true});
+    struct form tensor = {S3CKPT_KIND_TENSOR, S3CKPT_F32, 2, {4, 8}}, blob = {.dtype = S3CKPT_U8, .ndim = 1};
+    REQUIRE(index_add_record(&builder, "model/w", &tensor, 0, NULL) == S3CKPT_OK);
+    REQUIRE(index_add_record(&builder, "rng", &blob, RECORD_PER_RANK, NULL) == S3CKPT_OK);
+    fuzz_seed(builder.block.data, builder.block.size);
+    index_builder_free(&builder);
+    seed_head();
+}
+
+static void read_head(const char *data, size_t size)
+{
+    s3ckpt_error error;
+    struct buffer stored = {0};
+    struct index_head head;
+    struct frame frame = fuzz_pack(data, size, &stored);
+    if (index_head_parse(stored.data, frame, frame.size + BLOCK_BYTES, &head, &error) == S3CKPT_OK) {
+        for (size_t i = 0; i < head.blocks.count; i++) {
+            const struct index_block *block = &head.blocks.items[i];
+            REQUIRE(index_head_find(&head, block->first_name) == block);
+            REQUIRE(block->offset + block->frame.size <= frame.size + BLOCK_BYTES);
+        }
+    }
+    index_head_free(&head);
+    buffer_free(&stored);
+}
+
+static void read_piece(const struct form *form, struct piece *piece)
+{
+    REQUIRE(form_holds(form, &piece->box));
+    uint64_t bytes = 0;
+    for (struct chunk chunk; index_next_chunk(piece, &summary, &chunk); bytes += chunk.raw_size) {
+        REQUIRE(chunk.raw_size <= CHUNK_MAX && chunk.stored_size <= chunk.raw_size);
+        uint64_t end;
+        REQUIRE(chunk.codec == CODEC_ZEROS ||
+                (checked_add(chunk.offset, chunk.stored_size, &end) && end <= object_sizes[chunk.object]));
+    }
+    REQUIRE(piece->chunks.bad ||
+            bytes == (uint64_t)box_elements(form->ndim, &piece->box) * s3ckpt_dtype_size(form->dtype));
+}
+
+void fuzz_one(const char *data, size_t size, const char *text)
+{
+    (void)text;
+    read_head(data, size);
+    struct wire block = wire_over(data, size);
+    for (struct record record; index_next_record(&block, &record);) {
+        REQUIRE(form_valid(&record.form));
+        for (struct claim claim; index_next_claim(&record, &claim);)
+            continue;
+        for (struct piece piece; index_next_piece(&record, &piece);)
+            read_piece(&record.form, &piece);
+    }
+}
