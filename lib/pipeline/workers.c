@@ -13,6 +13,7 @@ struct workers {
     const char *name;
     int limit;
     bool yielding;
+    int niceness; /* fixed here, since a thread inherits that of the worker which starts it */
 
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -26,10 +27,8 @@ static void *serve(void *argument)
 {
     struct workers *workers = argument;
     pthread_setname_np(pthread_self(), workers->name);
-    if (workers->yielding) {
-        id_t self = (id_t)gettid(); /* on Linux, niceness belongs to the thread */
-        setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + YIELDING_NICENESS);
-    }
+    if (workers->yielding) /* on Linux, niceness belongs to the thread */
+        setpriority(PRIO_PROCESS, (id_t)gettid(), workers->niceness);
     pthread_mutex_lock(&workers->lock);
     while (workers->first || !workers->closing) {
         struct task *task = workers->first;
@@ -72,6 +71,7 @@ struct workers *workers_new(const char *name, int limit, bool yielding)
     *workers = (struct workers){.name = name,
                                 .limit = limit,
                                 .yielding = yielding,
+                                .niceness = getpriority(PRIO_PROCESS, (id_t)gettid()) + YIELDING_NICENESS,
                                 .last = &workers->first,
                                 .lock = PTHREAD_MUTEX_INITIALIZER,
                                 .wake = PTHREAD_COND_INITIALIZER};

@@ -1,0 +1,89 @@
+/* The library's share of the machine: its threads' priority, and its memory. */
+#include <semaphore.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "pipeline/machine.h"
+#include "pipeline/pool.h"
+#include "root.h"
+#include "test/support/scene.h"
+
+enum { LINKS = 3 };
+
+static struct workers *workers;
+static sem_t chain_ended, released;
+static struct link {
+    struct task task;
+    int niceness;
+} links[LINKS];
+
+/* Each link keeps its thread, so the next needs a new one, which this one starts. */
+static void extend_chain(struct task *task)
+{
+    struct link *link = CONTAINER_OF(task, struct link, task);
+    link->niceness = getpriority(PRIO_PROCESS, (id_t)gettid());
+    if (link + 1 == links + LINKS) {
+        sem_post(&chain_ended);
+    } else {
+        link[1].task.run = extend_chain;
+        workers_submit(workers, &link[1].task);
+    }
+    sem_wait(&released);
+}
+
+static void workers_that_start_one_another_yield_alike(void **state)
+{
+    (void)state;
+    sem_init(&chain_ended, 0, 0);
+    sem_init(&released, 0, 0);
+    workers = workers_new("chain", LINKS, true);
+    assert_non_null(workers);
+    links[0].task.run = extend_chain;
+    workers_submit(workers, &links[0].task);
+    sem_wait(&chain_ended);
+    for (int i = 0; i < LINKS; i++)
+        sem_post(&released);
+    workers_free(workers);
+    int own = getpriority(PRIO_PROCESS, (id_t)gettid());
+    for (int i = 0; i < LINKS; i++)
+        assert_int_equal(links[i].niceness, MIN(own + 5, 19));
+}
+
+static void the_default_budget_is_a_quarter_of_this_ranks_memory(void **state)
+{
+    struct scene *scene = *state;
+    setenv("LOCAL_WORLD_SIZE", "1", 1);
+    uint64_t node = machine_memory();
+    assert_in_range(node, 64 * MIB, (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE));
+    setenv("LOCAL_WORLD_SIZE", "8", 1);
+    scene_launch(scene, 1, S3CKPT_OPTIONS());
+    unsetenv("LOCAL_WORLD_SIZE");
+    assert_int_equal(scene->roots[0]->options.memory_budget, node / 8 / 4);
+}
+
+static void the_pool_grows_to_what_is_wanted_within_its_budget(void **state)
+{
+    (void)state;
+    struct buffer warnings = {0};
+    struct pool *pool = pool_new(8 * MIB + 1, NULL, NULL);
+    assert_non_null(pool);
+    size_t blocks, taken = 0;
+    assert_int_equal(pool_reserve(pool, 3, DEVICE_HOST, &blocks, &warnings, NULL), S3CKPT_OK);
+    assert_int_equal(blocks, 3);
+    assert_int_equal(pool_reserve(pool, 1000, DEVICE_HOST, &blocks, &warnings, NULL), S3CKPT_OK);
+    while (pool_try(pool))
+        taken++;
+    assert_true(taken == blocks && taken * pool_block_size(pool) == 8 * MIB);
+    pool_free(pool);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(workers_that_start_one_another_yield_alike),
+        scene_test(the_default_budget_is_a_quarter_of_this_ranks_memory),
+        cmocka_unit_test(the_pool_grows_to_what_is_wanted_within_its_budget),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
