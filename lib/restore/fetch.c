@@ -95,24 +95,6 @@ static s3ckpt_status begin_chunk(struct receiver *receiver)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status place_chunk(struct receiver *receiver, const struct read *read, const char *raw,
-                                 s3ckpt_error *error)
-{
-    const struct origin *origin = &receiver->fetch->plan->origins.items[read->origin];
-    const struct target *target = origin->target;
-    if (!target)
-        return S3CKPT_OK;
-    struct moves moves;
-    view_moves(&target->view, CHUNK_TO_VIEW, &origin->piece, read->start, read->chunk.raw_size, raw, &moves);
-    if (target->device != DEVICE_HOST)
-        receiver->stage.devices |= UINT64_C(1) << target->device;
-    s3ckpt_status status = view_move(&target->view, CHUNK_TO_VIEW, &moves, receiver->stage.root->devices,
-                                     target->device, false, error);
-    if (status)
-        error_prepend(error, "\"%s\": ", origin->name);
-    return status;
-}
-
 static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
 {
     const struct fetch *fetch = receiver->fetch;
@@ -131,8 +113,10 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
     for (; receiver->next < receiver->shared_end; receiver->next++) {
         if (!good && !array_push(&receiver->failed, receiver->next))
             return fail_memory(error);
+        const struct read *read = &reads[receiver->next];
         if (good && !(receiver->in_place && receiver->next == first))
-            TRY(place_chunk(receiver, &reads[receiver->next], receiver->raw, error));
+            TRY(stage_place(&receiver->stage, &fetch->plan->origins.items[read->origin], read, receiver->raw,
+                            error));
     }
     receiver->raw = NULL;
     if (good && fetch->progress)

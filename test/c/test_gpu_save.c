@@ -161,6 +161,15 @@ TEST(a_stuck_gpu_times_out_without_pinned_memory_too)
     expect_message(S3CKPT_TIMEOUT, "GPU", s3ckpt_flush(root, &error));
     assert_int_equal(gpu_counts().pageable_copies, 0);
     gpu.sim_hold(false);
+
+    ok(save(1, NULL));
+    ok(s3ckpt_flush(root, &error));
+    uint64_t copies = gpu_counts().pageable_copies;
+    gpu.sim_hold(true);
+    model_set(&model, 2);
+    expect_message(S3CKPT_TIMEOUT, "GPU", restore(1));
+    assert_int_equal(gpu_counts().pageable_copies, copies);
+    gpu.sim_hold(false);
     end();
 }
 
