@@ -123,10 +123,11 @@ static void copy_on_host(struct task *task)
     copy_ended(batch, copied);
 }
 
+/* In this order, since the flag cuts other waits short, and their timeouts are not the cause. */
 static void fail_device(s3ckpt_job *job, const s3ckpt_error *error)
 {
-    atomic_store(&job->device_failed, true);
     job_fail(job, error);
+    atomic_store(&job->device_failed, true);
 }
 
 static void land(struct task *task)

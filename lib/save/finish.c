@@ -9,7 +9,6 @@
 struct finish {
     s3ckpt_job *job;
     struct peers peers;
-    bool among_peers; /* the ranks meet in the store, rather than through the caller */
     bool index_sent;
     double uploaded;
 };
@@ -67,12 +66,12 @@ static s3ckpt_status upload(struct finish *finish, struct receipt *receipt, cons
     TRY(job_status(job, call->error));
     if (job->rewind)
         atomic_store(&job->root->rewinding, true);
-    if (finish->among_peers)
+    if (job->among_peers)
         TRY(peers_begin(&finish->peers, call->error));
     TRY(commit_precheck(&job->commit, call));
     stream_open(job);
     while (!await_stages(job, 2 * notes_slowest_poll(job->root), true) && job_going(job))
-        if (finish->among_peers)
+        if (job->among_peers)
             TRY(peers_poll(&finish->peers, call));
     TRY(job_status(job, call->error));
     if (job->stream.next_batch != job->batch_count || job->stream.parts_pending || job->stream.filling)
@@ -95,7 +94,7 @@ static s3ckpt_status save(struct finish *finish, const struct call *call)
     s3ckpt_job *job = finish->job;
     struct receipt receipt;
     TRY(upload(finish, &receipt, call));
-    if (finish->among_peers)
+    if (job->among_peers)
         return peers_commit(&finish->peers, &receipt, call);
     if (job->upload_only) {
         job->receipt = receipt_text(&receipt);
@@ -143,7 +142,7 @@ static void committed(struct finish *finish, const struct call *call)
         atomic_store(&root->rewinding, false);
     }
     log_print(&root->log, S3CKPT_LOG_INFO, "committed %s/%s", root->store->url, commit->name);
-    if ((root_coordinates(root) || !finish->among_peers) &&
+    if ((root_coordinates(root) || !job->among_peers) &&
         retain_after_commit(root, commit->name, &commit->warnings, call) != S3CKPT_OK)
         log_warn(&root->log, &commit->warnings,
                  "%s is committed, but pruning failed; the next prune will catch up: %s", commit->name,
@@ -189,8 +188,7 @@ void finish_run(struct task *task)
 {
     s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, finish_task);
     s3ckpt_root *root = job->root;
-    struct finish finish = {
-        .job = job, .peers.commit = &job->commit, .among_peers = !job->upload_only && !job->receipts.count};
+    struct finish finish = {.job = job, .peers.commit = &job->commit};
     s3ckpt_error error;
     struct call call = {&job->stop, &job->traffic, &error};
     pulse_start(root->pulse);
@@ -202,7 +200,7 @@ void finish_run(struct task *task)
         job_status(job, &error);
         if (error.rank < 0)
             error.rank = root->options.rank;
-        if (finish.among_peers)
+        if (job->among_peers)
             peers_fail(&finish.peers, &error);
         while (!await_stages(job, 1, false)) {
         }

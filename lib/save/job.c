@@ -5,6 +5,9 @@
 
 #include "base/clock.h"
 
+/* How long an interrupted call waits behind earlier saves before it cancels those too. */
+#define EARLIER_GRACE_SECONDS 1.0
+
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error)
 {
     pthread_mutex_lock(&job->lock);
@@ -37,18 +40,27 @@ void job_task_ended(s3ckpt_job *job)
         pthread_cond_broadcast(&job->changed);
 }
 
+void job_cancel_earlier(const s3ckpt_job *job)
+{
+    for (s3ckpt_job *earlier = job->saver->jobs; earlier != job; earlier = earlier->next)
+        s3ckpt_job_cancel(earlier);
+}
+
 s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struct cancel *cancel,
                         s3ckpt_error *error)
 {
     s3ckpt_status status = S3CKPT_OK;
-    double began = clock_now();
+    double began = clock_now(), interrupted = 0;
     bool running = !job->ended;
     while (!done(job)) {
         s3ckpt_status waited = cancel_wait(status ? NULL : cancel, &job->changed, &job->lock, error);
         if (waited) {
             status = waited;
+            interrupted = clock_now();
             s3ckpt_job_cancel(job);
         }
+        if (status && clock_now() - interrupted > EARLIER_GRACE_SECONDS)
+            job_cancel_earlier(job);
     }
     if (running)
         job->report.blocked_seconds += clock_now() - began;

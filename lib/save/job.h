@@ -43,6 +43,7 @@ struct s3ckpt_job {
     void *user;
     pid_t pid;
     bool blocking, rewind, skip, upload_only;
+    bool among_peers; /* the ranks meet in the store, rather than through the caller */
     uint64_t devices;
     size_t batch_count, early_batches, pool_blocks;
     double started;
@@ -89,7 +90,9 @@ bool job_going(s3ckpt_job *job);
 void job_submit(s3ckpt_job *job, struct workers *workers, struct task *task, void (*run)(struct task *));
 void job_task_ended(s3ckpt_job *job);
 
-/* Waits, with the lock held, until `done`. An interrupt cancels the job, which soon makes it so. */
+/* These two run on the calling thread. Cancels the root's saves before this one. */
+void job_cancel_earlier(const s3ckpt_job *job);
+/* Waits, with the lock held, until `done`. An interrupt cancels the job, and any that hold it up. */
 s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struct cancel *cancel,
                         s3ckpt_error *error);
 bool job_has_ended(const s3ckpt_job *job);

@@ -39,6 +39,11 @@ static s3ckpt_status take_receipts(s3ckpt_job *job, const s3ckpt_save_options *o
     return S3CKPT_OK;
 }
 
+static bool commits_receipts(const s3ckpt_save_options *options)
+{
+    return options->receipts || options->receipt_count;
+}
+
 static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_save_options *options,
                                   s3ckpt_error *error)
 {
@@ -47,6 +52,7 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     int64_t lookalike;
     job->blocking = options->blocking;
     job->upload_only = options->upload_only;
+    job->among_peers = !options->upload_only && !commits_receipts(options);
     job->rewind = options->rewind;
     job->skip = options->if_exists == S3CKPT_SKIP;
     commit->replace = options->if_exists == S3CKPT_REPLACE;
@@ -67,7 +73,7 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     TRY(random_hex(nonce, sizeof nonce - 1, error));
     commit->nonce = (uint32_t)strtoul(nonce, NULL, 16);
     save_id_make(root->run_id, commit->round, root->store->url, commit->name, commit->save);
-    if (options->receipts || options->receipt_count)
+    if (commits_receipts(options))
         TRY(take_receipts(job, options, error));
     if (!options->metadata)
         return S3CKPT_OK;
@@ -122,6 +128,7 @@ static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round, const struct cance
                         .interrupted = enter->interrupted,
                         .user = enter->user,
                         .pid = root->pid,
+                        .among_peers = true,
                         .started = clock_now(),
                         .stop.parent = &job->cancel,
                         .owners = 2,
@@ -145,9 +152,8 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
         status = take_options(job, step, &options, error);
     if (!status)
         status = prepare(job, state, stream, error);
-    for (s3ckpt_job *earlier = job->saver->jobs; !status && options.urgent && earlier != job;
-         earlier = earlier->next)
-        s3ckpt_job_cancel(earlier);
+    if (!status && options.urgent)
+        job_cancel_earlier(job);
     if (status) {
         job_fail(job, error);
         job->devices = job->plan.early_devices = 0;
@@ -173,7 +179,10 @@ s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *s
     if (out)
         *out = NULL;
     TRY(root_enter(root, &cancel, error));
-    uint32_t round = root->saves++; /* whatever goes wrong, the ranks' counts stay in step */
+    /* Whatever goes wrong, the ranks' counts stay in step. A commit of receipts is one rank's call alone. */
+    s3ckpt_save_options known;
+    uint32_t round = root->saves;
+    root->saves += options_copy(&known, sizeof known, options, "", NULL) || !commits_receipts(&known);
     TRY(saver_start(root, error));
     s3ckpt_job *job = new_job(root, round, &cancel);
     if (!job)

@@ -259,6 +259,23 @@ static void a_tensor_may_pass_4_gib(void **state)
     munmap(huge, size);
 }
 
+static bool is_set(void *flag)
+{
+    return *(bool *)flag;
+}
+
+static void an_interrupt_ends_a_save_that_is_queued_behind_a_stuck_one(void **state)
+{
+    struct scene *scene = *state;
+    static bool interrupting;
+    launch(scene, S3CKPT_OPTIONS(.interrupted = is_set, .user = &interrupting));
+    stall(scene);
+    OK(start(scene, 1, &S3CKPT_SAVE_OPTIONS(.deadline_seconds = 20), &scene->jobs[0]));
+    interrupting = true;
+    EXPECT(S3CKPT_CANCELLED, start(scene, 2, &S3CKPT_SAVE_OPTIONS(.blocking = true), NULL));
+    EXPECT(S3CKPT_CANCELLED, s3ckpt_job_wait(scene->jobs[0], 0, &scene->error));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -272,6 +289,7 @@ int main(void)
         scene_test(a_failed_read_callback_fails_the_save),
         scene_test(a_forked_child_does_no_harm),
         scene_test(a_tensor_may_pass_4_gib),
+        scene_test(an_interrupt_ends_a_save_that_is_queued_behind_a_stuck_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
