@@ -5,6 +5,11 @@
 
 #include "base/random.h"
 
+static uint64_t hash_of(const void *data, size_t size)
+{
+    return hash_mix(hash_bytes(HASH_START, data, size));
+}
+
 static size_t *find_slot(const struct table *table, const void *data, size_t size, uint64_t hash)
 {
     for (size_t at = hash;; at++) {
@@ -37,7 +42,7 @@ bool table_intern(struct table *table, const void *data, size_t size, size_t *nu
 {
     if (table->keys.count >= table->slot_count / 2 && !grow(table))
         return false;
-    uint64_t hash = hash_mix(hash_bytes(HASH_START, data, size));
+    uint64_t hash = hash_of(data, size);
     size_t *slot = find_slot(table, data, size, hash);
     if (!*slot) {
         char *copy = malloc(size + 1);
@@ -51,6 +56,11 @@ bool table_intern(struct table *table, const void *data, size_t size, size_t *nu
     }
     *number = *slot - 1;
     return true;
+}
+
+bool table_has(const struct table *table, const void *data, size_t size)
+{
+    return table->keys.count && *find_slot(table, data, size, hash_of(data, size));
 }
 
 void table_free(struct table *table)

@@ -19,6 +19,7 @@ struct table {
 
 /* A new string gets the number keys.count had before. False when memory runs out. */
 bool table_intern(struct table *table, const void *data, size_t size, size_t *number);
+bool table_has(const struct table *table, const void *data, size_t size);
 void table_free(struct table *table);
 
 #endif

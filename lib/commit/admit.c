@@ -15,44 +15,45 @@ static s3ckpt_status find_top(s3ckpt_root *root, struct head *top, const struct 
     return status;
 }
 
-s3ckpt_status admit_timeline(struct commit *commit, bool *highest, const struct call *call)
+s3ckpt_status admit_place(const struct commit *commit, struct placement *place, const struct call *call)
 {
     s3ckpt_root *root = commit->root;
-    *highest = false;
-    commit->timeline = commit->named ? 0 : atomic_load(&root->timeline);
+    *place = (struct placement){0};
     if (commit->named)
         return S3CKPT_OK;
     bool rewinding = atomic_load(&root->rewinding);
     int64_t last_step = atomic_load(&root->highest_step);
-    *highest = !rewinding && last_step != S3CKPT_NO_STEP && commit->step >= last_step;
-    if (*highest)
+    place->timeline = atomic_load(&root->timeline);
+    place->latest = !rewinding && last_step != S3CKPT_NO_STEP && commit->step >= last_step;
+    if (place->latest)
         return S3CKPT_OK;
 
     struct head top;
     TRY(find_top(root, &top, call));
     if (rewinding)
-        commit->timeline = MAX(commit->timeline, top.id.timeline) + 1;
-    else if (!commit->timeline)
-        commit->timeline = MAX(top.id.timeline, 1);
-    *highest =
-        commit->timeline != top.id.timeline ? commit->timeline > top.id.timeline : commit->step >= top.step;
-    if (!*highest)
-        log_warn(&root->log, &commit->warnings,
-                 "%s is saved behind %s, which stays the latest checkpoint; to roll back to it, save or "
-                 "restore with rewind",
-                 commit->name, top.name);
+        place->timeline = MAX(place->timeline, top.id.timeline) + 1;
+    else if (!place->timeline)
+        place->timeline = MAX(top.id.timeline, 1);
+    place->latest =
+        place->timeline != top.id.timeline ? place->timeline > top.id.timeline : commit->step >= top.step;
+    if (!place->latest)
+        memcpy(place->behind, top.name, NAME_SIZE);
     return S3CKPT_OK;
 }
 
-s3ckpt_status admit_over(const struct commit *commit, int64_t timeline, const struct commit_id *existing,
-                         bool pinned, s3ckpt_error *error)
+s3ckpt_status admit_over(const struct commit *commit, const struct placement *place,
+                         const struct commit_id *existing, bool pinned, s3ckpt_error *error)
 {
     const char *url = commit->root->store->url;
-    bool abandoned = existing->timeline > 0 && existing->timeline < timeline;
+    /* An older timeline's steps below the latest may be the very ones that the rewind went back to. */
+    bool abandoned = place->latest && existing->timeline > 0 && existing->timeline < place->timeline;
     if (!commit->replace && !abandoned)
         return fail(error, S3CKPT_EXISTS,
                     "%s/%s already exists; save under another %s, or choose to overwrite it", url,
                     commit->name, commit->named ? "name" : "step");
+    /* A run id starts with its time. So a job that stalled does not undo the work of its successor. */
+    if (commit_id_compare(existing, &commit->found) != 0 && strcmp(existing->save, commit->save) > 0)
+        return fail_overtaken(commit, error);
     if (pinned)
         return fail(error, S3CKPT_DENIED, "%s/%s is pinned; unpin it before saving over it", url,
                     commit->name);
@@ -74,16 +75,14 @@ s3ckpt_status commit_precheck(struct commit *commit, const struct call *call)
     s3ckpt_status status = series_head(root, commit->name, &existing, call);
     if (status)
         return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
+    commit->found = existing.id;
 
-    int64_t timeline = commit->named                   ? 0
-                       : atomic_load(&root->rewinding) ? INT64_MAX
-                                                       : atomic_load(&root->timeline);
-    if (!timeline && !commit->named && !commit->replace) {
-        struct head top;
-        TRY(find_top(root, &top, call));
-        timeline = top.id.timeline;
-    }
+    /* Scanning the series takes a request for each checkpoint, so other ranks do without where they can. */
+    struct placement place = {
+        .timeline = atomic_load(&root->rewinding) ? INT64_MAX : atomic_load(&root->timeline), .latest = true};
+    if (!commit->replace && (commit->named || !place.timeline || root_coordinates(root)))
+        TRY(admit_place(commit, &place, call));
     bool pinned = false;
     TRY(root->store->ops->list(root->store, key_pin(commit->name).text, true, see_pin, &pinned, call));
-    return admit_over(commit, timeline, &existing.id, pinned, call->error);
+    return admit_over(commit, &place, &existing.id, pinned, call->error);
 }

@@ -17,6 +17,7 @@ struct commit {
     char *metadata;
 
     /* What came of it. */
+    struct commit_id found; /* the checkpoint under its name when it began, or zero */
     bool exposed; /* a manifest may come to refer to this rank's objects, so only the sweep may delete them */
     bool catalog_sent;
     int64_t timeline;

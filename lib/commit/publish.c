@@ -14,6 +14,7 @@ struct publication {
     struct commit *commit;
     struct store *store;
     struct merge merge;
+    struct placement place;
     struct manifest manifest;
     struct folder folder;
     struct buffer bytes;
@@ -58,14 +59,35 @@ static bool whole(const struct publication *p)
     return folder_check(&p->folder, &p->manifest, &p->merge.catalog, NULL) == S3CKPT_OK;
 }
 
+/*
+ * Two committers of one save would write one manifest key with two contents. Each lists after writing its own
+ * catalog, so at least one sees the other's.
+ */
+static s3ckpt_status check_alone(const struct publication *p, s3ckpt_error *error)
+{
+    const struct commit *commit = p->commit;
+    struct key own = key_catalog(commit->name, commit->save, commit->nonce);
+    size_t before_nonce = (size_t)(strrchr(own.text, '-') - own.text);
+    for (size_t i = 0; i < p->folder.objects.count; i++) {
+        const struct folder_object *object = &p->folder.objects.items[i];
+        if (object->kind == KEY_OBJECT && strncmp(object->key, own.text, before_nonce) == 0 &&
+            strcmp(object->key, own.text) != 0)
+            return fail(error, S3CKPT_MISMATCH,
+                        "this save is being committed twice; give each process its own rank, and use a "
+                        "save's receipts only once");
+    }
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status check_before(struct publication *p, const struct call *call)
 {
     const struct commit *commit = p->commit;
     TRY(folder_list(p->store, commit->name, &p->folder, call));
+    TRY(check_alone(p, call->error));
     const struct folder_object *head = folder_head(&p->folder);
     if (head)
-        TRY(admit_over(commit, commit->timeline, &head->id,
-                       folder_find(&p->folder, key_pin(commit->name).text), call->error));
+        TRY(admit_over(commit, &p->place, &head->id, folder_find(&p->folder, key_pin(commit->name).text),
+                       call->error));
     return whole(p) && !folder_marked(&p->folder, commit->save) ? S3CKPT_OK : swept(call->error);
 }
 
@@ -125,8 +147,7 @@ static s3ckpt_status check_after(struct publication *p, const struct call *call)
         }
         const struct folder_object *head = folder_head(&p->folder);
         if (head && commit_id_compare(&head->id, &p->manifest.id) > 0)
-            return fail(call->error, S3CKPT_EXISTS,
-                        "another job saved %s at the same time, and its checkpoint counts", commit->name);
+            return fail_overtaken(commit, call->error);
         struct key key = key_manifest(commit->name, &p->manifest.id);
         if (!whole(p) || !folder_find(&p->folder, key.text)) {
             p->store->ops->remove(p->store, (const char *[]){key.text}, 1, call);
@@ -147,9 +168,9 @@ static s3ckpt_status publish(struct publication *p, const struct receipt *receip
     struct commit *commit = p->commit;
     s3ckpt_root *root = commit->root;
     struct manifest *manifest = &p->manifest;
-    bool highest;
     TRY(gather_indexes(commit, receipts, count, &p->merge, call));
-    TRY(admit_timeline(commit, &highest, call));
+    TRY(admit_place(commit, &p->place, call));
+    commit->timeline = p->place.timeline;
 
     *manifest = (struct manifest){.id.timeline = commit->timeline,
                                   .step = commit->step,
@@ -167,8 +188,13 @@ static s3ckpt_status publish(struct publication *p, const struct receipt *receip
     TRY(check_before(p, call));
     TRY(put_manifest(p, call));
     TRY(check_after(p, call));
-    if (highest)
+    if (p->place.latest)
         atomic_store(&root->highest_step, commit->step);
+    else if (!commit->named)
+        log_warn(&root->log, &commit->warnings,
+                 "%s is saved behind %s, which stays the latest checkpoint; to roll back to it, save or "
+                 "restore with rewind",
+                 commit->name, p->place.behind);
     return S3CKPT_OK;
 }
 

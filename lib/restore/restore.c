@@ -29,6 +29,7 @@ struct restore {
     bool chosen;
     struct head head;
     struct buffer warnings;
+    struct table written; /* the names of the entries that a read has begun to fill */
 
     /* Of the checkpoint being tried. */
     s3ckpt_checkpoint *checkpoint;
@@ -78,8 +79,10 @@ static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
     if (root_coordinates(root)) {
         struct call call = {restore->call.cancel, NULL, &choice.error};
         choice.head = restore->head;
+        pulse_start(root->pulse);
         choice.error.status = older ? choose_older(root, &choice.head, &call)
                                     : choose_first(root, step, restore->options.name, &choice.head, &call);
+        pulse_stop(root->pulse);
     }
     TRY(meet_share(root, &choice, sizeof choice, root->options.coordinator, &restore->call));
     error_sanitise(&choice.error);
@@ -102,6 +105,35 @@ static s3ckpt_status open_chosen(struct restore *restore, int64_t step)
     return checkpoint_load(&restore->checkpoint, restore->root, head, &restore->call);
 }
 
+/* An optional entry that an older checkpoint lacks must not keep what a damaged one wrote there. */
+static s3ckpt_status check_leftovers(struct restore *restore)
+{
+    const struct read_plan *plan = &restore->plan;
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        const struct target *target = &plan->targets.items[i];
+        const char *name = target->item->name;
+        if (!target->wanted && table_has(&restore->written, name, strlen(name)))
+            return fail(&restore->error, S3CKPT_MISMATCH,
+                        "\"%s\" has been filled from a damaged checkpoint, and %s has no copy to put in its "
+                        "place; set it up afresh, and restore that step with rewind",
+                        name, restore->head.name);
+    }
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status note_written(struct restore *restore)
+{
+    const struct read_plan *plan = &restore->plan;
+    size_t number;
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        const struct item *item = plan->targets.items[i].item;
+        if (plan->targets.items[i].wanted && !item->empty &&
+            !table_intern(&restore->written, item->name, strlen(item->name), &number))
+            return fail_memory(&restore->error);
+    }
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status make_plan(struct restore *restore)
 {
     const s3ckpt_restore_options *options = &restore->options;
@@ -111,8 +143,18 @@ static s3ckpt_status make_plan(struct restore *restore)
         error_set(&restore->error, S3CKPT_INVALID, "the prepare callback failed");
         TRY(options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error));
     }
-    return read_plan_make(&restore->plan, restore->checkpoint,
-                          options->prepare ? restore->prepared : restore->state, &restore->call);
+    TRY(read_plan_make(&restore->plan, restore->checkpoint,
+                       options->prepare ? restore->prepared : restore->state, &restore->call));
+    return check_leftovers(restore);
+}
+
+static s3ckpt_status read_state(struct restore *restore)
+{
+    s3ckpt_status status =
+        restore_shared(restore->checkpoint, &restore->plan, restore->stream, &restore->call);
+    if (restore->options.fallback && (!status || status == S3CKPT_DAMAGED))
+        TRY(note_written(restore));
+    return status;
 }
 
 enum stage { STAGE_OPEN, STAGE_PLAN, STAGE_READ };
@@ -123,8 +165,7 @@ static s3ckpt_status try_chosen(struct restore *restore, int64_t step)
         pulse_start(restore->root->pulse);
         s3ckpt_status status = stage == STAGE_OPEN   ? open_chosen(restore, step)
                                : stage == STAGE_PLAN ? make_plan(restore)
-                                                     : restore_shared(restore->checkpoint, &restore->plan,
-                                                                      restore->stream, &restore->call);
+                                                     : read_state(restore);
         pulse_stop(restore->root->pulse);
         restore->seconds = clock_now() - restore->started;
         TRY(agree(restore, status));
@@ -221,6 +262,7 @@ static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3
     free(restore.votes);
     free(restore.times);
     buffer_free(&restore.warnings);
+    table_free(&restore.written);
     if (!status && restored)
         *restored = root->restored.step;
     if (!status || (status == S3CKPT_NOT_FOUND && may_be_absent && !restore.chosen))

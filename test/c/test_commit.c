@@ -206,6 +206,47 @@ static void only_the_last_outcome_stays_of_the_notes(void **state)
     assert_says(scene_file(scene, ".s3ckpt/*/save-*"), "save-00000002.outcome");
 }
 
+static s3ckpt_status commit_receipts(struct scene *scene, int64_t step, s3ckpt_save_options options)
+{
+    s3ckpt_state *nothing;
+    OK(s3ckpt_state_new(&nothing));
+    options.blocking = true;
+    options.receipts = (const char *[]){s3ckpt_job_report(scene->jobs[0])->receipt,
+                                        s3ckpt_job_report(scene->jobs[1])->receipt};
+    s3ckpt_status status = s3ckpt_save(scene->roots[0], step, nothing, NULL, &options, NULL, &scene->error);
+    s3ckpt_state_free(nothing);
+    return status;
+}
+
+static void a_commit_by_one_rank_leaves_the_ranks_in_step(void **state)
+{
+    struct scene *scene = *state;
+    scene_launch(scene, 2, S3CKPT_OPTIONS(.timeout_seconds = 10));
+    for (int64_t step = 1; step <= 2; step++) {
+        OK(scene_save(scene, step, &S3CKPT_SAVE_OPTIONS(.upload_only = true)));
+        EXPECT(S3CKPT_INVALID, commit_receipts(scene, step, S3CKPT_SAVE_OPTIONS(.receipt_count = 1)));
+        OK(commit_receipts(scene, step, S3CKPT_SAVE_OPTIONS(.receipt_count = 2)));
+    }
+    OK(scene_save(scene, 3, NULL));
+}
+
+static void a_save_is_committed_only_once(void **state)
+{
+    struct scene *scene = *state;
+    s3ckpt_checkpoint *checkpoint;
+    s3ckpt_save_options options =
+        S3CKPT_SAVE_OPTIONS(.receipt_count = 2, .if_exists = S3CKPT_REPLACE, .metadata = "{\"first\":1}");
+    scene_launch(scene, 2, S3CKPT_OPTIONS());
+    OK(scene_save(scene, 1, &S3CKPT_SAVE_OPTIONS(.upload_only = true)));
+    OK(commit_receipts(scene, 1, options));
+    options.metadata = "{\"second\":1}";
+    EXPECT(S3CKPT_MISMATCH, commit_receipts(scene, 1, options));
+    OK(s3ckpt_checkpoint_open(&checkpoint, scene->roots[0], 1, NULL, &scene->error));
+    assert_says(s3ckpt_checkpoint_info(checkpoint)->metadata, "first");
+    OK(s3ckpt_checkpoint_verify(checkpoint, false, NULL, NULL, &scene->error));
+    s3ckpt_checkpoint_close(checkpoint);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -219,6 +260,8 @@ int main(void)
         scene_test(per_rank_entries_keep_each_copy),
         scene_test(the_caller_can_bring_the_receipts_together),
         scene_test(only_the_last_outcome_stays_of_the_notes),
+        scene_test(a_commit_by_one_rank_leaves_the_ranks_in_step),
+        scene_test(a_save_is_committed_only_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

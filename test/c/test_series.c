@@ -196,6 +196,38 @@ static void a_reader_is_told_of_pruning(void **state)
     s3ckpt_checkpoint_close(checkpoint);
 }
 
+static void a_launch_that_starts_over_cannot_replace_what_a_rewind_built_on(void **state)
+{
+    struct scene *scene = *state;
+    launch(scene, S3CKPT_OPTIONS());
+    save_hundreds(scene, 100, 300, 0);
+    OK(save(scene, 200, 201, &S3CKPT_SAVE_OPTIONS(.rewind = true)));
+    EXPECT(S3CKPT_EXISTS, save(scene, 100, 0, NULL));
+    launch(scene, S3CKPT_OPTIONS());
+    EXPECT(S3CKPT_EXISTS, save(scene, 100, 0, NULL));
+    OK(restore(scene, 100, NULL));
+    assert_int_equal(content, 100);
+}
+
+static void falling_back_leaves_nothing_of_the_damaged_checkpoint_behind(void **state)
+{
+    struct scene *scene = *state;
+    char average[8] = "1100";
+    launch(scene, S3CKPT_OPTIONS(.compression = S3CKPT_COMPRESS_OFF));
+    save_hundreds(scene, 1000, 1000, 0);
+    OK(s3ckpt_add_bytes(scene->states[0], "average", average, sizeof average, S3CKPT_OPTIONAL));
+    save_hundreds(scene, 1100, 1100, 0);
+    spoil(scene, "1100steps/*/data/*");
+    EXPECT(S3CKPT_MISMATCH, restore(scene, S3CKPT_LATEST, &S3CKPT_RESTORE_OPTIONS(.fallback = true)));
+    assert_says(scene->error.message, "\"average\"");
+
+    /* Damage that is found before anything is written does no such harm. */
+    spoil(scene, "1100steps/*/index/*");
+    average[0] = '=';
+    OK(restore(scene, S3CKPT_LATEST, &S3CKPT_RESTORE_OPTIONS(.fallback = true)));
+    assert_true(content == 1000 && average[0] == '=');
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -209,6 +241,8 @@ int main(void)
         scene_test(falling_back_is_opt_in_and_trains_through_the_damage),
         scene_test(falling_back_passes_over_abandoned_steps),
         scene_test(a_reader_is_told_of_pruning),
+        scene_test(a_launch_that_starts_over_cannot_replace_what_a_rewind_built_on),
+        scene_test(falling_back_leaves_nothing_of_the_damaged_checkpoint_behind),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,7 +64,9 @@ class Launch:
         self.cluster, self.shape = cluster, shape
         self.options = {"url": cluster.url, "world_size": world_size, "timeout": 60, **options}
         if "meeting" not in options:
-            self.options["run_id"] = secrets.token_hex(16)
+            self.options["run_id"] = (
+                f"{time.time_ns() // 10**6:012x}{secrets.token_hex(10)}"  # as the library's
+            )
         self.ranks = [cluster.spawn() for _ in range(world_size)]
         for number, rank in enumerate(self.ranks):
             rank.send("open", **self.options | {"rank": number} | (each or {}).get(number, {}))

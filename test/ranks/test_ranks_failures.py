@@ -198,18 +198,17 @@ def test_two_processes_claim_one_rank(build, tmp_path, claimed):
         list(pool.map(run, range(len(orders)), orders))
 
 
-def test_two_coordinators_whose_manifests_cross(on_minio, proxy):
+def test_only_one_of_two_coordinators_sends_a_manifest(on_minio, proxy):
     gate = threading.Event()
-    rule = proxy.on("PutObject", hold(gate), key="manifest", times=None)
+    rule = proxy.on("PutObject", hold(gate), key="manifest")
     ranks = on_minio.launch(2, endpoint=proxy.endpoint)
     twin = ranks.twin(0)
     ranks.send("save", step=1, seed=1)
+    wait_until(lambda: rule.hits)
     twin.send("save", step=1, seed=2, **ranks.layout())
-    wait_until(lambda: rule.hits == 2)
+    failed([twin.reply()], "mismatch", says="committed twice")
     gate.set()
-    replies = [ranks.replies()[0], twin.reply()]
+    succeeded(ranks.replies(only={0}))
 
-    manifests = [request.key for request in proxy.seen("PutObject") if "manifest" in request.key]
-    assert len(set(manifests)) == 2, "one key was written with two contents"
-    stored = succeeded(on_minio.launch(2).run("restore", step=1))[0].own
-    assert replies[stored - 1].status == "ok"
+    assert sum("manifest" in request.key for request in proxy.seen("PutObject")) == 1
+    assert on_minio.launch(2).restore() == (1, 1)
