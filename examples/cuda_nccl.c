@@ -131,8 +131,8 @@ static void train(struct trainer *t, const char *url, int64_t last)
                                      .shape = {ROWS, COLUMNS}, .replica = t->rank, .replicas = t->ranks));
     s3ckpt_add_tensor(state, "momentum",
                       &S3CKPT_TENSOR(.data = t->momentum, .dtype = S3CKPT_F32, .ndim = 2,
-                                     .shape = {ROWS, COLUMNS}, .flat_start = t->rank * (int64_t)t->shard,
-                                     .flat_count = (int64_t)t->shard));
+                                     .shape = {ROWS, COLUMNS},
+                                     .flat = S3CKPT_RANGE(t->rank * (int64_t)t->shard, (int64_t)t->shard)));
     CHECK(s3ckpt_resume(root, state, t->stream, &step, &error));
     CHECK(s3ckpt_reserve(root, state, &error));
     if (t->rank == 0)

@@ -61,8 +61,7 @@ static void describe(s3ckpt_state *state, const struct parameter *p)
     for (int moment = 0; moment < 2 && from < to; moment++) {
         s3ckpt_tensor range = whole;
         range.data = (moment ? v : m) + (from - first);
-        range.flat_start = from - p->start;
-        range.flat_count = to - from;
+        range.flat = S3CKPT_RANGE(from - p->start, to - from);
         snprintf(name, sizeof name, "adam/%s/%s", moment ? "v" : "m", p->name);
         s3ckpt_add_tensor(state, name, &range);
     }

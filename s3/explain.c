@@ -27,7 +27,7 @@ static s3ckpt_status advise_on_transport(const struct request *request, const st
                      "The endpoint %s has never answered; check that the store is running, and that "
                      "AWS_ENDPOINT_URL has the right scheme, host and port%s.",
                      facts->endpoint, proxied ? ", or that the proxy is meant for it (NO_PROXY)" : "");
-    return S3CKPT_IO;
+    return S3CKPT_IO_ERROR;
 }
 
 static s3ckpt_status advise_on_denial(const struct request *request, const struct s3_facts *facts,
@@ -89,7 +89,7 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
         error_append(error,
                      "The bytes never matched their checksum: %s, or the network or the store corrupts them.",
                      request->body ? "they changed while being saved" : "the object is damaged");
-        return request->body ? S3CKPT_IO : S3CKPT_DAMAGED;
+        return request->body ? S3CKPT_IO_ERROR : S3CKPT_DAMAGED;
     } else if (request_failed_with(request, "NoSuchUpload")) {
         error_append(error, "Something aborted the upload; check the bucket's lifecycle rules, and the grace "
                             "period of any pruning job.");
@@ -114,7 +114,7 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
         error_append(error, "Check that %s is the store's S3 endpoint; `s3ckpt doctor` tests it.",
                      facts->endpoint);
     }
-    return S3CKPT_IO;
+    return S3CKPT_IO_ERROR;
 }
 
 s3ckpt_status request_explain(const struct request *request, double seconds)
@@ -123,7 +123,7 @@ s3ckpt_status request_explain(const struct request *request, double seconds)
     const struct complaint *complaint = &request->complaint;
     const char *subject = request_subject(request);
     s3ckpt_error error;
-    error_set(&error, S3CKPT_IO, "%s", request->operation);
+    error_set(&error, S3CKPT_IO_ERROR, "%s", request->operation);
     if (request->part)
         error_append(&error, " %u", request->part);
     error_append(&error, " of s3://%s/%s: ", request->client->bucket, subject);

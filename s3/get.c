@@ -84,7 +84,7 @@ static bool open_range(struct request *request)
         return refuse(request, S3CKPT_DAMAGED, reason);
     }
     if (*read->etag && etag && strncmp(read->etag, etag, sizeof read->etag - 1) != 0)
-        return refuse(request, S3CKPT_IO, "was replaced while it was being read; try again");
+        return refuse(request, S3CKPT_IO_ERROR, "was replaced while it was being read; try again");
     if (etag)
         text_print(read->etag, sizeof read->etag, "%s", etag);
     read->skip = read->next - range.first;

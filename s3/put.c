@@ -35,7 +35,7 @@ static s3ckpt_status compute_md5(const struct request *request, struct md5 *md5)
     bool ok = digest_md5(md5, request->body->spans, request->body->span_count);
     runtime_leave();
     return ok ? S3CKPT_OK
-              : fail(request->call->error, S3CKPT_IO,
+              : fail(request->call->error, S3CKPT_IO_ERROR,
                      "this store needs MD5, which OpenSSL here does not offer");
 }
 

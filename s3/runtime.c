@@ -46,7 +46,7 @@ s3ckpt_status runtime_start(s3ckpt_error *error)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start);
     if (started != CURLE_OK)
-        return fail(error, S3CKPT_IO, "cannot start libcurl: %s", curl_easy_strerror(started));
+        return fail(error, S3CKPT_IO_ERROR, "cannot start libcurl: %s", curl_easy_strerror(started));
     return S3CKPT_OK;
 }
 

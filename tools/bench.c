@@ -46,7 +46,7 @@ static s3ckpt_status time_save(struct bench *bench, size_t run)
         s3ckpt_save(session->root, S3CKPT_NO_STEP, bench->state, NULL,
                     &S3CKPT_SAVE_OPTIONS(.name = bench->name, .blocking = true), &job, &session->error);
     bench->save_seconds[run] = seconds_now() - started;
-    bench->may_exist = status == S3CKPT_OK || status == S3CKPT_CANCELLED || status == S3CKPT_UNKNOWN;
+    bench->may_exist = status == S3CKPT_OK || status == S3CKPT_CANCELLED || status == S3CKPT_IN_DOUBT;
     if (status == S3CKPT_OK) {
         bench->stored_bytes = s3ckpt_job_report(job)->stored_bytes;
         bench->retries += s3ckpt_job_report(job)->retries;

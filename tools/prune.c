@@ -87,8 +87,8 @@ static s3ckpt_status prune_all(struct session *session, json_t *rows)
     if (status == S3CKPT_OK && count == 0 && !session->settings->quiet)
         complain("there are no checkpoints under %s", top);
     if (status == S3CKPT_OK && failures)
-        return session_fail(session, S3CKPT_IO, "%zu of %zu runs under %s were not pruned", failures, count,
-                            top);
+        return session_fail(session, S3CKPT_IO_ERROR, "%zu of %zu runs under %s were not pruned", failures,
+                            count, top);
     return status;
 }
 

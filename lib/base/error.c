@@ -28,7 +28,7 @@ void error_set_system(s3ckpt_error *error, int number, const char *format, ...)
         return;
     va_list arguments;
     va_start(arguments, format);
-    set(error, S3CKPT_IO, format, arguments);
+    set(error, S3CKPT_IO_ERROR, format, arguments);
     va_end(arguments);
     char text[128];
     error_append(error, ": %s", strerror_r(number, text, sizeof text));

@@ -13,7 +13,7 @@ void error_set_system(s3ckpt_error *error, int number, const char *format, ...) 
 #define fail(error, status, ...) (error_set(error, status, __VA_ARGS__), (s3ckpt_status)(status))
 #define fail_memory(error) fail(error, S3CKPT_NO_MEMORY, "out of memory")
 /* Appends ": " and the text of the errno value. */
-#define fail_system(error, number, ...) (error_set_system(error, number, __VA_ARGS__), S3CKPT_IO)
+#define fail_system(error, number, ...) (error_set_system(error, number, __VA_ARGS__), S3CKPT_IO_ERROR)
 
 /* Put text before or after the message, as it is. */
 void error_prepend(s3ckpt_error *error, const char *format, ...) PRINTF_LIKE(2);

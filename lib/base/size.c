@@ -38,7 +38,7 @@ s3ckpt_status options_copy(void *to, size_t size, const void *from, const char *
         size_t given;
         memcpy(&given, from, sizeof given);
         if (given < sizeof given || given > 4096)
-            return fail(error, S3CKPT_INVALID, "the size field of %s is not set; use its macro", type);
+            return fail(error, S3CKPT_INVALID, "the struct_size of %s is not set; use its macro", type);
         for (size_t i = size; i < given; i++)
             if (((const char *)from)[i])
                 return fail(error, S3CKPT_TOO_NEW, "%s sets a field that is unknown here; upgrade s3ckpt",

@@ -16,7 +16,7 @@ s3ckpt_spread spread_of(double *values, size_t count)
     for (size_t i = 0; i < count; i++) {
         spread.mean += values[i] / (double)count;
         if (values[i] > values[spread.slowest_rank])
-            spread.slowest_rank = (int64_t)i;
+            spread.slowest_rank = (int)i;
     }
     for (size_t i = 0; i < count; i++)
         squares += (values[i] - spread.mean) * (values[i] - spread.mean);

@@ -26,7 +26,7 @@ static s3ckpt_status fetch_index(void *user, size_t i, const struct call *call)
     struct index_source source = {commit->root->store, key.text, receipt->index_size, receipt->head};
     s3ckpt_status status = index_load(&window->indexes[i], &source, true, call);
     if (status == S3CKPT_NOT_FOUND)
-        return fail(call->error, S3CKPT_IO,
+        return fail(call->error, S3CKPT_IO_ERROR,
                     "%s was deleted before the commit; give pruners a longer grace period", key.text);
     return status;
 }

@@ -215,7 +215,7 @@ static s3ckpt_status withdraw(struct peers *peers, const struct call *call)
     peers->settled = true;
     if (commit_landed(commit))
         return S3CKPT_OK;
-    cause.status = S3CKPT_UNKNOWN;
+    cause.status = S3CKPT_IN_DOUBT;
     error_prepend(&cause, "the coordinator may still commit it: ");
     return error_copy(call->error, &cause);
 }

@@ -50,7 +50,7 @@ static int64_t next_generation(const struct folder *folder)
 
 static s3ckpt_status swept(s3ckpt_error *error)
 {
-    return fail(error, S3CKPT_IO,
+    return fail(error, S3CKPT_IO_ERROR,
                 "its objects were being deleted during the commit; give pruners a longer grace period");
 }
 
@@ -123,9 +123,9 @@ static s3ckpt_status put_manifest(struct publication *p, const struct call *call
         return S3CKPT_OK;
     if (status == S3CKPT_DENIED && !traffic.retries)
         return status;
-    call->error->status = S3CKPT_UNKNOWN;
+    call->error->status = S3CKPT_IN_DOUBT;
     error_prepend(call->error, "the manifest may still land: ");
-    return S3CKPT_UNKNOWN;
+    return S3CKPT_IN_DOUBT;
 }
 
 /*
@@ -158,7 +158,7 @@ static s3ckpt_status check_after(struct publication *p, const struct call *call)
         if (clock_now() > give_up || notes_pause(commit->root, &pause, call) != S3CKPT_OK)
             break;
     }
-    return fail(call->error, S3CKPT_UNKNOWN,
+    return fail(call->error, S3CKPT_IN_DOUBT,
                 "a pruner has marked it for deletion; give pruners a longer grace period");
 }
 

@@ -140,7 +140,7 @@ static void check_list(struct doctor *doctor)
     if (status == S3CKPT_OK)
         status = count_scratch(doctor, &count);
     if (status == S3CKPT_OK && doctor->written && !count)
-        status = fail(&doctor->error, S3CKPT_IO,
+        status = fail(&doctor->error, S3CKPT_IO_ERROR,
                       "a new object is missing from the listing. Use a store whose listings are consistent.");
     conclude(doctor, status, doctor->written ? "a new object is listed at once" : "listed the root");
 }
@@ -245,7 +245,7 @@ static void check_checksums(struct doctor *doctor)
         doctor->store->ops->put(doctor->store, doctor->keys[MISCHECKED], &body, &doctor->call);
     struct s3_facts facts;
     s3_describe(doctor->client, &facts);
-    if (status == S3CKPT_IO && (doctor->error.http_status == 400 || doctor->error.http_status == 200))
+    if (status == S3CKPT_IO_ERROR && (doctor->error.http_status == 400 || doctor->error.http_status == 200))
         report(doctor, S3CKPT_CHECK_PASSED, "", "the store refuses data whose CRC32C is wrong");
     else if (status != S3CKPT_OK)
         conclude(doctor, status, "");

@@ -61,10 +61,9 @@ static s3ckpt_status add_tap(struct fetch *fetch, struct tap wanted, s3ckpt_erro
     s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = stretch->dtype, .ndim = stretch->ndim,
                                          .offset = stretch->offset, .extent = stretch->extent);
     memcpy(tensor.shape, stretch->shape, sizeof tensor.shape);
-    if ((end - first) * size < stretch->bytes) {
-        tensor.flat_start = (int64_t)first;
-        tensor.flat_count = (int64_t)(end - first);
-    }
+    s3ckpt_range range = {(int64_t)first, (int64_t)(end - first)};
+    if ((end - first) * size < stretch->bytes)
+        tensor.flat = &range;
     if (stretch->rank >= 0) {
         tensor.flags = S3CKPT_FROM_RANK;
         tensor.from_rank = stretch->rank;

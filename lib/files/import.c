@@ -243,8 +243,8 @@ static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, cons
                   &(struct call){.cancel = &importer->cancel, .error = importer->error}));
     /* An empty checkpoint would push a real one out. */
     if (importer->tree.sources.count == 0)
-        return fail(importer->error, S3CKPT_IO, "%s is empty, so there is nothing to save; check the path",
-                    path);
+        return fail(importer->error, S3CKPT_IO_ERROR,
+                    "%s is empty, so there is nothing to save; check the path", path);
 
     TRY(choose_model(importer));
     for (size_t i = 0; i < importer->tree.sources.count; i++) {

@@ -138,7 +138,7 @@ static s3ckpt_status check_space(const struct stage *stage)
     if (needed <= available)
         return S3CKPT_OK;
     return fail(
-        exporter->call.error, S3CKPT_IO,
+        exporter->call.error, S3CKPT_IO_ERROR,
         "%s has %ju MiB free, and the restore needs %ju MiB. Make room, choose another destination, or "
         "select less.",
         exporter->destination, (uintmax_t)(available / MIB), (uintmax_t)(needed / MIB + 1));

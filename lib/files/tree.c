@@ -35,15 +35,15 @@ static s3ckpt_status look_at(const char *path, struct stat *seen, s3ckpt_error *
     if (stat(path, seen) != 0) {
         int number = errno;
         if (number == ENOENT && lstat(path, seen) == 0)
-            return fail(error, S3CKPT_IO,
+            return fail(error, S3CKPT_IO_ERROR,
                         "%s is a symbolic link to nothing; restore its target or remove the link", path);
         error_set_system(error, number, "cannot read %s", path);
         error_append(error, ". Check the path and its permissions.");
-        return S3CKPT_IO;
+        return S3CKPT_IO_ERROR;
     }
     if (!S_ISREG(seen->st_mode) && !S_ISDIR(seen->st_mode))
-        return fail(error, S3CKPT_IO, "%s is a pipe, socket or device; only files and folders can be saved",
-                    path);
+        return fail(error, S3CKPT_IO_ERROR,
+                    "%s is a pipe, socket or device; only files and folders can be saved", path);
     return S3CKPT_OK;
 }
 
@@ -54,8 +54,8 @@ static s3ckpt_status check_folder(const struct walk *walk, const struct source *
                     "the root lies in %s, which is being saved; choose a root elsewhere", folder->path);
     for (size_t at = parent; at < walk->folders.count; at = walk->folders.items[at].parent) {
         if (same_file(&folder->seen, &walk->folders.items[at].source.seen))
-            return fail(walk->error, S3CKPT_IO, "%s links to a folder that contains it; remove the link",
-                        folder->path);
+            return fail(walk->error, S3CKPT_IO_ERROR,
+                        "%s links to a folder that contains it; remove the link", folder->path);
         if (at == 0)
             break;
     }
@@ -201,7 +201,7 @@ int source_read(const struct source *source, uint64_t offset, void *data, size_t
 s3ckpt_status source_failed(const struct source *source, int number, s3ckpt_error *error)
 {
     if (number == ESTALE || number == ENOENT)
-        return fail(error, S3CKPT_IO, "%s changed while it was being read; save it once nothing writes to it",
-                    source->path);
+        return fail(error, S3CKPT_IO_ERROR,
+                    "%s changed while it was being read; save it once nothing writes to it", source->path);
     return fail_system(error, number, "cannot read %s", source->path);
 }

@@ -139,12 +139,13 @@ static s3ckpt_status read_fields(json_t *record, struct manifest *manifest, s3ck
     manifest->stored_bytes = (uint64_t)stored;
     manifest->catalog_nonce = (uint32_t)nonce;
     manifest->catalog = (struct frame){(uint64_t)size, (uint32_t)crc};
-    upload->slowest_rank = slowest;
+    upload->slowest_rank = (int)slowest;
     if (!text_print(manifest->name, NAME_SIZE, "%s", name) ||
         !text_print(manifest->name_template, NAME_SIZE, "%s", name_template) ||
         !text_print(manifest->id.save, SAVE_ID_SIZE, "%s", save) || !save_id_starts(save) ||
         !names_agree(manifest) || world < 1 || world > LIMIT_RANKS || committed < 0 || bytes < 0 ||
-        stored < 0 || size < 1 || (uint64_t)size > LIMIT_FRAME || !json_is_object(metadata))
+        slowest < 0 || slowest >= world || stored < 0 || size < 1 || (uint64_t)size > LIMIT_FRAME ||
+        !json_is_object(metadata))
         return fail_malformed(error);
 
     struct buffer text = {0};
@@ -168,7 +169,7 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
     json_error_t problem;
     json_t *record = json_loadb(text, size, JSON_REJECT_DUPLICATES, &problem);
     if (!record)
-        return fail(error, S3CKPT_IO, "it has a good checksum but cannot be parsed: %s", problem.text);
+        return fail(error, S3CKPT_IO_ERROR, "it has a good checksum but cannot be parsed: %s", problem.text);
     s3ckpt_status status = check_version(record, error);
     if (!status)
         status = read_fields(record, manifest, error);

@@ -53,11 +53,11 @@ typedef enum s3ckpt_status {
     S3CKPT_DAMAGED = 5,     /* stored bytes are missing, malformed or fail their checksum */
     S3CKPT_TOO_NEW = 6,     /* written by a newer s3ckpt: upgrade */
     S3CKPT_DENIED = 7,      /* credentials are missing or wrong, or lack a permission */
-    S3CKPT_IO = 8,          /* the store or the file system failed */
+    S3CKPT_IO_ERROR = 8,    /* the store or the file system failed */
     S3CKPT_DEVICE = 9,      /* the GPU driver or a collective failed */
     S3CKPT_TIMEOUT = 10,    /* a deadline passed */
     S3CKPT_CANCELLED = 11,  /* cancelled, interrupted or superseded */
-    S3CKPT_UNKNOWN = 12,    /* the save may or may not be committed */
+    S3CKPT_IN_DOUBT = 12,   /* the save may or may not be committed */
     S3CKPT_NO_MEMORY = 13,  /* out of memory or threads */
     S3CKPT_PRUNED = 14,     /* the checkpoint was deleted while it was being read */
     S3CKPT_IN_PROGRESS = 15 /* the job has not ended yet */
@@ -99,7 +99,7 @@ typedef enum s3ckpt_addressing {
 
 /* Whatever is left unset comes from the standard AWS_* variables and files. */
 typedef struct s3ckpt_s3_options {
-    size_t size;
+    size_t struct_size;
     const char *endpoint;
     const char *region;
     const char *profile;
@@ -115,38 +115,37 @@ typedef struct s3ckpt_s3_options {
     double stall_seconds;          /* a request that moves no byte for this long is sent again */
     double retry_seconds;          /* how long a request is retried, once the store has answered at all */
 } s3ckpt_s3_options;
-#define S3CKPT_S3_OPTIONS(...) ((s3ckpt_s3_options){.size = sizeof(s3ckpt_s3_options), __VA_ARGS__})
+#define S3CKPT_S3_OPTIONS(...) ((s3ckpt_s3_options){.struct_size = sizeof(s3ckpt_s3_options), __VA_ARGS__})
 
-/* A checkpoint is kept if any rule keeps it. Pinned and named ones, and the most recent commit, always are.
- */
+/* A checkpoint is kept if any rule keeps it. Pinned and named ones, and the last commit, always are. */
 typedef struct s3ckpt_policy {
-    size_t size;
+    size_t struct_size;
     int64_t keep;       /* the N highest whole checkpoints; at least 1 */
     int64_t keep_every; /* steps that are a multiple of this */
     double keep_within; /* commits of the last so many seconds */
     int64_t keep_best;  /* the N best by `metric` */
     const char *metric; /* a number in the checkpoint's metadata */
     bool maximize;      /* higher is better; default: lower */
-    double
-        grace_seconds; /* idle time after which an unfinished save is swept; default 24 h, negative: none */
+    /* An unfinished save is swept once it has been idle for so long. Default: 24 h; negative: at once. */
+    double grace_seconds;
 } s3ckpt_policy;
-#define S3CKPT_POLICY(...) ((s3ckpt_policy){.size = sizeof(s3ckpt_policy), __VA_ARGS__})
+#define S3CKPT_POLICY(...) ((s3ckpt_policy){.struct_size = sizeof(s3ckpt_policy), __VA_ARGS__})
 
 /*
  * The trainer's own collectives, on host memory, among the ranks of the root. They are called only on the
  * calling thread, inside calls that every rank makes. They return 0 on success and keep their own deadline.
  */
 typedef struct s3ckpt_collective {
-    size_t size;
+    size_t struct_size;
     void *user;
     int (*broadcast)(void *user, void *data, size_t bytes, int from_rank);
     /* Optional. `all` takes `bytes` from each rank, in rank order. Without it, ranks gather in the store. */
     int (*all_gather)(void *user, const void *mine, void *all, size_t bytes);
 } s3ckpt_collective;
-#define S3CKPT_COLLECTIVE(...) ((s3ckpt_collective){.size = sizeof(s3ckpt_collective), __VA_ARGS__})
+#define S3CKPT_COLLECTIVE(...) ((s3ckpt_collective){.struct_size = sizeof(s3ckpt_collective), __VA_ARGS__})
 
 typedef struct s3ckpt_options {
-    size_t size;
+    size_t struct_size;
     const char *name_template;   /* default "{step}steps" */
     int64_t keep;                /* prune to this many after each commit; default: never prune */
     const s3ckpt_policy *policy; /* the long form of `keep` */
@@ -174,7 +173,7 @@ typedef struct s3ckpt_options {
     /* Asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. */
     bool (*interrupted)(void *user);
 } s3ckpt_options;
-#define S3CKPT_OPTIONS(...) ((s3ckpt_options){.size = sizeof(s3ckpt_options), __VA_ARGS__})
+#define S3CKPT_OPTIONS(...) ((s3ckpt_options){.struct_size = sizeof(s3ckpt_options), __VA_ARGS__})
 
 /* `url` is s3://bucket/prefix or a directory. Every rank calls it. It does not contact the store. */
 S3CKPT_API s3ckpt_status s3ckpt_open(s3ckpt_root **root, const char *url, const s3ckpt_options *options,
@@ -186,8 +185,7 @@ S3CKPT_API s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error);
 #define S3CKPT_RUN_ID_SIZE 33
 S3CKPT_API s3ckpt_status s3ckpt_new_run_id(char id[S3CKPT_RUN_ID_SIZE], s3ckpt_error *error);
 
-/* With several GPUs in one process: orders memory on `device` by this stream, not by the one given to calls.
- */
+/* With several GPUs in one process: orders `device`'s memory by this stream, not the one given to calls. */
 S3CKPT_API s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error);
 
 /* ---- Describing state ---- */
@@ -238,9 +236,8 @@ enum {
     S3CKPT_FROM_RANK = 1 << 1,   /* restore: take the per-rank copy of `from_rank`, on any world size */
     S3CKPT_OPTIONAL = 1 << 2,    /* restore: left as it is when the checkpoint has no copy for this rank */
     S3CKPT_CAPTURE_NOW = 1 << 3, /* GPU memory that changes before the fence, such as batch-norm statistics */
-    S3CKPT_FLAT = 1 << 4,        /* a flat range, even when its start and count are both 0 */
-    S3CKPT_MUST_MATCH = 1 << 5,  /* replicas that differ fail the save, however small */
-    S3CKPT_MAY_DIFFER = 1 << 6   /* replica 0 is saved whole and a difference only warns, however large */
+    S3CKPT_MUST_MATCH = 1 << 4,  /* replicas that differ fail the save, however small */
+    S3CKPT_MAY_DIFFER = 1 << 5   /* replica 0 is saved whole and a difference only warns, however large */
 };
 
 /*
@@ -249,16 +246,22 @@ enum {
  * covers whole elements, and `write` sees only verified bytes. They return 0 or an errno value.
  */
 typedef struct s3ckpt_io {
-    size_t size;
+    size_t struct_size;
     void *user;
     int (*read)(void *user, uint64_t offset, void *data, size_t bytes);
     int (*write)(void *user, uint64_t offset, const void *data, size_t bytes);
 } s3ckpt_io;
-#define S3CKPT_IO_CALLBACKS(...) ((s3ckpt_io){.size = sizeof(s3ckpt_io), __VA_ARGS__})
+#define S3CKPT_IO_CALLBACKS(...) ((s3ckpt_io){.struct_size = sizeof(s3ckpt_io), __VA_ARGS__})
+
+/* A run of elements in row-major order, as ZeRO shards. What lies past the last element is padding. */
+typedef struct s3ckpt_range {
+    int64_t start, count;
+} s3ckpt_range;
+#define S3CKPT_RANGE(start, count) (&(const s3ckpt_range){start, count})
 
 /* One box of a tensor, in host or GPU memory. Add a name several times to hold several boxes of it. */
 typedef struct s3ckpt_tensor {
-    size_t size;
+    size_t struct_size;
     void *data;
     const s3ckpt_io *io;
     s3ckpt_dtype dtype;
@@ -267,17 +270,14 @@ typedef struct s3ckpt_tensor {
     const int64_t *offset;          /* of the box; default: zeros */
     const int64_t *extent;          /* of the box; default: from the offset to the end */
     const int64_t *strides;         /* of the memory, in elements; default: row-major */
-    /* `data` holds only these elements of the box, in row-major order. What lies past its end is padding. */
-    int64_t flat_start;
-    int64_t flat_count;
-    /* This is copy `replica` of `replicas` alike ones. Those of over 64 KiB share the writing, and must
-     * match. */
+    const s3ckpt_range *flat;       /* `data` holds only these elements of the box; default: all */
+    /* This is copy `replica` of `replicas`. Those of over 64 KiB share the writing, and must match. */
     int replica;
     int replicas;
     unsigned flags;
     int from_rank;
 } s3ckpt_tensor;
-#define S3CKPT_TENSOR(...) ((s3ckpt_tensor){.size = sizeof(s3ckpt_tensor), __VA_ARGS__})
+#define S3CKPT_TENSOR(...) ((s3ckpt_tensor){.struct_size = sizeof(s3ckpt_tensor), __VA_ARGS__})
 #define S3CKPT_DIMS(...) ((const int64_t[]){__VA_ARGS__})
 
 /*
@@ -285,7 +285,7 @@ typedef struct s3ckpt_tensor {
  * counts, and a difference warns. A restore needs the stored length, which s3ckpt_checkpoint_find tells.
  */
 typedef struct s3ckpt_blob {
-    size_t size;
+    size_t struct_size;
     void *data;
     const s3ckpt_io *io;
     uint64_t length;
@@ -295,7 +295,7 @@ typedef struct s3ckpt_blob {
     unsigned flags;
     int from_rank;
 } s3ckpt_blob;
-#define S3CKPT_BLOB(...) ((s3ckpt_blob){.size = sizeof(s3ckpt_blob), __VA_ARGS__})
+#define S3CKPT_BLOB(...) ((s3ckpt_blob){.struct_size = sizeof(s3ckpt_blob), __VA_ARGS__})
 
 /*
  * A state names memory once, for any number of saves and restores. It may be freed while a save is in flight.
@@ -315,8 +315,7 @@ S3CKPT_API s3ckpt_status s3ckpt_add_bytes(s3ckpt_state *state, const char *name,
                                           unsigned flags);
 S3CKPT_API s3ckpt_status s3ckpt_add_int(s3ckpt_state *state, const char *name, int64_t *value);
 S3CKPT_API s3ckpt_status s3ckpt_add_double(s3ckpt_state *state, const char *name, double *value);
-/* For a rank that could not gather its state: saving this one tells the other ranks at once, with the
- * message. */
+/* For a rank that could not gather its state: saving this one gives the other ranks the message at once. */
 S3CKPT_API void s3ckpt_state_fail(s3ckpt_state *state, const char *message);
 
 /* ---- Reports ---- */
@@ -324,7 +323,7 @@ S3CKPT_API void s3ckpt_state_fail(s3ckpt_state *state, const char *message);
 /* One figure across the ranks. */
 typedef struct s3ckpt_spread {
     double min, max, mean, median, deviation;
-    int64_t slowest_rank;
+    int slowest_rank;
 } s3ckpt_spread;
 
 /* One save or restore, on this rank. The stages overlap, so their times do not add up. */
@@ -357,7 +356,7 @@ typedef struct s3ckpt_job s3ckpt_job;
 typedef enum s3ckpt_if_exists { S3CKPT_REFUSE, S3CKPT_SKIP, S3CKPT_REPLACE } s3ckpt_if_exists;
 
 typedef struct s3ckpt_save_options {
-    size_t size;
+    size_t struct_size;
     const char *name;     /* a named checkpoint, never pruned; the step may then be S3CKPT_NO_STEP */
     const char *metadata; /* a JSON object of metrics and tags, at most 64 KiB; the coordinator's counts */
     s3ckpt_if_exists if_exists;
@@ -372,9 +371,10 @@ typedef struct s3ckpt_save_options {
     bool upload_only;
     const char *const *receipts;
     size_t receipt_count;
-    double deadline_seconds; /* for the whole save; default: none while it makes progress */
+    double deadline_seconds; /* from the call, queueing included; default: none while it makes progress */
 } s3ckpt_save_options;
-#define S3CKPT_SAVE_OPTIONS(...) ((s3ckpt_save_options){.size = sizeof(s3ckpt_save_options), __VA_ARGS__})
+#define S3CKPT_SAVE_OPTIONS(...)                                                                             \
+    ((s3ckpt_save_options){.struct_size = sizeof(s3ckpt_save_options), __VA_ARGS__})
 
 /*
  * Starts a save. Every rank calls it, in the same order. Host memory is captured before it returns. GPU
@@ -382,7 +382,7 @@ typedef struct s3ckpt_save_options {
  * otherwise free *job, which is NULL if this save failed.
  *
  * If an earlier save failed and no call has reported that yet, this save still starts and sets *job, and the
- * earlier failure is returned.
+ * earlier failure is returned. That holds for a blocking save too, whose own result the job then tells.
  */
 S3CKPT_API s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *state, void *stream,
                                      const s3ckpt_save_options *options, s3ckpt_job **job,
@@ -403,8 +403,7 @@ S3CKPT_API s3ckpt_status s3ckpt_flush(s3ckpt_root *root, s3ckpt_error *error);
 /* For pre-emption. Every rank calls it at the same steps; *any is true on all if `signalled` is on one. */
 S3CKPT_API s3ckpt_status s3ckpt_any_rank(s3ckpt_root *root, bool signalled, bool *any, s3ckpt_error *error);
 
-/* The save's result, or S3CKPT_IN_PROGRESS after `seconds`: 0 polls, and a negative number waits to the end.
- */
+/* The save's result, or S3CKPT_IN_PROGRESS after `seconds`. Zero polls, and negative waits to the end. */
 S3CKPT_API s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *error);
 /* Whether the save has ended. Unlike a wait, it does not count as reporting a failure. */
 S3CKPT_API bool s3ckpt_job_done(s3ckpt_job *job);
@@ -422,7 +421,7 @@ S3CKPT_API void s3ckpt_job_free(s3ckpt_job *job);
 typedef struct s3ckpt_checkpoint s3ckpt_checkpoint;
 
 typedef struct s3ckpt_restore_options {
-    size_t size;
+    size_t struct_size;
     const char *name; /* a checkpoint by name; the step is then ignored */
     bool rewind;      /* the next commit starts a new timeline */
     bool fallback;    /* if the checkpoint is damaged, take the next older one, and rewind */
@@ -435,11 +434,11 @@ typedef struct s3ckpt_restore_options {
     void *user;
 } s3ckpt_restore_options;
 #define S3CKPT_RESTORE_OPTIONS(...)                                                                          \
-    ((s3ckpt_restore_options){.size = sizeof(s3ckpt_restore_options), __VA_ARGS__})
+    ((s3ckpt_restore_options){.struct_size = sizeof(s3ckpt_restore_options), __VA_ARGS__})
 
 /*
  * Fills the state from the latest checkpoint and sets *step. With no checkpoint it succeeds and changes
- * neither. Every rank calls it.
+ * neither. Every rank calls it. For options such as a fallback, use s3ckpt_restore with S3CKPT_LATEST.
  */
 S3CKPT_API s3ckpt_status s3ckpt_resume(s3ckpt_root *root, const s3ckpt_state *state, void *stream,
                                        int64_t *step, s3ckpt_error *error);
@@ -496,8 +495,7 @@ S3CKPT_API size_t s3ckpt_checkpoint_count(const s3ckpt_checkpoint *checkpoint);
 S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_entry(const s3ckpt_checkpoint *checkpoint, size_t index);
 S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, const char *name);
 
-/* One rank's copy of a per-rank entry, or NULL if it has none. *entry is borrowed until the next such call.
- */
+/* One rank's copy of a per-rank entry, or NULL if it has none. It is borrowed until the next such call. */
 S3CKPT_API s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name,
                                                      int rank, const s3ckpt_entry **entry,
                                                      s3ckpt_error *error);
@@ -550,8 +548,7 @@ S3CKPT_API const s3ckpt_item *s3ckpt_listing_item(const s3ckpt_listing *listing,
 S3CKPT_API const char *s3ckpt_listing_warnings(const s3ckpt_listing *listing);
 S3CKPT_API void s3ckpt_listing_free(s3ckpt_listing *listing);
 
-/* Every checkpoint in the root, of any series or named. With `quick`, objects are not checked for presence.
- */
+/* Every checkpoint in the root, of any series or named. `quick` does not check that objects are there. */
 S3CKPT_API s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listing,
                                      s3ckpt_error *error);
 
@@ -563,7 +560,7 @@ S3CKPT_API s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *po
                                       s3ckpt_listing **listing, s3ckpt_error *error);
 
 /*
- * These take `name` if that is given, else `step`. Pinning is S3CKPT_UNKNOWN while a deleter that came first
+ * These take `name` if that is given, else `step`. Pinning is S3CKPT_IN_DOUBT while a deleter that came first
  * has neither finished nor backed off. Removing a pinned checkpoint is S3CKPT_DENIED. Where the name has no
  * checkpoint, its unfinished saves are removed.
  */
@@ -572,13 +569,11 @@ S3CKPT_API s3ckpt_status s3ckpt_unpin(s3ckpt_root *root, int64_t step, const cha
 S3CKPT_API s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name,
                                        s3ckpt_error *error);
 
-/* Visits, in order, the URL of every root at or under this one that holds a checkpoint or the remains of one.
- */
+/* Visits, in order, the URL of every root at or under this one that holds a checkpoint or its remains. */
 S3CKPT_API s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, const char *url),
                                            void *user, s3ckpt_error *error);
 
-/* Visits, in order, the template of every series in the root. It takes a few requests, however long they are.
- */
+/* Visits, in order, the template of every series in the root, in a few requests however long they are. */
 S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
                                             void (*visit)(void *user, const char *name_template), void *user,
                                             s3ckpt_error *error);
@@ -595,7 +590,7 @@ S3CKPT_API s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const ch
                                        s3ckpt_error *error);
 
 typedef struct s3ckpt_export_options {
-    size_t size;
+    size_t struct_size;
     /* Globs on names; default: everything. Files come along with tensors, unless a glob matches a file. */
     const char *const *select;
     size_t select_count;
@@ -621,7 +616,7 @@ typedef struct s3ckpt_export_options {
     void (*written)(void *user, const char *path, uint64_t bytes);
 } s3ckpt_export_options;
 #define S3CKPT_EXPORT_OPTIONS(...)                                                                           \
-    ((s3ckpt_export_options){.size = sizeof(s3ckpt_export_options), __VA_ARGS__})
+    ((s3ckpt_export_options){.struct_size = sizeof(s3ckpt_export_options), __VA_ARGS__})
 
 /*
  * Writes a checkpoint to a folder or an s3:// prefix: imported files as they were, and a trainer's tensors as

@@ -28,7 +28,7 @@ struct key note_key(const s3ckpt_root *root, const char *format, ...)
 void error_sanitise(s3ckpt_error *error)
 {
     if ((unsigned)error->status >= S3CKPT_IN_PROGRESS)
-        error->status = S3CKPT_IO;
+        error->status = S3CKPT_IO_ERROR;
     error->operation[sizeof error->operation - 1] = '\0';
     error->s3_code[sizeof error->s3_code - 1] = '\0';
     error->request_id[sizeof error->request_id - 1] = '\0';

@@ -175,8 +175,9 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
         atomic_fetch_add(&checkpoint->stored_bytes, size);
         TRY(store->ops->get(store, object_of(checkpoint, from).text, from->chunk.offset, size, receive,
                             receiver, receiver->call));
-        return receiver->next == end ? S3CKPT_OK
-                                     : fail(receiver->call->error, S3CKPT_IO, "the store ended a read early");
+        return receiver->next == end
+                   ? S3CKPT_OK
+                   : fail(receiver->call->error, S3CKPT_IO_ERROR, "the store ended a read early");
     }
     while (receiver->next < end) {
         TRY(begin_chunk(receiver));

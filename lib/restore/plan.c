@@ -108,7 +108,7 @@ static s3ckpt_status aim(struct planner *planner, struct target *target, const s
                          s3ckpt_error *error)
 {
     *target = (struct target){.item = item, .view = item->view, .device = DEVICE_HOST, .wanted = true};
-    if (item->view.io.size && !item->view.io.write)
+    if (item->view.io.struct_size && !item->view.io.write)
         return fail(error, S3CKPT_INVALID, "\"%s\" has no write callback", item->name);
     if (!item->empty)
         TRY(view_locate(&item->view, planner->checkpoint->root->devices, &target->device, error));

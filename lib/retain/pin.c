@@ -43,7 +43,7 @@ static s3ckpt_status await_deleter(s3ckpt_root *root, const char *name, const st
         /* The pin stays, since it may also be that of another caller, who was told that it holds. */
         if (clock_now() >= deadline)
             return fail(
-                call->error, S3CKPT_UNKNOWN,
+                call->error, S3CKPT_IN_DOUBT,
                 "%s/%s is pinned, but a deleter marked it first and may still delete it; pin it again to "
                 "find out. The mark of a deleter that died expires after an hour",
                 root->store->url, name);

@@ -75,7 +75,7 @@ static s3ckpt_status upload(struct finish *finish, struct receipt *receipt, cons
             TRY(peers_poll(&finish->peers, call));
     TRY(job_status(job, call->error));
     if (job->stream.next_batch != job->batch_count || job->stream.parts_pending || job->stream.filling)
-        return fail(call->error, S3CKPT_IO, "the upload ended early, which is a bug in s3ckpt");
+        return fail(call->error, S3CKPT_IO_ERROR, "the upload ended early, which is a bug in s3ckpt");
     capture_end(job);
 
     uint64_t *sizes;
@@ -161,7 +161,7 @@ static void end(struct finish *finish, double decided, const s3ckpt_error *failu
         if (job->root->options.world_size > 1)
             error_prepend(&job->error, " on rank %d: ", failure->rank);
         error_prepend(&job->error, "save of %s %s%s", job->commit.name[0] ? job->commit.name : "a checkpoint",
-                      failure->status == S3CKPT_UNKNOWN ? "has no known outcome, after a failure" : "failed",
+                      failure->status == S3CKPT_IN_DOUBT ? "has no known outcome, after a failure" : "failed",
                       job->root->options.world_size > 1 ? "" : ": ");
     }
     report->name = job->commit.name;

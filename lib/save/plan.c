@@ -52,7 +52,7 @@ static s3ckpt_status hold(struct holding *holding, const struct item *given, str
     item->name = strdup(given->name);
     if (!item->name)
         return fail_memory(error);
-    if (item->view.io.size && !item->view.io.read)
+    if (item->view.io.struct_size && !item->view.io.read)
         return fail(error, S3CKPT_INVALID, "\"%s\" has no read callback", item->name);
     if (item->flags & S3CKPT_FROM_RANK)
         return fail(error, S3CKPT_INVALID, "\"%s\" has S3CKPT_FROM_RANK, which is for restoring", item->name);
@@ -70,7 +70,7 @@ static s3ckpt_status hold(struct holding *holding, const struct item *given, str
     if (holding->device != DEVICE_HOST)
         holding->phase = item->flags & S3CKPT_CAPTURE_NOW ? PHASE_DEVICE_NOW : PHASE_DEVICE;
     else
-        holding->phase = item->view.io.size ? PHASE_CALLBACKS : PHASE_HOST;
+        holding->phase = item->view.io.struct_size ? PHASE_CALLBACKS : PHASE_HOST;
     choose_role(holding, world_size);
     return S3CKPT_OK;
 }

@@ -56,7 +56,8 @@ s3ckpt_status saver_drain(s3ckpt_root *root, struct cancel *cancel, s3ckpt_error
 static bool news(s3ckpt_job *job)
 {
     s3ckpt_status status = job->error.status;
-    bool asked_for = atomic_load(&job->abandoned) && (status == S3CKPT_CANCELLED || status == S3CKPT_UNKNOWN);
+    bool asked_for =
+        atomic_load(&job->abandoned) && (status == S3CKPT_CANCELLED || status == S3CKPT_IN_DOUBT);
     return status && !asked_for && !atomic_load(&job->reported);
 }
 

@@ -129,11 +129,11 @@ static s3ckpt_status add(s3ckpt_state *state, const char *name, const s3ckpt_ten
     TRY(describe_memory(tensor, &item, error));
 
     int64_t count = box_elements(item.view.ndim, &item.view.box);
-    bool flat = tensor->flat_start || tensor->flat_count || (tensor->flags & S3CKPT_FLAT);
+    const s3ckpt_range *flat = tensor->flat;
     if (flat) {
-        if (tensor->flat_start < 0 || tensor->flat_count < 0 || tensor->strides)
+        if (flat->start < 0 || flat->count < 0 || tensor->strides)
             return invalid(error, "a flat range must not be negative, and takes no strides");
-        count = MIN(tensor->flat_count, MAX(count - tensor->flat_start, 0));
+        count = MIN(flat->count, MAX(count - flat->start, 0));
     }
     item.empty = count == 0;
     if (!item.empty && !tensor->data && !tensor->io)
@@ -141,7 +141,7 @@ static s3ckpt_status add(s3ckpt_state *state, const char *name, const s3ckpt_ten
     if (item.replicas > 1 && (uint64_t)count * item.view.item_size > SMALL_REPLICA &&
         !(item.flags & S3CKPT_MAY_DIFFER))
         item.flags |= S3CKPT_MUST_MATCH;
-    return flat && count ? push_range(state, name, item, tensor->flat_start, count, error)
+    return flat && count ? push_range(state, name, item, flat->start, count, error)
                          : push(state, name, item, error);
 }
 
@@ -176,15 +176,15 @@ static s3ckpt_status add_blob(s3ckpt_state *state, const char *name, const s3ckp
     s3ckpt_blob blob;
     s3ckpt_status status = options_copy(&blob, sizeof blob, given, "s3ckpt_blob", &error);
     if (!status && ((unsigned)blob.kind >= S3CKPT_KIND_TENSOR || blob.length > LIMIT_ENTRY_BYTES ||
-                    (unsigned)blob.from_rank >= LIMIT_RANKS || (blob.flags & S3CKPT_FLAT)))
-        status = invalid(&error, "its kind, length, flags or from_rank is out of range");
+                    (unsigned)blob.from_rank >= LIMIT_RANKS))
+        status = invalid(&error, "its kind, length or from_rank is out of range");
     if (!status)
-        status = add(state, name,
-                     &S3CKPT_TENSOR(.data = blob.data, .io = blob.io, .dtype = S3CKPT_U8, .ndim = 1,
-                                    .shape = {(int64_t)blob.length}, .replica = blob.replica,
-                                    .replicas = blob.replicas, .flags = blob.flags,
-                                    .from_rank = blob.from_rank),
-                     blob.kind, scalar, &error);
+        status =
+            add(state, name,
+                &S3CKPT_TENSOR(.data = blob.data, .io = blob.io, .dtype = S3CKPT_U8, .ndim = 1,
+                               .shape = {(int64_t)blob.length}, .replica = blob.replica,
+                               .replicas = blob.replicas, .flags = blob.flags, .from_rank = blob.from_rank),
+                blob.kind, scalar, &error);
     return remember(state, name, status, &error);
 }
 

@@ -51,7 +51,7 @@ void view_moves(const struct view *view, enum view_direction direction, const st
 
 void *view_run(const struct view *view, const struct box *piece, int64_t start, size_t size)
 {
-    if (view->io.size)
+    if (view->io.struct_size)
         return NULL;
     struct moves moves;
     view_moves(view, VIEW_TO_CHUNK, piece, start, size, NULL, &moves);
@@ -78,7 +78,7 @@ s3ckpt_status view_move(const struct view *view, enum view_direction direction, 
 {
     for (size_t i = 0; i < moves->count; i++) {
         const struct transfer *move = &moves->items[i];
-        if (view->io.size) {
+        if (view->io.struct_size) {
             int number =
                 transfer_walk(move, move->ndim, call_io, &(struct io_move){&view->io, direction, move->run});
             if (number)
@@ -111,7 +111,7 @@ s3ckpt_status view_locate(const struct view *view, struct devices *devices, int 
 {
     uint64_t span;
     *device = DEVICE_HOST;
-    if (view->io.size || !view_span(view, &span))
+    if (view->io.struct_size || !view_span(view, &span))
         return S3CKPT_OK;
     return device_locate(devices, (const void *)(uintptr_t)view->address, span, device, error);
 }

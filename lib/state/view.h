@@ -7,7 +7,7 @@
 
 struct view {
     uint64_t address; /* of the box's first element; with callbacks, its offset */
-    s3ckpt_io io;     /* io.size is 0 for memory */
+    s3ckpt_io io;     /* io.struct_size is 0 for memory */
     int ndim;
     size_t item_size;
     struct box box;

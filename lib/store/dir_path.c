@@ -77,7 +77,7 @@ static const char *remedy(int number)
 s3ckpt_status dir_fail(const struct dir_store *dir, const char *verb, const char *key, int number,
                        s3ckpt_error *error)
 {
-    s3ckpt_status status = number == EACCES || number == EPERM ? S3CKPT_DENIED : S3CKPT_IO;
+    s3ckpt_status status = number == EACCES || number == EPERM ? S3CKPT_DENIED : S3CKPT_IO_ERROR;
     error_set_system(error, number, "cannot %s %s/%s", verb, dir->root, key);
     error_append(error, "%s", remedy(number));
     if (error) {

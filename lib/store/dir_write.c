@@ -135,7 +135,7 @@ static s3ckpt_status write_body(struct store_upload *upload, const struct store_
         done += bytes;
     }
     if (done != body->size || crc != body->crc32c)
-        return fail(call->error, S3CKPT_IO,
+        return fail(call->error, S3CKPT_IO_ERROR,
                     "the bytes for %s/%s do not match their checksum. Was the state changed during the save?",
                     upload->dir->root, upload->key);
     return S3CKPT_OK;
@@ -194,7 +194,7 @@ s3ckpt_status dir_upload_complete(struct store_upload *upload, const struct call
         number = upload->renamed ? 0 : errno;
     }
     if (dir_absent(number))
-        return fail(call->error, S3CKPT_IO,
+        return fail(call->error, S3CKPT_IO_ERROR,
                     "the upload of %s/%s was aborted by another process. Give pruning a longer grace period",
                     upload->dir->root, upload->key);
     if (!number)

@@ -3,7 +3,7 @@
  *
  * Every operation blocks, honours its call's cancel, retries what is transient, and may run on many threads
  * at once. A write that failed may still land, now or later. S3CKPT_NOT_FOUND means a missing key and nothing
- * else: a missing bucket is S3CKPT_IO.
+ * else: a missing bucket is S3CKPT_IO_ERROR.
  */
 #ifndef STORE_STORE_H
 #define STORE_STORE_H

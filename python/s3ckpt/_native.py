@@ -95,7 +95,7 @@ class Struct:
 
     def __init__(self, kind: str, /, **fields: Any) -> None:
         self.pointer = ffi.new(f"s3ckpt_{kind} *")
-        self.pointer.size = ffi.sizeof(self.pointer[0])
+        self.pointer.struct_size = ffi.sizeof(self.pointer[0])
         self._alive: list[Any] = []
         for name, value in fields.items():
             if value is None:

@@ -97,12 +97,12 @@ static void an_unusable_root_is_an_error_not_an_empty_one(void **state)
     struct probe *probe = *state;
     struct store *store;
     write_file("root");
-    EXPECT(S3CKPT_IO, STORE(list, "", true, NULL, NULL));
-    EXPECT(S3CKPT_IO, probe_load(probe, "key"));
-    EXPECT(S3CKPT_IO, probe_put(probe, "key", ""));
+    EXPECT(S3CKPT_IO_ERROR, STORE(list, "", true, NULL, NULL));
+    EXPECT(S3CKPT_IO_ERROR, probe_load(probe, "key"));
+    EXPECT(S3CKPT_IO_ERROR, probe_put(probe, "key", ""));
     assert_non_null(strstr(probe->error.message, "A file stands where a folder must be"));
     assert_int_equal(symlink("unmounted", "link"), 0);
-    EXPECT(S3CKPT_IO, dir_store_open(&store, "link/run", &probe->error));
+    EXPECT(S3CKPT_IO_ERROR, dir_store_open(&store, "link/run", &probe->error));
     EXPECT(S3CKPT_INVALID, dir_store_open(&store, "", &probe->error));
 }
 
@@ -141,8 +141,8 @@ static void links_are_read_but_never_written_through(void **state)
     assert_string_equal(probe_list(probe, "", PROBE_DEEP), "a/b|link/file|");
     OK(probe_load(probe, "link/file"));
     EXPECT(S3CKPT_NOT_FOUND, probe_load(probe, "pipe"));
-    EXPECT(S3CKPT_IO, probe_put(probe, "link/new", ""));
-    EXPECT(S3CKPT_IO, probe_remove(probe, "link/file"));
+    EXPECT(S3CKPT_IO_ERROR, probe_put(probe, "link/new", ""));
+    EXPECT(S3CKPT_IO_ERROR, probe_remove(probe, "link/file"));
     assert_non_null(strstr(probe->error.message, "symbolic link"));
     assert_string_equal(probe_list(probe, "link/", PROBE_DEEP), "link/file|");
 }
@@ -179,7 +179,7 @@ static void a_full_disk_at_any_call_leaves_old_or_new(void **state)
             OK(status);
             break;
         }
-        EXPECT(S3CKPT_IO, status);
+        EXPECT(S3CKPT_IO_ERROR, status);
         assert_int_equal(probe->error.system_error, ENOSPC);
         assert_non_null(strstr(probe->error.message, "root/a/key: No space left on device. Free some space"));
         assert_string_equal(probe_list(probe, "", PROBE_UPLOADS), "");
@@ -198,8 +198,8 @@ static void a_failed_sync_is_not_forgotten(void **state)
     OK(probe_part(probe, upload, 1, "data", 4));
     faults.countdown = 1;
     faults.number = EIO;
-    EXPECT(S3CKPT_IO, probe->store->ops->upload_complete(upload, &probe->call));
-    EXPECT(S3CKPT_IO, probe->store->ops->upload_complete(upload, &probe->call));
+    EXPECT(S3CKPT_IO_ERROR, probe->store->ops->upload_complete(upload, &probe->call));
+    EXPECT(S3CKPT_IO_ERROR, probe->store->ops->upload_complete(upload, &probe->call));
     probe->store->ops->upload_end(upload);
     assert_int_equal(rmdir("root"), 0);
 }
@@ -213,7 +213,7 @@ static void a_limit_on_file_size_is_an_error_not_a_signal(void **state)
     s3ckpt_status fits = probe_put(probe, "four", "1234"), too_large = probe_put(probe, "five", "12345");
     assert_int_equal(setrlimit(RLIMIT_FSIZE, &usual), 0);
     OK(fits);
-    EXPECT(S3CKPT_IO, too_large);
+    EXPECT(S3CKPT_IO_ERROR, too_large);
     assert_non_null(strstr(probe->error.message, "ulimit -f"));
 }
 

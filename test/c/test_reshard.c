@@ -92,16 +92,16 @@ static void deal(struct world *world, const struct whole *whole, const struct bo
     s3ckpt_tensor tensor =
         S3CKPT_TENSOR(.dtype = whole->form.dtype, .ndim = ndim, .offset = box->offset, .extent = box->extent);
     memcpy(tensor.shape, whole->form.shape, sizeof tensor.shape);
+    s3ckpt_range rest;
     int64_t style = below(world, 4);
     if (style == 0) {
         int64_t cut = below(world, count + 1);
-        tensor.flags = S3CKPT_FLAT;
-        tensor.flat_count = cut;
+        tensor.flat = S3CKPT_RANGE(0, cut);
         tensor.data = lay_out(world, whole, box, NULL, 0, cut, cut);
         OK(s3ckpt_add_tensor(scene->states[below(world, scene->world_size)], whole->name, &tensor));
-        tensor.flat_start = cut;
-        tensor.flat_count = count - cut + 3;
-        tensor.data = lay_out(world, whole, box, NULL, cut, count, tensor.flat_count);
+        rest = (s3ckpt_range){cut, count - cut + 3};
+        tensor.flat = &rest;
+        tensor.data = lay_out(world, whole, box, NULL, cut, count, rest.count);
     } else if (style == 1) {
         for (int i = 0, first = (int)below(world, MAX(ndim, 1)); i < ndim; i++) {
             strides[(first + i) % ndim] = capacity;

@@ -161,7 +161,7 @@ static void wrong_descriptions_are_refused_by_name(void **state)
         S3CKPT_TENSOR(.data = data, .dtype = S3CKPT_F32, .ndim = 1, .shape = {4},
                       .strides = S3CKPT_DIMS(INT64_MAX / 4)),
         S3CKPT_TENSOR(.data = data, .dtype = S3CKPT_F32, .replica = 2, .replicas = 2),
-        S3CKPT_TENSOR(.data = data, .dtype = S3CKPT_F32, .flat_start = -1),
+        S3CKPT_TENSOR(.data = data, .dtype = S3CKPT_F32, .flat = S3CKPT_RANGE(-1, 1)),
         S3CKPT_TENSOR(.data = data, .dtype = S3CKPT_F32, .flags = 1 << 20),
     };
     for (size_t i = 0; i < COUNT_OF(wrong); i++) {
@@ -195,7 +195,7 @@ static void wrong_options_are_refused(void **state)
     struct {
         s3ckpt_options options;
         int64_t novelty;
-    } newer = {{.size = sizeof newer}, 1};
+    } newer = {{.struct_size = sizeof newer}, 1};
     EXPECT(S3CKPT_TOO_NEW, s3ckpt_open(&root, scene->folder, &newer.options, &scene->error));
     newer.novelty = 0;
     OK(s3ckpt_open(&root, scene->folder, &newer.options, &scene->error));

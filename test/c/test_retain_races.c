@@ -75,7 +75,7 @@ static s3ckpt_status between_requests(struct client *self, enum request request,
         await_turn(actor);
     }
     actor->killed |= !draw(&race.seed, 400);
-    return actor->killed ? S3CKPT_IO : S3CKPT_OK;
+    return actor->killed ? S3CKPT_IO_ERROR : S3CKPT_OK;
 }
 
 /* The end of a commit, on the calling thread: a mark leaves it in doubt, and a loss takes the manifest back.
@@ -91,7 +91,7 @@ static s3ckpt_status commit(struct store *store, int64_t step, const struct call
                   folder_find(&folder, written->catalog.text) && folder_find(&folder, written->manifest.text);
     folder_free(&folder);
     if (status || intact)
-        return !status && marked ? S3CKPT_UNKNOWN : status;
+        return !status && marked ? S3CKPT_IN_DOUBT : status;
     TRY(store->ops->remove(store, (const char *const[]){written->manifest.text}, 1, call));
     return S3CKPT_CANCELLED;
 }
@@ -208,10 +208,10 @@ TEST(no_interleaving_breaks_a_promise)
     }
     /* Each side of each race has won, and kills have happened. */
     assert_true(outcomes[PINNER][S3CKPT_OK] && outcomes[PINNER][S3CKPT_NOT_FOUND] &&
-                outcomes[PINNER][S3CKPT_UNKNOWN]);
+                outcomes[PINNER][S3CKPT_IN_DOUBT]);
     assert_true(outcomes[REMOVER][S3CKPT_OK] && outcomes[REMOVER][S3CKPT_DENIED]);
     assert_true(outcomes[WRITER][S3CKPT_OK] && outcomes[WRITER][S3CKPT_CANCELLED]);
-    assert_true(outcomes[PRUNER][S3CKPT_OK] && outcomes[PRUNER][S3CKPT_IO]);
+    assert_true(outcomes[PRUNER][S3CKPT_OK] && outcomes[PRUNER][S3CKPT_IO_ERROR]);
 }
 
 int main(void)

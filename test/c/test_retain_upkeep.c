@@ -230,7 +230,7 @@ TEST(a_pin_behind_a_mark_is_uncertain_but_stays)
     struct forged marked = SAVE(.step = 1);
     SAVE(.step = 2);
     mark(&marked, SHELF_URL);
-    assert_int_equal(s3ckpt_pin(&client.root, 1, NULL, &error), S3CKPT_UNKNOWN);
+    assert_int_equal(s3ckpt_pin(&client.root, 1, NULL, &error), S3CKPT_IN_DOUBT);
     PRUNE(.keep = 1);
     assert_true(whole(&marked));
     shelf.now_ms += 2 * HOUR_MS;
@@ -342,7 +342,8 @@ static s3ckpt_status strike(struct client *self, enum request request, const cha
     (void)key;
     if (client_requests(self) == outage->at)
         *outage = (struct outage){outage->at, outage->lasting, true, request};
-    return client_requests(self) == outage->at || (outage->struck && outage->lasting) ? S3CKPT_IO : S3CKPT_OK;
+    return client_requests(self) == outage->at || (outage->struck && outage->lasting) ? S3CKPT_IO_ERROR
+                                                                                      : S3CKPT_OK;
 }
 
 /* False once the prune is over before the outage begins. */
@@ -360,7 +361,7 @@ static bool prune_through(struct outage outage)
     client.user = &outage;
     s3ckpt_status status = try_prune(&S3CKPT_POLICY(.keep = 1), false);
     client.before = NULL;
-    assert_int_equal(status, outage.struck ? S3CKPT_IO : S3CKPT_OK);
+    assert_int_equal(status, outage.struck ? S3CKPT_IO_ERROR : S3CKPT_OK);
     if (!client.requests[REQUEST_PUT]) {
         assert_null(listing);
         assert_int_equal(shelf_digest(&shelf), before);
@@ -401,7 +402,7 @@ TEST(a_failed_listing_is_never_an_empty_one)
         s3ckpt_status status = s3ckpt_list(&client.root, false, &listing, &error);
         if (!outage.struck)
             break;
-        assert_int_equal(status, S3CKPT_IO);
+        assert_int_equal(status, S3CKPT_IO_ERROR);
         assert_null(listing);
     }
     assert_int_equal(s3ckpt_listing_count(listing), 3);

@@ -209,7 +209,7 @@ static void a_failed_read_callback_fails_the_save(void **state)
     launch(scene, S3CKPT_OPTIONS());
     OK(s3ckpt_add_blob(scene->states[0], "file",
                        &S3CKPT_BLOB(.io = &S3CKPT_IO_CALLBACKS(.read = fail_to_read), .length = 20 * MIB)));
-    EXPECT(S3CKPT_IO, scene_save(scene, 1, NULL));
+    EXPECT(S3CKPT_IO_ERROR, scene_save(scene, 1, NULL));
     assert_says(scene->error.message, "\"file\": cannot read it");
     assert_null(scene_file(scene, "*"));
 }
@@ -251,11 +251,10 @@ static void a_tensor_may_pass_4_gib(void **state)
 
     scene_launch(scene, 1, S3CKPT_OPTIONS());
     tensor.data = data;
-    tensor.flat_start = (int64_t)(size - sizeof data);
-    tensor.flat_count = sizeof data;
+    tensor.flat = S3CKPT_RANGE((int64_t)(size - sizeof data), sizeof data);
     OK(s3ckpt_add_tensor(scene->states[0], "huge", &tensor));
     OK(scene_read(scene, 0));
-    assert_true(memcmp(data, huge + tensor.flat_start, sizeof data) == 0);
+    assert_true(memcmp(data, huge + tensor.flat->start, sizeof data) == 0);
     munmap(huge, size);
 }
 

@@ -83,7 +83,7 @@ static s3ckpt_state *describe(int rank, bool ragged)
         return state;
     s3ckpt_add_tensor(state, "flat",
                       &S3CKPT_TENSOR(.data = floats, .dtype = S3CKPT_I16, .ndim = 3, .shape = {3, 3, 3},
-                                     .flat_start = 14L * rank, .flat_count = 14));
+                                     .flat = S3CKPT_RANGE(14L * rank, 14)));
     s3ckpt_add_bytes(state, "own", words, sizeof words >> rank, S3CKPT_PER_RANK);
     s3ckpt_add_bytes(state, "zeros", zeros, sizeof zeros, 0);
     return state;

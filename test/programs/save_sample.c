@@ -39,8 +39,7 @@ static void describe(s3ckpt_state *state, int rank, int world_size)
                                      .strides = S3CKPT_DIMS(COLUMNS, 1)));
     s3ckpt_add_tensor(state, "optimizer/state/#0/exp_avg",
                       &S3CKPT_TENSOR(.data = counting + rank * share, .dtype = S3CKPT_F32, .ndim = 2,
-                                     .shape = {ROWS, COLUMNS}, .flat_start = rank * share,
-                                     .flat_count = share));
+                                     .shape = {ROWS, COLUMNS}, .flat = S3CKPT_RANGE(rank * share, share)));
     s3ckpt_add_tensor(state, "seed",
                       &S3CKPT_TENSOR(.data = &seed, .dtype = S3CKPT_I64, .flags = S3CKPT_PER_RANK));
     if (rank != 0)

@@ -65,7 +65,7 @@ static enum sabotage fate(enum operation operation, const char *key)
 
 static s3ckpt_status sabotaged(const struct call *call)
 {
-    return fail(call->error, S3CKPT_IO, "sabotaged");
+    return fail(call->error, S3CKPT_IO_ERROR, "sabotaged");
 }
 
 #define PERFORM(sabotage, call, request)                                                                     \

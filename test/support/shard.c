@@ -32,8 +32,8 @@ void shard_make(struct shard *shard, struct shard_layout layout)
                                      .replicas = MAX(layout.world_size / cells, 1)));
     s3ckpt_add_tensor(shard->state, "cube",
                       &S3CKPT_TENSOR(.data = shard->cube, .dtype = S3CKPT_U32, .ndim = 3,
-                                     .shape = {SIDE, SIDE, SIDE}, .flat_start = shard->flat_start,
-                                     .flat_count = shard->flat_count));
+                                     .shape = {SIDE, SIDE, SIDE},
+                                     .flat = S3CKPT_RANGE(shard->flat_start, shard->flat_count)));
     s3ckpt_add_bytes(shard->state, "own", &shard->own, sizeof shard->own, S3CKPT_PER_RANK | S3CKPT_OPTIONAL);
     if (layout.ballast)
         s3ckpt_add_bytes(shard->state, "ballast", shard->ballast, layout.ballast, S3CKPT_PER_RANK);
