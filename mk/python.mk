@@ -16,7 +16,7 @@ PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
 TEST_NEEDS_torch += python
 
 # `make test-full` runs these on the oldest and the newest PyTorch as well. They need no other package.
-TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism)
+TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism dcp)
 ifneq ($(filter test-full,$(MAKECMDGOALS)),)
 PYTEST_SUITES += torch-oldest torch-newest
 endif

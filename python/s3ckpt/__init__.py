@@ -21,6 +21,7 @@ from .errors import (
     UnknownOutcomeError,
     UnsupportedError,
 )
+from .folders import restore_folder, save_folder
 from .job import Job
 from .options import Collective, Policy, S3Options
 from .records import Entry, Info, Item, Report, Spread
@@ -61,4 +62,6 @@ __all__ = [
     "UnknownOutcomeError",
     "UnsupportedError",
     "new_run_id",
+    "restore_folder",
+    "save_folder",
 ]

@@ -409,6 +409,13 @@ class Root:
     def remove(self, which: int | str) -> None:
         self._act_on(lib.s3ckpt_remove, which)
 
+    def series(self) -> Sequence[str]:
+        """The template of every series in the root, in order."""
+        found = []
+        visit = callback("void(void *, char *)", lambda _user, template: found.append(text(template)))
+        self._call(lib.s3ckpt_find_series, visit, ffi.NULL)
+        return found
+
     def list(self, *, quick: bool = False) -> Sequence[Item]:
         """Every checkpoint, oldest first. With `quick`, objects are not checked for presence."""
         return self._listing(lib.s3ckpt_list, quick)

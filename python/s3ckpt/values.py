@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import io
 import json
 import math
 import pickle
@@ -60,6 +61,12 @@ register(set, "$set", lambda items: sorted(items, key=repr), set)
 register(frozenset, "$frozenset", lambda items: sorted(items, key=repr), frozenset)
 register(bytes, "$bytes", _to_base64, _from_base64)
 register(bytearray, "$bytearray", _to_base64, lambda text: bytearray(_from_base64(text)))
+register(
+    io.BytesIO,
+    "$bytesio",
+    lambda file: _to_base64(file.getvalue()),
+    lambda text: io.BytesIO(_from_base64(text)),
+)
 register(complex, "$complex", lambda number: [number.real, number.imag], lambda parts: complex(*parts))
 register(collections.OrderedDict, "$ordered", _pairs, collections.OrderedDict)
 register(collections.Counter, "$counter", _pairs, lambda pairs: collections.Counter(dict(pairs)))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from ..errors import InvalidError, NotFoundError
-from ..job import Job
+from ..job import Job, log
 from ..options import IfExists, Policy, RootOptions
 from ..records import Item, Report
 from ..root import Root, Which
@@ -20,7 +20,7 @@ from .ranks import Ranks
 from .reader import Restored
 from .reading import read_tree
 from .saved import Rename
-from .tensors import DTYPE_NAMES
+from .tensors import DTYPE_NAMES, as_numbers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -86,6 +86,7 @@ class Checkpointer:
         self.restored: Restored | None = None
         self._overlap = overlap
         self._allow_pickle = allow_pickle
+        self._has_template = options.get("template") is not None
         self._signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
         self._root: Root | None = None
@@ -147,7 +148,7 @@ class Checkpointer:
                 overlap=self._overlap,
                 allow_pickle=self._may_pickle(allow_pickle),
             )
-            metadata = {key: _number(value) for key, value in (metrics or {}).items()}
+            metadata = as_numbers(metrics)
             stream = self._fence.stream(gpus)
         except Exception as error:
             self._root.fail_save(number, error, name=name)
@@ -254,6 +255,8 @@ class Checkpointer:
             if absent_is_error or restore.found:
                 raise
             restore.check_state()
+            if self._coordinates and not self._has_template:
+                _warn_of_other_series(self._root)
             return None
         reader = restore.reader
         assert reader is not None
@@ -352,9 +355,11 @@ class Checkpointer:
         return self._allow_pickle if for_this_call is None else for_this_call
 
 
-def _number(value: Any) -> Any:
-    """A metric that is a tensor or a NumPy scalar becomes a number, so that `keep_best` can rank by it."""
-    return value.item() if hasattr(value, "item") else value
+def _warn_of_other_series(root: Root) -> None:
+    if others := [template for template in root.series() if template != "{step}steps"]:
+        log.warning(
+            "starting afresh, though %s holds %s; pass that as template to resume it", root.url, others[0]
+        )
 
 
 def _device(device: torch.device | str) -> torch.device:

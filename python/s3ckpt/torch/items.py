@@ -1,7 +1,9 @@
 """The nodes of a live state. Each can name its entries for a save, and plan its own restore."""
 
 import abc
+import copy
 import functools
+import re
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,10 +41,41 @@ class Plain(Item):
         writer.value(path, self.value)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
+        if node is None and reader.saved.dcp and _is_hollow(self.value):
+            return self.value
         if not reader.has(node, path) or node is None:
             return self.value
         saved = reader.create(node, path)
+        if reader.saved.dcp:
+            saved = _unflattened(self.value, saved)
         return saved if self.internal else _merged(reader, self.value, saved, path)
+
+
+def _is_hollow(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_hollow, value.values()))
+
+
+def _unflattened(live: Any, saved: Any) -> Any:
+    """Takes from the live value what DCP drops: empty dicts, and the type of a dict and of its keys."""
+    if isinstance(live, list) and isinstance(saved, list):
+        return [*map(_unflattened, live, saved), *saved[len(live) :]]
+    if not (isinstance(live, dict) and isinstance(saved, dict)):
+        return saved
+    keys = {str(key): key for key in live}
+    numbered = bool(live) and all(type(key) is int for key in live)
+    rebuilt = copy.copy(live)
+    rebuilt.clear()
+    for spelled, value in saved.items():
+        key = (
+            int(spelled)
+            if numbered and re.fullmatch("-?[0-9]+", str(spelled))
+            else keys.get(spelled, spelled)
+        )
+        rebuilt[key] = _unflattened(live.get(key), value)
+    for key, value in live.items():
+        if key not in rebuilt and _is_hollow(value):
+            rebuilt[key] = value
+    return rebuilt
 
 
 def _merged(reader: Reader, live: Any, saved: Any, path: Path) -> Any:
@@ -100,7 +133,7 @@ class Dict(Item):
             child.save(writer, (*path, key))
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        saved = reader.children(node)
+        saved = reader.children_like(node, self.children)
         keys = sorted(self.children, key=order)
         planned = {key: self.children[key].plan(reader, saved.get(key), (*path, key)) for key in keys}
         if not self.internal:

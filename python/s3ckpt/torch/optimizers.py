@@ -123,7 +123,8 @@ class Optimizer(Item):
             reader.problems.append(f"{join(path)} is an optimizer, but was not saved as one")
             return self.optimizer
         group_of = {key: group for group in groups for key in group["params"]}
-        state_of = {child.origin[-1]: child for child in reader.children(saved.get("state")).values()}
+        states = reader.children_like(saved.get("state"), group_of)
+        state_of = {key if type(key) is int else child.origin[-1]: child for key, child in states.items()}
 
         rest = {
             key: reader.create(child, (*path, key))

@@ -14,6 +14,7 @@ from .tensors import add_box
 CONTAINERS = f"{RESERVED}/containers/"
 LAYOUTS = f"{RESERVED}/layouts"
 MODE = f"{RESERVED}/mode"
+DCP = f"{RESERVED}/dcp"
 
 
 @dataclass(frozen=True)

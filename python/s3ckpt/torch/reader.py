@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,11 @@ class Reader:
         )
         return {key: Node((*node.origin, key), foreign=False, decoded=[item]) for key, item in pairs}
 
+    def children_like(self, node: Node | None, keys: Iterable[Any]) -> dict[Key, Node]:
+        """Where DCP has made a string of one of these keys, the child goes under the key itself."""
+        spelled = {str(key): key for key in keys} if self.saved.dcp else {}
+        return {spelled.get(str(key), key): child for key, child in self.children(node).items()}
+
     def claim(self, node: Node | None) -> None:
         """In a strict restore, some rank must use everything under this node."""
         self._claimed.update(entry.name for entry in (node.entries() if node else ()))
@@ -111,7 +116,7 @@ class Reader:
             return self.saved.value(node.entry)
         dtype = torch_dtype(node.entry.dtype, node.entry.name)
         tensor = torch.empty(node.entry.shape, dtype=dtype, device=self._device)
-        self._read(node.entry, Box(tensor, (0,) * tensor.ndim))
+        self.read(node.entry, Box(tensor, (0,) * tensor.ndim))
         return tensor
 
     def fill(self, pieces: Pieces, node: Node, path: Path, *, cast: bool = False) -> None:
@@ -122,14 +127,14 @@ class Reader:
             self.problems.append(f"{join(path)} {problem}")
         elif not node.entry.per_rank:
             for box in pieces.boxes:
-                self._read(node.entry, box)
+                self.read(node.entry, box)
         elif len(pieces.boxes) == 1:
-            self._read(node.entry, Box(pieces.boxes[0].tensor, (0,) * len(node.entry.shape)))
+            self.read(node.entry, Box(pieces.boxes[0].tensor, (0,) * len(node.entry.shape)))
         elif pieces.boxes:
             joined = torch.empty(
                 node.entry.shape, dtype=torch_dtype(node.entry.dtype, join(path)), device="cpu"
             )
-            self._read(node.entry, Box(joined, (0,)))
+            self.read(node.entry, Box(joined, (0,)))
             runs = joined.split([box.tensor.numel() for box in pieces.boxes])
             for box, run in zip(pieces.boxes, runs, strict=True):
                 self._copies.append(functools.partial(box.tensor.copy_, run.view(box.tensor.shape)))
@@ -152,7 +157,8 @@ class Reader:
             return pieces.unplaced
         return ""
 
-    def _read(self, entry: Entry, box: Box) -> None:
+    def read(self, entry: Entry, box: Box) -> None:
+        """Fills a box of a saved tensor, converting its dtype if need be."""
         target = box.tensor
         # Tied weights are one piece of memory, which must not be filled from two entries.
         memory = (target.device, target.data_ptr(), target.shape, target.stride(), target.dtype)

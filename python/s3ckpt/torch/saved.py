@@ -9,7 +9,7 @@ from ..checkpoint import Checkpoint
 from ..errors import InvalidError
 from ..paths import RESERVED, Key, Path, join, split
 from ..records import Entry
-from .parts import CONTAINERS, LAYOUTS, MODE
+from .parts import CONTAINERS, DCP, LAYOUTS, MODE
 
 Rename = Mapping[str, str] | Callable[[str], str]
 
@@ -69,6 +69,8 @@ class Saved:
         #: The names of all that a state can use, which is the same on every rank.
         self.names: list[str] = []
         self.local = False
+        #: It came through DCP, which turns the keys of dicts into strings, and drops empty dicts.
+        self.dcp = False
         self._allow_pickle = allow_pickle
         self._build(checkpoint, wanted, renamer(rename))
 
@@ -79,6 +81,7 @@ class Saved:
         for entry in checkpoint.entries():
             name = entry.name.removeprefix(CONTAINERS)
             self.local |= name == MODE
+            self.dcp |= name == DCP
             if entry.kind == "file" or (name.startswith(f"{RESERVED}/") and name != LAYOUTS):
                 continue
             if name == entry.name != LAYOUTS:

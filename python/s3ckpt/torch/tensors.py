@@ -1,12 +1,14 @@
 """PyTorch's dtypes and memory, in the library's terms."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import values
+from .._native import address, ffi
 from ..errors import UnsupportedError
 from ..state import Flags, State
 
@@ -48,6 +50,30 @@ def torch_dtype(name: str, where: str) -> torch.dtype:
         raise UnsupportedError(f"{where} is of {name}, which torch {torch.__version__} lacks")
     dtype: torch.dtype = _DTYPES[name]
     return dtype
+
+
+def _reduce(tensor: torch.Tensor) -> list[Any]:
+    flat = dense(tensor, "a tensor inside plain data").resolve_conj().resolve_neg().cpu().contiguous()
+    return [flat.dtype, list(flat.shape), bytes(ffi.buffer(address(flat.data_ptr()), flat.nbytes))]
+
+
+def _rebuild(fields: list[Any]) -> torch.Tensor:
+    dtype, shape, data = fields
+    if dtype not in DTYPE_NAMES or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError("a tensor's bytes do not fit its shape")
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ffi.memmove(address(tensor.data_ptr()), data, len(data))
+    return tensor
+
+
+# DCP hands over a tuple as one value, whatever it holds.
+values.register(torch.nn.Parameter, "$torch.tensor", _reduce, _rebuild)
+values.register(torch.Tensor, "$torch.tensor", _reduce, _rebuild)
+
+
+def as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A metric that is a tensor or a NumPy scalar becomes a number, so that `keep_best` can rank by it."""
+    return {key: value.item() if hasattr(value, "item") else value for key, value in (metrics or {}).items()}
 
 
 def is_instance(value: object, kind: str, *modules: str) -> bool:

@@ -1,0 +1,102 @@
+"""A save in two halves: each rank uploads what DCP gave it, and one commits with all their receipts."""
+
+import dataclasses
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata
+
+from ...errors import InvalidError, UnsupportedError
+from ...options import IfExists, RootOptions
+from ...paths import RESERVED, Path, join
+from ...records import Report
+from ...root import Root
+from ...state import State
+from ..fence import Fence
+from ..parts import CONTAINERS, DCP
+from ..tensors import add_box, addressable, dense
+from .target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One rank's place in one save."""
+
+    run_id: str
+    rank: int
+    world_size: int
+
+
+def path_of(key: str, paths: Any) -> Path:
+    """`paths` is the planner's map from flat keys to nested ones, which a custom planner may not keep."""
+    path = tuple(paths.get(key, ())) if isinstance(paths, Mapping) else ()
+    path = path if path and ".".join(map(str, path)) == key else (key,)
+    if path[0] == RESERVED:
+        raise InvalidError(f"the key {RESERVED!r} is s3ckpt's own")
+    return path
+
+
+class Share:
+    """What one rank uploads."""
+
+    def __init__(self, allow_pickle: bool) -> None:
+        self.state = State()
+        self.gpus: set[int] = set()
+        self._allow_pickle = allow_pickle
+
+    def add_tensor(self, path: Path, tensor: torch.Tensor, shape: Iterable[int], at: Iterable[int]) -> None:
+        tensor = addressable(dense(tensor, join(path)))
+        self.gpus.update([tensor.get_device()] if tensor.is_cuda else [])
+        add_box(self.state, join(path), tensor, tuple(shape), tuple(at))
+
+    def add_pickled(self, path: Path, pickled: io.BytesIO) -> None:
+        """The bytes must be trusted, as those that this process's planner has just made are."""
+        name = join(path)
+        try:
+            value = torch.load(io.BytesIO(pickled.getvalue()), map_location="cpu", weights_only=False)
+        except Exception as error:
+            raise UnsupportedError(f"{name} is not in the form of torch.save: {error}") from error
+        if type(value) is bytes:
+            self.state.add_blob(name, value)
+        else:
+            self.state.add_value(name, value, allow_pickle=self._allow_pickle)
+
+
+@dataclasses.dataclass(frozen=True)
+class Save:
+    """Plain data, since DCP may pickle it into another process. Each half opens a root of its own."""
+
+    target: Target
+    options: RootOptions
+    metrics: Mapping[str, Any] | None
+    if_exists: IfExists
+    rewind: bool
+
+    def _run(self, seat: Seat, share: Share, **half: Any) -> Report:
+        target = self.target
+        options: RootOptions = {**self.options, "template": target.template}
+        with Root(target.url, **dataclasses.asdict(seat), **options) as root:
+            return root.save(
+                target.step,
+                share.state,
+                name=target.name,
+                if_exists=self.if_exists,
+                rewind=self.rewind,
+                blocking=True,
+                stream=Fence(root, before_steps=False).stream(share.gpus),
+                **half,
+            ).wait()
+
+    def upload(self, seat: Seat, share: Share) -> Report:
+        return self._run(seat, share, upload_only=True)
+
+    def commit(self, seat: Seat, receipts: list[str], metadata: Metadata) -> Report:
+        """It adds what the names of the entries cannot tell."""
+        notes = Share(allow_pickle=False)
+        paths = [path_of(key, metadata.planner_data) for key in metadata.state_dict_metadata]
+        for holder in {path[:at] for path in paths for at, key in enumerate(path) if type(key) is int}:
+            notes.state.add_value(CONTAINERS + join(holder), "list")
+        notes.state.add_value(DCP, True)
+        return self._run(seat, notes, receipts=receipts, metadata=self.metrics)
