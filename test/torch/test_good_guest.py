@@ -128,6 +128,7 @@ def test_a_wait_times_out_while_the_save_goes_on_with_what_it_captured(root, gat
 def test_a_save_can_be_cancelled_or_overtaken(root, proxy):
     proxy.on(UPLOADS, hold(threading.Event()), key="[12]steps/.*data", times=None)
     with Checkpointer(root) as checkpoints:
+        checkpoints.reserve({"w": torch.ones(4 << 20)})  # Else the second save waits for the first's buffer.
         saves = [checkpoints.save(step, {"w": torch.ones(1)}) for step in (1, 2)]
         saves[0].cancel()
         with pytest.raises(s3ckpt.CancelledError):
