@@ -8,7 +8,9 @@ python: $(PYTHON_BUILT)
 	@scripts/setup-torch >/dev/null
 
 $(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_native.py lib/include/s3ckpt.h
-	$(torch_python) python/build_native.py $(BUILD) $(@D)
+	$$(scripts/setup python)/bin/python python/build_native.py $(BUILD) $(@D)
+
+TEST_NEEDS_format += $(PYTHON_BUILT)
 
 PYTEST_SUITES += torch
 CONDA_SUITES += torch torch-oldest torch-newest
@@ -16,7 +18,7 @@ PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
 TEST_NEEDS_torch += python
 
 # `make test-full` runs these on the oldest and the newest PyTorch as well. They need no other package.
-TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism dcp)
+TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism dcp golden_torch)
 ifneq ($(filter test-full,$(MAKECMDGOALS)),)
 PYTEST_SUITES += torch-oldest torch-newest
 endif

@@ -46,6 +46,6 @@ s3ckpt_status frame_pack(const struct buffer *content, struct buffer *out, struc
 s3ckpt_status frame_unpack(const void *stored, struct frame frame, struct buffer *content,
                            s3ckpt_error *error);
 
-#define fail_malformed(error) fail(error, S3CKPT_DAMAGED, "it is malformed")
+#define fail_malformed(error) fail(error, S3CKPT_DAMAGED, "it is malformed, or past a limit of the format")
 
 #endif

@@ -1,0 +1,167 @@
+"""A reader of format 1, written from docs/format.md and docs/codecs.md, that shares no code with the library."""
+
+import itertools
+import json
+import re
+from collections import Counter, namedtuple
+
+import google_crc32c
+import numpy as np
+import zstandard
+
+Form = namedtuple("Form", "kind dtype shape")
+Entry = namedtuple("Entry", "form per_rank writers")
+Writer = namedtuple("Writer", "name head")
+SEAL = 27
+
+
+class Cursor:
+    def __init__(self, data):
+        self.data, self.at = bytes(data), 0
+
+    def __bool__(self):
+        return self.at < len(self.data)
+
+    def take(self, count):
+        self.at += count
+        assert self.at <= len(self.data)
+        return self.data[self.at - count : self.at]
+
+    def uint(self):
+        value = 0
+        for shift in itertools.count(0, 7):
+            (byte,) = self.take(1)
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+
+    def uints(self, count):
+        return tuple(self.uint() for _ in range(count))
+
+    def int(self):
+        value = self.uint()
+        return -(value + 1) // 2 if value % 2 else value // 2
+
+    def string(self):
+        return self.take(self.data.index(0, self.at) + 1 - self.at)[:-1]
+
+    def bytes(self):
+        return Cursor(self.take(self.uint()))
+
+    def form(self):
+        return Form(self.uint(), self.uint(), self.uints(self.uint()))
+
+
+def unframe(stored, crc32c):
+    assert google_crc32c.value(stored) == crc32c
+    return Cursor(zstandard.decompress(stored))
+
+
+def latest(root, template="{step}steps"):
+    pattern = re.escape(template).replace(r"\{step\}", "(0|[1-9][0-9]*)")
+    series = [Checkpoint(folder) for folder in root.iterdir() if re.fullmatch(pattern, folder.name)]
+    return max(series, key=lambda found: (found.manifest["timeline"], found.manifest["step"]))
+
+
+class Checkpoint:
+    def __init__(self, folder):
+        #: The codecs and plane modes met so far, and the index blocks read.
+        self.seen = Counter()
+        keys = [(path.name.removesuffix(".json").split("-", 3), path) for path in folder.glob("manifest-*")]
+        text = max((int(parts[1]), parts[3], path) for parts, path in keys)[2].read_bytes()
+        assert text[-SEAL:] == b',\n  "crc32c": "%08x"\n}\n' % google_crc32c.value(text[:-SEAL])
+        self.manifest = json.loads(text)
+        assert (self.manifest["format"], self.manifest["requires"]) == (1, [])
+        self.folder = folder / self.manifest["save"]
+        about = self.manifest["catalog"]
+        catalog = unframe((self.folder / f"catalog-{about['nonce']:08x}").read_bytes(), about["crc32c"])
+
+        self.writers = []
+        for _ in range(catalog.uint()):
+            rank, nonce, _index_size, *head = catalog.uints(5)
+            catalog.uints(catalog.uint())
+            self.writers.append(Writer(f"{rank:05}-{nonce:08x}", head))
+        layouts = [(catalog.uint(), catalog.bytes().data) for _ in range(catalog.uint())]
+        self.entries = {}
+        for _ in range(catalog.uint()):
+            name, form, (per_rank, _stored, layout) = catalog.string(), catalog.form(), catalog.uints(3)
+            boxes, writer, writers = Cursor(layouts[layout][1]), 0, set()
+            for _ in range(layouts[layout][0]):
+                writer += boxes.int()
+                writers.add(writer)
+                boxes.uints(0 if per_rank else 2 * len(form.shape))
+            self.entries[name.decode()] = Entry(form, bool(per_rank), sorted(writers))
+
+    def read(self, name, rank=None):
+        """The entry's form and bytes. A per-rank one needs the rank."""
+        entry = self.entries[name]
+        assert entry.per_rank == (rank in entry.writers)
+        records = [self._record(writer, name.encode()) for writer in ([rank] if entry.per_rank else entry.writers)]
+        form = records[0][1] if entry.per_rank else entry.form
+        whole = np.zeros((*form.shape, form.dtype >> 11), np.uint8)
+        covered = np.zeros(form.shape, int)
+        for writer, _, pieces in records:
+            while pieces:
+                box = [pieces.uints(2) for _ in form.shape]
+                region = tuple(slice(offset, offset + extent) for offset, extent in box)
+                raw = np.frombuffer(self._chunks(writer, pieces.bytes()), np.uint8)
+                whole[region] = raw.reshape(whole[region].shape)
+                covered[region] += 1
+        assert (covered == 1).all()
+        return form, whole.tobytes()
+
+    def _record(self, number, name):
+        writer = self.writers[number]
+        index = Cursor((self.folder / "index" / writer.name).read_bytes())
+        head = unframe(index.take(writer.head[0]), writer.head[1])
+        assert (head.int(), head.uint()) == (self.manifest["step"], self.manifest["world_size"])
+        head.uint()
+        head.uints(head.uint())
+        blocks = [(head.string(), index.take(head.uint()), head.uint()) for _ in range(head.uint())]
+        place = max(at for at, (first, _, _) in enumerate(blocks) if first <= name)
+        self.seen[f"block {place}"] += 1
+        block = unframe(*blocks[place][1:])
+        while True:
+            found, form, _flags, _claims, pieces = block.string(), block.form(), block.uint(), block.bytes(), block.bytes()
+            if found == name:
+                return writer, form, pieces
+
+    def _chunks(self, writer, chunks):
+        parts, end = [], 0
+        while chunks:
+            codec, number, offset = chunks.uint(), chunks.uint(), end + chunks.int()
+            size, raw_size, crc32c = chunks.uints(3)
+            end = offset + size
+            self.seen[f"codec {codec}"] += 1
+            if codec == 1:
+                raw = bytes(raw_size)
+            else:
+                stored = (self.folder / "data" / f"{writer.name}-{number}").read_bytes()[offset:end]
+                raw = self._planes(Cursor(stored), raw_size) if codec == 3 else stored
+                raw = unzstd(raw, raw_size) if codec == 2 else raw
+            assert (len(raw), google_crc32c.value(raw)) == (raw_size, crc32c)
+            parts.append(raw)
+        return b"".join(parts)
+
+    def _planes(self, stored, raw_size):
+        (width,) = stored.take(1)
+        count = raw_size // width
+        headers = [(stored.take(1)[0], int.from_bytes(stored.take(3), "little")) for _ in range(width)]
+        self.seen.update([f"width {width}", *(f"mode {mode}" for mode, _ in headers)])
+        planes = [plane(mode, stored.take(size), count) for mode, size in headers]
+        assert not stored
+        rotated = np.stack([np.frombuffer(data, np.uint8) for data in planes], 1).view(f"<u{width}")
+        return (rotated if width == 1 else rotated >> 1 | rotated << (8 * width - 1)).tobytes()
+
+
+def unzstd(stored, size):
+    return zstandard.decompress(stored, max_output_size=size)
+
+
+def plane(mode, stored, count):
+    if mode != 3:
+        return unzstd(stored, count) if mode == 2 else stored * (count if mode == 1 else 1)
+    eighth = count // 8
+    carriers = np.frombuffer(stored, np.uint8)[: 7 * eighth].reshape(7, eighth)
+    riders = sum((carriers[k] & 1) << (k + 1) for k in range(7)).astype(np.uint8)
+    return (carriers & 0xFE).tobytes() + stored[7 * eighth :] + riders.tobytes()
