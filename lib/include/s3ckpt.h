@@ -170,7 +170,10 @@ typedef struct s3ckpt_options {
     void *user;
     void (*log)(void *user, s3ckpt_log_level level, const char *message);
     void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total); /* of one save or read */
-    /* Asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. */
+    /*
+     * Asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. A save that
+     * it was waiting for is cancelled too, unless the call was s3ckpt_job_wait or s3ckpt_flush.
+     */
     bool (*interrupted)(void *user);
 } s3ckpt_options;
 #define S3CKPT_OPTIONS(...) ((s3ckpt_options){.struct_size = sizeof(s3ckpt_options), __VA_ARGS__})

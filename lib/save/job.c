@@ -95,11 +95,8 @@ static bool usable(const s3ckpt_job *job)
     return job && job->pid == getpid();
 }
 
-s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *error)
+s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, s3ckpt_error *error)
 {
-    if (!usable(job))
-        return fail(error, S3CKPT_INVALID, "the job is NULL, or was started before a fork");
-    struct cancel cancel = {.interrupted = job->interrupted, .user = job->user, .owner = pthread_self()};
     double began = clock_now();
     s3ckpt_status status = S3CKPT_OK;
     pthread_mutex_lock(&job->lock);
@@ -111,10 +108,21 @@ s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *err
         else if (left < CANCEL_POLL_SECONDS)
             clock_wait(&job->changed, &job->lock, left);
         else
-            status = cancel_wait(&cancel, &job->changed, &job->lock, error);
+            status = cancel_wait(cancel, &job->changed, &job->lock, error);
     }
     if (running)
         job->report.blocked_seconds += clock_now() - began;
+    pthread_mutex_unlock(&job->lock);
+    return status;
+}
+
+s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *error)
+{
+    if (!usable(job))
+        return fail(error, S3CKPT_INVALID, "the job is NULL, or was started before a fork");
+    struct cancel cancel = {.interrupted = job->interrupted, .user = job->user, .owner = pthread_self()};
+    s3ckpt_status status = job_watch(job, seconds, &cancel, error);
+    pthread_mutex_lock(&job->lock);
     if (!status && job->error.status) {
         atomic_store(&job->reported, true);
         status = error_copy(error, &job->error);

@@ -98,6 +98,8 @@ s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struc
 bool job_has_ended(const s3ckpt_job *job);
 bool job_is_captured(const s3ckpt_job *job);
 
+/* Waits for the job to end, with no lock held, and leaves it going if the wait is cut short. */
+s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, s3ckpt_error *error);
 void job_release(s3ckpt_job *job);
 
 void finish_run(struct task *task);

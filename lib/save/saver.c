@@ -79,7 +79,8 @@ s3ckpt_status s3ckpt_flush(s3ckpt_root *root, s3ckpt_error *error)
 {
     struct cancel cancel;
     TRY(root_enter(root, &cancel, error));
-    TRY(saver_drain(root, &cancel, error));
+    for (s3ckpt_job *job = first_job(root); job; job = job->next)
+        TRY(job_watch(job, -1, &cancel, error));
     return saver_reap(root, NULL, error);
 }
 
