@@ -327,10 +327,22 @@ def test_full_mode_gives_whole_tensors_to_every_rank_or_one(root):
     launch(3, full_mode, root)
 
 
-def adafactor(rank, root):
+class Factored(torch.optim.Optimizer):
+    """It keeps a number for each row, as Adafactor does, which itself cannot step on DTensors."""
+
+    def step(self):
+        with torch.no_grad():
+            for matrix in (parameter for parameter in self.param_groups[0]["params"] if parameter.ndim == 2):
+                rows = matrix.grad.square().mean(dim=1, keepdim=True)
+                state = self.state[matrix]
+                state["rows"] = state["rows"] + rows if state else rows + 1
+                matrix -= matrix.grad / state["rows"]
+
+
+def factored(rank, root):
     def make(seed):
         state = new_state("fsdp2", seed)
-        state["optimizer"] = torch.optim.Adafactor(state["model"].parameters())
+        state["optimizer"] = Factored(state["model"].parameters(), {"lr": 1})
         return state | {"scheduler": torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)}
 
     state, fresh = make(0), make(1)
@@ -343,7 +355,7 @@ def adafactor(rank, root):
 
 @pytest.mark.skipif(not HAS_CPU_FSDP, reason="this PyTorch runs FSDP only on a GPU")
 def test_sharded_optimizer_state_with_shapes_of_its_own(root):
-    launch(2, adafactor, root)
+    launch(2, factored, root)
 
 
 def one_rank_cannot(rank, root):

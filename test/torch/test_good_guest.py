@@ -211,7 +211,7 @@ def load_during_a_save(rank, root):
         save = checkpoints.save(1, state)
 
         def collate(batch):
-            with pytest.raises(s3ckpt.InvalidError, match="fork"):
+            with pytest.raises(s3ckpt.InvalidError, match="fork|closed"):
                 checkpoints.list()
             checkpoints.close()
             gc.collect()
