@@ -13,7 +13,7 @@ JOBS ?= $(shell nproc)
 PARALLEL_MAKE = $(MAKE) -s --no-print-directory $(if $(findstring -j,$(MAKEFLAGS)),,-j$(JOBS))
 HAS_CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 FLAVOURS ?= asan tsan
-UNTHREADED_TESTS += test_codec test_crc32c
+UNTHREADED_TESTS += test_codec test_crc32c test_endurance test_allocation
 
 pytest_folders = $(sort $(patsubst test/%/,%,$(dir $(wildcard test/*/test_*.py))))
 skipped_suites = $(if $(HAS_CONDA),,$(CONDA_SUITES))
@@ -41,3 +41,6 @@ test test-full:
 	    $(addprefix --skip=,$(call chosen,$(skipped_suites))) -- $(call chosen,$(c_suites))
 
 $(BUILD)/test/test_dir_store: EXTRA_LIBS += -Wl,--wrap=fsync,--wrap=renameat,--wrap=pwritev
+ALLOCATORS := malloc calloc realloc aligned_alloc strdup strndup vasprintf mmap pthread_create \
+              ZSTD_createCCtx ZSTD_createDCtx curl_easy_init curl_slist_append
+$(BUILD)/test/test_allocation: EXTRA_LIBS += $(ALLOCATORS:%=-Xlinker --wrap=%)

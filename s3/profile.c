@@ -175,6 +175,8 @@ static s3ckpt_status load_ini(struct ini *ini, const char *path, s3ckpt_error *e
     s3ckpt_status status = S3CKPT_OK;
     if (!number)
         status = ini_parse(ini, path, buffer_text(&content), content.size, error);
+    else if (number == EFBIG)
+        status = fail(error, S3CKPT_INVALID, "%s takes over 4 MiB, so it is no AWS config file", path);
     else if (number != ENOENT && number != ENOTDIR && number != EISDIR && number != EACCES)
         status = fail_system(error, number, "cannot read %s", path);
     buffer_free(&content);

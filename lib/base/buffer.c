@@ -69,3 +69,25 @@ bool text_print(char *to, size_t size, const char *format, ...)
     va_end(arguments);
     return length >= 0 && (size_t)length < size;
 }
+
+bool text_is_utf8(const char *text)
+{
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    for (const unsigned char *at = (const unsigned char *)text; *at;) {
+        uint32_t point = *at++;
+        if (point < 0x80)
+            continue;
+        if (point < 0xc0 || point >= 0xf8)
+            return false;
+        int more = 1 + (point >= 0xe0) + (point >= 0xf0);
+        point &= 0x3fu >> more;
+        for (int i = 0; i < more; i++, at++) {
+            if ((*at & 0xc0) != 0x80)
+                return false;
+            point = point << 6 | (*at & 0x3f);
+        }
+        if (point < least[more] || point > 0x10ffff || (point >= 0xd800 && point <= 0xdfff))
+            return false;
+    }
+    return true;
+}

@@ -23,5 +23,7 @@ void buffer_free(struct buffer *buffer);
 
 /* Formats into a fixed array. False if the text had to be cut. */
 bool text_print(char *to, size_t size, const char *format, ...) PRINTF_LIKE(3);
+/* As strict as JSON is. Asking Jansson instead would mistake a failed allocation for bad text. */
+bool text_is_utf8(const char *text);
 
 #endif

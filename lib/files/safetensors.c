@@ -1,5 +1,6 @@
 #include "files/safetensors.h"
 
+#include <errno.h>
 #include <endian.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -141,9 +142,10 @@ s3ckpt_status safetensors_parse(struct safetensors *file, const void *header, si
         return fail(error, S3CKPT_DAMAGED, "its header is longer than it says");
 
     json_error_t problem;
+    errno = 0; /* Jansson reports some failed allocations as bad syntax */
     file->json = json_loadb((const char *)header + SAFETENSORS_PREFIX, size - SAFETENSORS_PREFIX,
                             JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
-    if (!file->json && json_error_code(&problem) == json_error_out_of_memory)
+    if (!file->json && errno == ENOMEM)
         return fail_memory(error);
     if (!json_is_object(file->json))
         return fail(error, S3CKPT_DAMAGED, "its header is not a JSON object%s%s", file->json ? "" : ": ",

@@ -1,7 +1,6 @@
 #include "format/keys.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -70,10 +69,7 @@ s3ckpt_status name_check(const char *name, s3ckpt_error *error)
     bool good = name[0] && name[0] != '.' && strlen(name) < NAME_SIZE;
     for (const char *at = name; good && *at; at++)
         good = *at != '/' && (unsigned char)*at >= ' ' && *at != 0x7f;
-    json_t *as_utf8 = good ? json_string(name) : NULL;
-    good = as_utf8 != NULL;
-    json_decref(as_utf8);
-    if (good)
+    if (good && text_is_utf8(name))
         return S3CKPT_OK;
     return fail(
         error, S3CKPT_INVALID,

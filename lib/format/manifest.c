@@ -25,7 +25,7 @@ static bool nests_within(json_t *value, int depth) // NOLINT(misc-no-recursion):
     const char *key;
     size_t index;
     json_t *child;
-    bool within = depth > 0;
+    bool within = depth > 0 || !(json_is_object(value) || json_is_array(value));
     json_object_foreach(value, key, child) within = within && nests_within(child, depth - 1);
     json_array_foreach(value, index, child) within = within && nests_within(child, depth - 1);
     return within;

@@ -1,4 +1,5 @@
 /* The pure parts of the format: boxes, tilings, names, keys and records. */
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -177,6 +178,20 @@ static s3ckpt_status parse_edited(const char *from, const char *to, s3ckpt_error
     return status;
 }
 
+static void text_is_utf8_exactly_where_json_takes_it(void **state)
+{
+    (void)state;
+    static const char edges[] = "a\x7f\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xed\xef\xf0\xf4\xf5\xf8";
+    for (size_t n = 0; n < sizeof edges * sizeof edges * sizeof edges * sizeof edges; n++) {
+        char text[5] = {0};
+        for (size_t i = 0, rest = n; i < 4; i++, rest /= sizeof edges)
+            text[i] = edges[rest % sizeof edges];
+        json_t *taken = json_string(text);
+        assert_int_equal(text_is_utf8(text), taken != NULL);
+        json_decref(taken);
+    }
+}
+
 static void a_newer_manifest_asks_for_an_upgrade(void **state)
 {
     (void)state;
@@ -236,6 +251,7 @@ int main(void)
         cmocka_unit_test(only_keys_written_here_are_recognised),
         cmocka_unit_test(receipts_survive_their_text),
         cmocka_unit_test(any_changed_byte_damages_a_manifest),
+        cmocka_unit_test(text_is_utf8_exactly_where_json_takes_it),
         cmocka_unit_test(a_newer_manifest_asks_for_an_upgrade),
         cmocka_unit_test(chunks_must_fill_their_piece_from_within_their_object),
         cmocka_unit_test(a_spread_sums_up_the_ranks),

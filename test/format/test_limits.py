@@ -99,7 +99,7 @@ def test_a_manifest_past_a_limit(manifest, refusal, fields):
 
 def test_a_manifest_that_is_too_deep_or_too_large(manifest, refusal):
     rewrite(manifest, manifest.read_bytes()[:-SEAL] + b', "deep": ' + b"[" * 100_000 + b"]" * 100_000)
-    assert "past a limit" in refusal("inspect", manifest.parent)
+    assert "maximum parsing depth" in refusal("inspect", manifest.parent)
     with manifest.open("r+b") as file:
         file.truncate(8 << 30)
     assert "larger than" in refusal("inspect", manifest.parent)
