@@ -1,6 +1,7 @@
 /* What a restore accepts, reads and refuses, and what the API refuses before that. */
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -64,6 +65,31 @@ static void a_subset_reads_only_its_own_bytes(void **state)
     fill_noise(expected, sizeof expected, 1);
     assert_memory_equal(data, expected + 4 * MIB, 2 * MIB);
     assert_int_equal(s3ckpt_restore_report(scene->roots[0])->stored_bytes, 2 * MIB);
+}
+
+static void a_run_of_rows_reads_little_more_than_itself(void **state)
+{
+    enum { ROW = 4099, ROWS = 12000, FIRST = 1777, COUNT = 32 * MIB / ROW + 1 };
+    struct scene *scene = *state;
+    unsigned char *whole = malloc((size_t)ROWS * ROW), *run = malloc((size_t)COUNT * ROW);
+    assert_true(whole && run);
+    fill_noise(whole, (size_t)ROWS * ROW, 2);
+    scene_launch(scene, 3, S3CKPT_OPTIONS());
+    for (int64_t rank = 0; rank < 3; rank++)
+        OK(s3ckpt_add_tensor(scene->states[rank], "w",
+                             &S3CKPT_TENSOR(.data = whole + rank * ROWS / 3 * ROW, .dtype = S3CKPT_U8, .ndim = 2,
+                                            .shape = {ROWS, ROW}, .offset = S3CKPT_DIMS(rank * ROWS / 3, 0),
+                                            .extent = S3CKPT_DIMS(ROWS / 3, ROW))));
+    OK(scene_save(scene, 1, NULL));
+    scene_launch(scene, 1, S3CKPT_OPTIONS());
+    OK(s3ckpt_add_tensor(scene->states[0], "w",
+                         &S3CKPT_TENSOR(.data = run, .dtype = S3CKPT_U8, .ndim = 2, .shape = {ROWS, ROW},
+                                        .offset = S3CKPT_DIMS(FIRST, 0), .extent = S3CKPT_DIMS(COUNT, ROW))));
+    OK(s3ckpt_restore(scene->roots[0], 1, scene->states[0], NULL, NULL, NULL, &scene->error));
+    assert_true(memcmp(run, whole + (size_t)FIRST * ROW, (size_t)COUNT * ROW) == 0);
+    assert_in_range(s3ckpt_restore_report(scene->roots[0])->stored_bytes, COUNT * ROW, COUNT * ROW / 10 * 11);
+    free(whole);
+    free(run);
 }
 
 static void numbers_come_back_as_they_were(void **state)
@@ -207,6 +233,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         scene_test(every_misfit_is_told_before_anything_is_written),
         scene_test(a_subset_reads_only_its_own_bytes),
+        scene_test(a_run_of_rows_reads_little_more_than_itself),
         scene_test(numbers_come_back_as_they_were),
         scene_test(an_empty_checkpoint_is_a_checkpoint),
         scene_test(damage_is_named_and_spares_other_entries),

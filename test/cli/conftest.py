@@ -1,6 +1,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 
 import pytest
@@ -39,6 +40,22 @@ def save_steps(cli, model):
             cli("save", model, root, "--step", step, *options)
 
     return save
+
+
+@pytest.fixture
+def on_small_disk(build):
+    """Runs a shell script in which $0, a new folder, is a file system of 2 MiB."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
+        pytest.skip("a small file system needs a mount namespace")
+
+    def run(folder, script, *arguments):
+        folder.mkdir()
+        mounted = f'mount -t tmpfs -o size=2m none "$0" || exit; {script}'
+        variables = {**os.environ, "PATH": f"{build / 'bin'}:{os.environ['PATH']}"}
+        command = ["unshare", "-rm", "sh", "-c", mounted, folder, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True, env=variables)
+
+    return run
 
 
 @pytest.fixture

@@ -198,6 +198,15 @@ def test_a_file_that_changes_fails_the_save(save_in_flight):
     assert "model.safetensors changed while" in process.stderr.read()
 
 
+def test_a_full_disk_fails_the_save_and_keeps_the_last(on_small_disk, model, tmp_path):
+    script = """s3ckpt save "$1" "$0/run" --step 1 >/dev/null 2>&1 && before=$(find "$0" -type f | sort)
+        s3ckpt save "$2" "$0/run" --step 2 --keep 1; echo $?
+        [ "$before" = "$(find "$0" -type f | sort)" ] && s3ckpt verify "$0/run" >/dev/null 2>&1"""
+    done = on_small_disk(tmp_path / "disk", script, model, make_model(tmp_path / "large", rows=1000))
+    assert done.stdout == "1\n"
+    assert "No space left on device. Free some space" in done.stderr
+
+
 def test_a_result_that_cannot_be_written_is_a_failure(cli, save_steps, root):
     save_steps(root, 1)
     with open("/dev/full", "w") as full:

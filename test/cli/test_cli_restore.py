@@ -4,7 +4,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import time
 
 import pytest
@@ -145,14 +144,9 @@ def test_damage_leaves_nothing_and_fallback_takes_the_older(
     assert snapshot(out) == snapshot(model)
 
 
-def test_free_space_is_checked_first(build, cli, tmp_path, root, out):
+def test_free_space_is_checked_first(cli, on_small_disk, tmp_path, root, out):
     cli("save", make_model(tmp_path / "in", rows=1000), root, "--step", 1)
-    out.mkdir()
-    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
-        pytest.skip("a small file system needs a mount namespace")
-    script = 'mount -t tmpfs -o size=2m none "$2" && { "$0" restore "$1" "$2"; echo $?; ls -A "$2"; }'
-    command = ["unshare", "-rm", "sh", "-c", script, build / "bin/s3ckpt", root, out]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = on_small_disk(out, 's3ckpt restore "$1" "$0"; echo $?; ls -A "$0"', root)
     assert done.stdout == "1\n"
     assert "has 1 MiB free, and the restore needs 4 MiB" in done.stderr
 
