@@ -239,6 +239,7 @@ def resident_bytes():
 def save_hundreds(rank, root):
     state, marks = new_state(), []
     train(state, 1)
+    gc.disable()  # a tensor must go with its last reference, not at some later collection
     with Checkpointer(root, keep=2) as checkpoints:
         for step in range(300):
             state["fresh"] = torch.zeros(250_000)
@@ -246,12 +247,13 @@ def save_hundreds(rank, root):
             checkpoints.save(step, state)
             if step % 50 == 49:
                 checkpoints.resume(state)
-                gc.collect()
-                marks.append((resident_bytes(), len(gc.get_objects()), len(os.listdir("/proc/self/task"))))
             del state["fresh"]
             if step % 5 == 4:
                 checkpoints.wait()
                 assert storage() is None
+            if step % 50 == 49:
+                gc.collect()
+                marks.append((resident_bytes(), len(gc.get_objects()), len(os.listdir("/proc/self/task"))))
     return marks
 
 

@@ -1,5 +1,7 @@
 """Walks a user's state once, and turns it into items."""
 
+import functools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -124,7 +126,9 @@ class Survey:
         if isinstance(value, torch.optim.Optimizer) and {"state", "param_groups"} <= set(state):
             tensors = (tensor for group in value.param_groups for tensor in group["params"])
             self.gpus.update(tensor.device.index for tensor in tensors if tensor.is_cuda)
-            self.optimizers.append(Optimizer(value, state, path, self._slots, self._item))
+            # A cycle would keep every tensor, and its GPU memory, until Python's next collection.
+            describe = functools.partial(Survey._item, weakref.proxy(self))
+            self.optimizers.append(Optimizer(value, state, path, self._slots, describe))
             return self.optimizers[-1]
         # Its own keys become entries even if all are plain, so that they can be missed and renamed.
         named = type(state) is dict and all(type(key) is str and key for key in state)
