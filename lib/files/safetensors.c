@@ -1,7 +1,7 @@
 #include "files/safetensors.h"
 
-#include <errno.h>
 #include <endian.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

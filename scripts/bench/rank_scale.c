@@ -154,8 +154,9 @@ static void measure_ranks(enum layout layout, int ranks)
     char *folder = temp_folder_new();
     struct commit large = save(folder, layout, ranks);
     double base = median(small, COUNT_OF(small));
-    printf("| %s | %.2f s | %.2f s | %.1f× | %.0f MB | %.2f MB |\n", layout_names[layout], base, large.seconds,
-           large.seconds / base, large.megabytes, restored_megabytes(folder, layout, ranks * 3 / 4));
+    printf("| %s | %.2f s | %.2f s | %.1f× | %.0f MB | %.2f MB |\n", layout_names[layout], base,
+           large.seconds, large.seconds / base, large.megabytes,
+           restored_megabytes(folder, layout, ranks * 3 / 4));
     temp_folder_free(folder);
 }
 
@@ -171,8 +172,8 @@ static double many_tensors(int tensors)
         char name[64];
         text_print(name, sizeof name, "model/experts.%d.weight", i);
         s3ckpt_add_tensor(state, name,
-                          &S3CKPT_TENSOR(.data = noise + (size_t)i * 32 % NOISE, .dtype = S3CKPT_BF16, .ndim = 1,
-                                         .shape = {16}));
+                          &S3CKPT_TENSOR(.data = noise + (size_t)i * 32 % NOISE, .dtype = S3CKPT_BF16,
+                                         .ndim = 1, .shape = {16}));
     }
     must(s3ckpt_open(&root, folder, NULL, &error));
     must(s3ckpt_save(root, 1, state, NULL, NULL, NULL, &error));
@@ -208,8 +209,9 @@ int main(void)
         few[i] = many_tensors(tensors);
         many[i] = many_tensors(10 * tensors);
     }
-    printf("\nOne rank saves and restores %d tiny tensors in %.3f s, and %d in %.3f s: %.1f× (target ≤ 15×).\n",
-           tensors, median(few, ROUNDS), 10 * tensors, median(many, ROUNDS),
-           median(many, ROUNDS) / median(few, ROUNDS));
+    printf(
+        "\nOne rank saves and restores %d tiny tensors in %.3f s, and %d in %.3f s: %.1f× (target ≤ 15×).\n",
+        tensors, median(few, ROUNDS), 10 * tensors, median(many, ROUNDS),
+        median(many, ROUNDS) / median(few, ROUNDS));
     return 0;
 }

@@ -212,8 +212,8 @@ static void sweep_all(const struct scene *scene, struct key url, long stride)
     static struct trial trial;
     trial = (struct trial){.url = url, .folder = key_format("%s/files", scene->folder)};
     assert_status(close_all(&trial, save(&trial)), S3CKPT_OK, &trial.error);
-    s3ckpt_status (*const operations[])(struct trial *) = {restore_the_last, export, import, save, manage,
-                                                           save_on_two};
+    s3ckpt_status (*const operations[])(struct trial *) = {restore_the_last, export,     import, save,
+                                                           manage,           save_on_two};
     for (size_t i = 0; i < COUNT_OF(operations); i++)
         sweep(&trial, operations[i], stride);
 }

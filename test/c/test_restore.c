@@ -77,8 +77,9 @@ static void a_run_of_rows_reads_little_more_than_itself(void **state)
     scene_launch(scene, 3, S3CKPT_OPTIONS());
     for (int64_t rank = 0; rank < 3; rank++)
         OK(s3ckpt_add_tensor(scene->states[rank], "w",
-                             &S3CKPT_TENSOR(.data = whole + rank * ROWS / 3 * ROW, .dtype = S3CKPT_U8, .ndim = 2,
-                                            .shape = {ROWS, ROW}, .offset = S3CKPT_DIMS(rank * ROWS / 3, 0),
+                             &S3CKPT_TENSOR(.data = whole + rank * ROWS / 3 * ROW, .dtype = S3CKPT_U8,
+                                            .ndim = 2, .shape = {ROWS, ROW},
+                                            .offset = S3CKPT_DIMS(rank * ROWS / 3, 0),
                                             .extent = S3CKPT_DIMS(ROWS / 3, ROW))));
     OK(scene_save(scene, 1, NULL));
     scene_launch(scene, 1, S3CKPT_OPTIONS());

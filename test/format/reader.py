@@ -96,7 +96,9 @@ class Checkpoint:
         """The entry's form and bytes. A per-rank one needs the rank."""
         entry = self.entries[name]
         assert entry.per_rank == (rank in entry.writers)
-        records = [self._record(writer, name.encode()) for writer in ([rank] if entry.per_rank else entry.writers)]
+        records = [
+            self._record(writer, name.encode()) for writer in ([rank] if entry.per_rank else entry.writers)
+        ]
         form = records[0][1] if entry.per_rank else entry.form
         whole = np.zeros((*form.shape, form.dtype >> 11), np.uint8)
         covered = np.zeros(form.shape, int)
@@ -122,7 +124,13 @@ class Checkpoint:
         self.seen[f"block {place}"] += 1
         block = unframe(*blocks[place][1:])
         while True:
-            found, form, _flags, _claims, pieces = block.string(), block.form(), block.uint(), block.bytes(), block.bytes()
+            found, form, _flags, _claims, pieces = (
+                block.string(),
+                block.form(),
+                block.uint(),
+                block.bytes(),
+                block.bytes(),
+            )
             if found == name:
                 return writer, form, pieces
 

@@ -54,7 +54,9 @@ def specimens():
     yield floats("planes/unsigned", "f32", keep=0x7F)
     yield Specimen("planes/constant", "tensor", "bf16", (3000,), b"\x80\xbf" * 3000, 0)
     yield Specimen("zeros", "tensor", "f32", (1 << 20,), bytes(4 << 20), 0)
-    yield Specimen("counting", "tensor", "i64", (30_000,), (np.arange(30_000, dtype="<i8") // 100).tobytes(), 0)
+    yield Specimen(
+        "counting", "tensor", "i64", (30_000,), (np.arange(30_000, dtype="<i8") // 100).tobytes(), 0
+    )
     yield Specimen("columns", "tensor", "u16", (2, 7, 3), noise("columns", 84), 1)
     yield Specimen("eight", "tensor", "u8", (1, 2) * 4, noise("eight", 16), 7)
     yield Specimen("scalar", "tensor", "f64", (), noise("scalar", 8), "all")

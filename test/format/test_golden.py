@@ -51,10 +51,17 @@ def test_the_library_restores_every_entry(root):
 
 def test_the_library_lists_them_and_restores_the_folder(root, tmp_path):
     with s3ckpt.Root(root) as opened:
-        listed = {item.name: (item.state, item.world_size, item.pinned, item.metadata) for item in opened.list()}
-    assert listed == {"100steps": ("committed", 3, True, {"loss": 2.5}), "imported": ("committed", 1, False, {})}
+        listed = {
+            item.name: (item.state, item.world_size, item.pinned, item.metadata) for item in opened.list()
+        }
+    assert listed == {
+        "100steps": ("committed", 3, True, {"loss": 2.5}),
+        "imported": ("committed", 1, False, {}),
+    }
     s3ckpt.restore_folder(root, tmp_path, "imported")
-    found = {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    found = {
+        str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    }
     assert found == specimens.files()
 
 

@@ -85,12 +85,15 @@ def test_a_catalog_past_a_limit(manifest, refusal, content):
 
 def test_a_catalog_that_unpacks_to_too_much(manifest, refusal):
     packer = zstandard.ZstdCompressor().compressobj(size=513 << 20)
-    replace_catalog(manifest, b"".join([*(packer.compress(bytes(1 << 20)) for _ in range(513)), packer.flush()]))
+    replace_catalog(
+        manifest, b"".join([*(packer.compress(bytes(1 << 20)) for _ in range(513)), packer.flush()])
+    )
     assert "past a limit" in refusal("inspect", manifest.parent)
 
 
 @pytest.mark.parametrize(
-    "fields", [{"world_size": 2**20 + 1}, {"catalog": {"nonce": 0, "size": 2**40, "crc32c": 0}}, {"name": "n" * 201}]
+    "fields",
+    [{"world_size": 2**20 + 1}, {"catalog": {"nonce": 0, "size": 2**40, "crc32c": 0}}, {"name": "n" * 201}],
 )
 def test_a_manifest_past_a_limit(manifest, refusal, fields):
     change(manifest, **fields)
