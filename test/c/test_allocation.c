@@ -201,7 +201,7 @@ static void sweep(struct trial *t, s3ckpt_status (*operation)(struct trial *), l
         failures += status != S3CKPT_OK;
         bool committed = t->step != before && !status;
         assert_status(close_all(t, committed ? restore_the_last(t) : restore(t)), S3CKPT_OK, &t->error);
-        if (status && operation != restore_the_last && operation != export)
+        if (operation != restore_the_last && operation != export)
             assert_status(close_all(t, tidy(t)), S3CKPT_OK, &t->error);
     }
     assert_true(failures > 0);

@@ -1,4 +1,4 @@
-"""A reader of format 1, written from docs/format.md and docs/codecs.md, that shares no code with the library."""
+"""A reader of format 1, written from docs/format.md and docs/codecs.md alone."""
 
 import itertools
 import json
