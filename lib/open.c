@@ -15,7 +15,6 @@
 
 enum {
     DEFAULT_TIMEOUT = 600,
-    DEFAULT_CONNECTIONS = 16,
     MOST_DEFAULT_THREADS = 16,
     MOST_THREADS = 1024,
     TIME_DIGITS = 12
@@ -120,16 +119,15 @@ static s3ckpt_status take_limits(s3ckpt_options *options, s3ckpt_error *error)
         return fail(error, S3CKPT_INVALID, "the part size must be from 5 MiB to 5 GiB");
     if ((unsigned)options->compression > S3CKPT_COMPRESS_OFF)
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
-    if (!options->connections)
-        options->connections = DEFAULT_CONNECTIONS;
-    if (!options->threads) {
-        int cpus = machine_cpus();
+    int cpus = machine_cpus();
+    if (!options->threads)
         options->threads = MIN(cpus, MOST_DEFAULT_THREADS);
-    }
     if (!options->memory_budget) {
         uint64_t share = machine_memory() / 4;
         options->memory_budget = MAX(share, POOL_MIN_BUDGET);
     }
+    if (!options->connections)
+        options->connections = machine_connections(cpus, options->memory_budget, options->world_size);
     return S3CKPT_OK;
 }
 

@@ -90,6 +90,18 @@ int machine_cpus(void)
     return (int)MAX(share, 1);
 }
 
+/*
+ * A cloud store carries some 85 MB/s on a connection, and more connections than the processors can feed are
+ * slower than fewer. Each has buffers of its own. Many ranks fill their links with few each.
+ */
+int machine_connections(int cpus, uint64_t budget, int world_size)
+{
+    enum { FEWEST = 16, MOST = 64, FOR_EACH_CPU = 8, FOR_ALL_RANKS = 128 };
+    int wanted = MIN(MIN(cpus, MOST) * FOR_EACH_CPU, FOR_ALL_RANKS / world_size);
+    int affordable = (int)MIN(budget / (16 * MIB), MOST);
+    return MAX(MIN(wanted, affordable), FEWEST);
+}
+
 double machine_load(int own)
 {
     char text[128] = "";

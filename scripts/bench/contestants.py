@@ -47,8 +47,9 @@ def in_python(action: str, *arguments: object) -> Run:
 
 def timed_command(phase: str, size: int, command: list[object], variables: Variables) -> Figures:
     before, began = os.times(), time.perf_counter()
-    subprocess.run(list(map(str, command)), env=os.environ | variables, stdout=subprocess.DEVNULL, check=True)
+    done = subprocess.run(list(map(str, command)), env=os.environ | variables, capture_output=True, text=True)
     seconds, after = time.perf_counter() - began, os.times()
+    assert done.returncode == 0, done.stderr
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     return {phase: size / 1e9 / seconds, f"{phase}_cpu": cpu / size * 1e9}
 

@@ -62,6 +62,16 @@ static void the_default_budget_is_a_quarter_of_this_ranks_memory(void **state)
     assert_int_equal(scene->roots[0]->options.memory_budget, node / 8 / 4);
 }
 
+static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
+{
+    (void)state;
+    const int cases[][3] = {{1, 1, 16},   {4, 1, 32},   {192, 1, 64},      {192, 2, 64},
+                            {192, 4, 32}, {192, 8, 16}, {192, 1 << 20, 16}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_int_equal(machine_connections(cases[i][0], 8 * GIB, cases[i][1]), cases[i][2]);
+    assert_int_equal(machine_connections(192, 64 * MIB, 1), 16);
+}
+
 static void the_pool_grows_to_what_is_wanted_within_its_budget(void **state)
 {
     (void)state;
@@ -83,6 +93,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(workers_that_start_one_another_yield_alike),
         scene_test(the_default_budget_is_a_quarter_of_this_ranks_memory),
+        cmocka_unit_test(connections_grow_with_processors_and_shrink_with_ranks),
         cmocka_unit_test(the_pool_grows_to_what_is_wanted_within_its_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
