@@ -109,7 +109,7 @@ static s3ckpt_status take_policy(s3ckpt_root *root, s3ckpt_error *error)
     return retain_check_policy(&root->policy, error);
 }
 
-static s3ckpt_status take_limits(s3ckpt_options *options, s3ckpt_error *error)
+static s3ckpt_status take_limits(s3ckpt_options *options, int cpus, s3ckpt_error *error)
 {
     if ((unsigned)options->connections > MOST_THREADS || (unsigned)options->threads > MOST_THREADS)
         return fail(error, S3CKPT_INVALID, "connections and threads must be from 1 to %d", MOST_THREADS);
@@ -119,7 +119,6 @@ static s3ckpt_status take_limits(s3ckpt_options *options, s3ckpt_error *error)
         return fail(error, S3CKPT_INVALID, "the part size must be from 5 MiB to 5 GiB");
     if ((unsigned)options->compression > S3CKPT_COMPRESS_OFF)
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
-    int cpus = machine_cpus();
     if (!options->threads)
         options->threads = MIN(cpus, MOST_DEFAULT_THREADS);
     if (!options->memory_budget) {
@@ -168,7 +167,8 @@ static s3ckpt_status set_up(s3ckpt_root *root, const char *url, const s3ckpt_opt
     text_print(root->name_template, NAME_SIZE, "%s", name_template);
     options->name_template = root->name_template;
     TRY(take_policy(root, error));
-    TRY(take_limits(options, error));
+    root->cpus = machine_cpus();
+    TRY(take_limits(options, root->cpus, error));
     TRY(take_s3_options(root, error));
     if (!url)
         return fail(error, S3CKPT_INVALID, "the URL is NULL");

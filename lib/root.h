@@ -19,6 +19,7 @@ struct s3ckpt_root {
     s3ckpt_s3_options s3;
     struct table texts; /* the strings of the policy and the S3 options */
     char run_id[S3CKPT_RUN_ID_SIZE];
+    int cpus; /* this rank's share */
     pid_t pid;
     struct log log;
     struct store *store;

@@ -7,6 +7,9 @@
 
 /* Monotonic seconds. */
 double clock_now(void);
+/* The processor time that this thread, or the whole process, has taken. */
+double clock_thread_seconds(void);
+double clock_process_seconds(void);
 /* Milliseconds since 1970, by this machine. */
 int64_t clock_wall_ms(void);
 void clock_sleep(double seconds);

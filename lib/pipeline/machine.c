@@ -102,17 +102,18 @@ int machine_connections(int cpus, uint64_t budget, int world_size)
     return MAX(MIN(wanted, affordable), FEWEST);
 }
 
-double machine_load(int own)
+double machine_idle_seconds(void)
 {
     char text[128] = "";
-    int file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    int file = open("/proc/stat", O_RDONLY | O_CLOEXEC);
     if (file < 0)
-        return 0;
+        return -1;
     ssize_t size = read(file, text, sizeof text - 1);
     close(file);
-    /* Three averages, then "runnable/all". */
-    const char *slash = size > 0 ? strchr(text, '/') : NULL;
-    const char *field = slash ? memrchr(text, ' ', (size_t)(slash - text)) : NULL;
-    long others = field ? strtol(field, NULL, 10) - own : 0;
-    return others > 0 ? (double)others / (double)sysconf(_SC_NPROCESSORS_ONLN) : 0;
+    /* "cpu", then the ticks of user, nice, system, idle and iowait. Some sandboxes give only zeros. */
+    char *at = text + 3;
+    double ticks[5] = {0};
+    for (size_t i = 0; size > 0 && i < COUNT_OF(ticks); i++)
+        ticks[i] = (double)strtoull(at, &at, 10);
+    return ticks[3] > 0 ? (ticks[3] + ticks[4]) / (double)sysconf(_SC_CLK_TCK) : -1;
 }

@@ -8,8 +8,7 @@ uint64_t machine_memory(void);
 /* At least 1. */
 int machine_cpus(void);
 int machine_connections(int cpus, uint64_t budget, int world_size);
-/* The threads of the whole machine that want a processor now, less `own`, for each processor. 0 if unknown.
- */
-double machine_load(int own);
+/* How long all the machine's processors together have been idle. Negative if unknown. */
+double machine_idle_seconds(void);
 
 #endif

@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "base/clock.h"
 #include "codec/crc32c.h"
 #include "pipeline/machine.h"
 #include "pipeline/pool.h"
@@ -7,16 +8,7 @@
 
 /* Parts made ready beyond one for each connection. */
 enum { PARTS_AHEAD = 2 };
-/* Above this load from other threads, compressing would take its time from them. */
-#define BUSY_LOAD 0.75
-#define LOAD_SMOOTHING 0.25
 
-/*
- * Compressing pays while bytes are made faster than they leave: when every connection has a part, or the
- * parts fill the pool. If it falls behind, the parts run out and this turns it off. Until a part has ended
- * nothing is known of the network, and it is taken for the slower. Parts also pile up when sending them is
- * what keeps the processors busy, so there must be some to spare.
- */
 static bool should_compress(s3ckpt_job *job)
 {
     const s3ckpt_options *options = &job->root->options;
@@ -24,12 +16,20 @@ static bool should_compress(s3ckpt_job *job)
         return options->compression == S3CKPT_COMPRESS_ON;
     struct encoding *encoding = &job->encoding;
     const struct stream *stream = &job->stream;
-    double load = machine_load(atomic_load(&encoding->running));
     pthread_mutex_lock(&job->lock);
-    encoding->load += (load - encoding->load) * LOAD_SMOOTHING;
     size_t room = job->pool_blocks * pool_block_size(job->root->pool) / stream->part_size;
-    size_t enough = MIN((size_t)options->connections, MAX(room / 2, 1));
-    bool pays = (!stream->parts_ended || stream->parts_pending >= enough) && encoding->load < BUSY_LOAD;
+    struct queue queue = {stream->parts_pending, stream->parts_ended,
+                          MIN((size_t)options->connections, MAX(room / 2, 1))};
+    if (governor_due(&encoding->governor, queue, clock_now())) {
+        struct reading reading = {.now = clock_now(),
+                                  .machine_idle = machine_idle_seconds(),
+                                  .process_busy = clock_process_seconds(),
+                                  .compressing = encoding->seconds,
+                                  .compressed_bytes = encoding->bytes,
+                                  .sent_bytes = stream->raw_bytes_ended};
+        governor_update(&encoding->governor, queue, &reading, job->root->cpus, options->threads);
+    }
+    bool pays = governor_compresses(&encoding->governor);
     pthread_mutex_unlock(&job->lock);
     return pays;
 }
@@ -58,15 +58,21 @@ static void encode(struct task *task)
     struct batch *batch = CONTAINER_OF(task, struct batch, task);
     s3ckpt_job *job = batch->job;
     bool going = job_going(job);
+    double seconds = 0;
+    uint64_t compressed = 0;
     if (going) {
-        job->encoding.running++;
         struct scratch *scratch = should_compress(job) ? scratch_take(&job->root->scratches) : NULL;
-        for (size_t i = 0; i < batch->plan->slice_count; i++)
+        double began = clock_thread_seconds();
+        for (size_t i = 0; i < batch->plan->slice_count; i++) {
             encode_slice(batch, &batch->slices[i], scratch);
+            compressed += scratch ? batch->slices[i].chunk.raw_size : 0;
+        }
+        seconds = scratch ? clock_thread_seconds() - began : 0;
         scratch_give(&job->root->scratches, scratch);
-        job->encoding.running--;
     }
     pthread_mutex_lock(&job->lock);
+    job->encoding.seconds += seconds;
+    job->encoding.bytes += compressed;
     job->encoding.submitted--;
     if (going) {
         batch->stage = BATCH_ENCODED;

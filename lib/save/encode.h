@@ -3,18 +3,18 @@
 #ifndef SAVE_ENCODE_H
 #define SAVE_ENCODE_H
 
-#include <stdatomic.h>
-
 #include "s3ckpt.h"
+#include "save/governor.h"
 
 struct batch;
 
-/* Under the job's lock, but for `running`. */
+/* Under the job's lock. */
 struct encoding {
     size_t next;
     int submitted;
-    atomic_int running;
-    double load; /* of the machine, smoothed */
+    double seconds; /* of a processor, spent on compressing */
+    uint64_t bytes; /* what went into that */
+    struct governor governor;
 };
 
 /* With the job's lock held. The batch has been captured. */

@@ -100,6 +100,7 @@ static void upload(struct task *task)
     pthread_mutex_lock(&job->lock);
     for (size_t i = 0; i < part->batches.count; i++)
         batch_release(part->batches.items[i]);
+    job->stream.raw_bytes_ended += part->raw_size;
     part_free(part);
     job->stream.parts_pending--;
     job->stream.parts_ended++;

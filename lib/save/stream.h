@@ -14,7 +14,7 @@ struct stream {
     ARRAY(struct part *) waiting; /* for stream_open */
     bool open;
     size_t parts_pending, parts_ended;
-    uint64_t stored_bytes;
+    uint64_t stored_bytes, raw_bytes_ended;
 };
 
 /* For a shard of `bytes`, within the root's options. */

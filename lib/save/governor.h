@@ -1,0 +1,36 @@
+/* Decides, for `auto`, whether the processors could compress all that the network takes away. */
+#ifndef SAVE_GOVERNOR_H
+#define SAVE_GOVERNOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Running totals. All but the first and the bytes are seconds of one processor. */
+struct reading {
+    double now;
+    double machine_idle; /* negative if unknown */
+    double process_busy;
+    double compressing;
+    uint64_t compressed_bytes, sent_bytes; /* both as they were before compression */
+};
+
+/* Zeroed, it is at the start of a save. */
+struct governor {
+    bool measuring, compress;
+    struct reading last;
+    double sent_bytes, spare_seconds; /* lately */
+};
+
+/* How the uploads stand. With `enough` parts pending, every connection that can have a part has one. */
+struct queue {
+    uint64_t pending, ended, enough;
+};
+
+/* Whether it wants a reading now. Otherwise its last verdict stands. */
+bool governor_due(const struct governor *governor, struct queue queue, double now);
+/* `cpus` is the process's allowance, and `threads` may compress at once. */
+void governor_update(struct governor *governor, struct queue queue, const struct reading *reading, int cpus,
+                     int threads);
+bool governor_compresses(const struct governor *governor);
+
+#endif
