@@ -13,12 +13,7 @@
 #include "retain/retain.h"
 #include "save/saver.h"
 
-enum {
-    DEFAULT_TIMEOUT = 600,
-    MOST_DEFAULT_THREADS = 16,
-    MOST_THREADS = 1024,
-    TIME_DIGITS = 12
-};
+enum { DEFAULT_TIMEOUT = 600, MOST_DEFAULT_THREADS = 16, MOST_THREADS = 1024, TIME_DIGITS = 12 };
 
 const char *s3ckpt_version(void)
 {

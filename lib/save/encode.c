@@ -9,6 +9,13 @@
 /* Parts made ready beyond one for each connection. */
 enum { PARTS_AHEAD = 2 };
 
+/* It includes the parts that batches will make once a slower one ahead of them is done. */
+static size_t parts_pending(const s3ckpt_job *job)
+{
+    size_t held_up = job->encoding.next - (size_t)job->encoding.submitted - job->stream.next_batch;
+    return job->stream.parts_pending + held_up * pool_block_size(job->root->pool) / job->stream.part_size;
+}
+
 static bool should_compress(s3ckpt_job *job)
 {
     const s3ckpt_options *options = &job->root->options;
@@ -18,7 +25,7 @@ static bool should_compress(s3ckpt_job *job)
     const struct stream *stream = &job->stream;
     pthread_mutex_lock(&job->lock);
     size_t room = job->pool_blocks * pool_block_size(job->root->pool) / stream->part_size;
-    struct queue queue = {stream->parts_pending, stream->parts_ended,
+    struct queue queue = {parts_pending(job), stream->parts_ended,
                           MIN((size_t)options->connections, MAX(room / 2, 1))};
     if (governor_due(&encoding->governor, queue, clock_now())) {
         struct reading reading = {.now = clock_now(),
@@ -89,7 +96,7 @@ void encode_more(s3ckpt_job *job)
     const s3ckpt_options *options = &job->root->options;
     while (!job->error.status && encoding->next < job->batch_count &&
            job->batches[encoding->next].stage == BATCH_COPIED && encoding->submitted < 2 * options->threads &&
-           job->stream.parts_pending < (size_t)options->connections + PARTS_AHEAD) {
+           parts_pending(job) < (size_t)options->connections + PARTS_AHEAD) {
         encoding->submitted++;
         job_submit(job, job->root->compute, &job->batches[encoding->next++].task, encode);
     }
