@@ -42,14 +42,13 @@ static uint64_t read_limit(const char *folder, const char *name)
     return (uint64_t)(period > 0 ? (limit - 1) / period + 1 : limit);
 }
 
-/* The lowest limit from this process's group up to the top. `controller` is "" for cgroup v2. */
-static uint64_t lowest_limit(const char *controller, const char *name)
+uint64_t machine_limit(const char *groups, const char *membership, const char *controller, const char *name)
 {
     char line[PATH_MAX], folder[PATH_MAX], marker[32];
-    text_print(folder, sizeof folder, CGROUPS "/%s", controller);
+    text_print(folder, sizeof folder, "%s/%s", groups, controller);
     size_t top = strlen(folder);
     text_print(marker, sizeof marker, ":%s:", controller);
-    FILE *file = fopen("/proc/self/cgroup", "re");
+    FILE *file = fopen(membership, "re");
     while (file && fgets(line, sizeof line, file)) {
         const char *found = strstr(line, marker);
         if (found) {
@@ -68,6 +67,11 @@ static uint64_t lowest_limit(const char *controller, const char *name)
             return lowest;
         *slash = '\0';
     }
+}
+
+static uint64_t lowest_limit(const char *controller, const char *name)
+{
+    return machine_limit(CGROUPS, "/proc/self/cgroup", controller, name);
 }
 
 uint64_t machine_memory(void)

@@ -4,6 +4,11 @@
 
 #include <stdint.h>
 
+/*
+ * The lowest limit under `groups`, from the group that the file `membership` names up to the top, or
+ * UINT64_MAX. `controller` is "" for cgroup v2.
+ */
+uint64_t machine_limit(const char *groups, const char *membership, const char *controller, const char *name);
 uint64_t machine_memory(void);
 /* At least 1. */
 int machine_cpus(void);

@@ -1,12 +1,16 @@
 /* The library's share of the machine: its threads' priority, and its memory. */
 #include <semaphore.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "format/keys.h"
 #include "pipeline/machine.h"
 #include "pipeline/pool.h"
 #include "root.h"
+#include "save/stream.h"
 #include "test/support/scene.h"
 
 enum { LINKS = 3 };
@@ -72,6 +76,43 @@ static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
     assert_int_equal(machine_connections(192, 64 * MIB, 1), 16);
 }
 
+static void parts_grow_with_ranks_and_fit_the_budget(void **state)
+{
+    (void)state;
+    const uint64_t cases[][4] = {/* ranks, and then in MiB the shard, the budget and a part */
+                                 {1, 100, 4096, 8},     {127, 1000, 4096, 16}, {128, 1000, 4096, 32},
+                                 {1024, 100, 4096, 64}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0], .connections = 16, .memory_budget = cases[i][2] * MIB}};
+        assert_int_equal(stream_part_size(&root, cases[i][1] * MIB), cases[i][3] * MIB);
+    }
+}
+
+static void write_text(const struct scene *scene, const char *name, const char *text)
+{
+    FILE *file = fopen(key_format("%s/%s", scene->folder, name).text, "w");
+    assert_true(file && fputs(text, file) >= 0 && fclose(file) == 0);
+}
+
+static void the_tightest_control_group_sets_the_limit(void **state)
+{
+    const struct scene *scene = *state;
+    const char *folders[] = {"job", "job/task", "memory", "memory/old"};
+    for (size_t i = 0; i < COUNT_OF(folders); i++)
+        assert_int_equal(mkdir(key_format("%s/%s", scene->folder, folders[i]).text, 0777), 0);
+    struct key member = key_format("%s/member", scene->folder);
+    write_text(scene, "member", "4:memory:/old\n0::/job/task\n");
+    write_text(scene, "job/task/memory.max", "max\n");
+    assert_int_equal(machine_limit(scene->folder, member.text, "", "memory.max"), UINT64_MAX);
+    write_text(scene, "job/task/memory.max", "9000\n");
+    write_text(scene, "job/memory.max", "7000\n");
+    assert_int_equal(machine_limit(scene->folder, member.text, "", "memory.max"), 7000);
+    write_text(scene, "job/task/cpu.max", "250000 100000\n");
+    assert_int_equal(machine_limit(scene->folder, member.text, "", "cpu.max"), 3);
+    write_text(scene, "memory/old/memory.limit_in_bytes", "5000\n");
+    assert_int_equal(machine_limit(scene->folder, member.text, "memory", "memory.limit_in_bytes"), 5000);
+}
+
 static void the_pool_grows_to_what_is_wanted_within_its_budget(void **state)
 {
     (void)state;
@@ -94,6 +135,8 @@ int main(void)
         cmocka_unit_test(workers_that_start_one_another_yield_alike),
         scene_test(the_default_budget_is_a_quarter_of_this_ranks_memory),
         cmocka_unit_test(connections_grow_with_processors_and_shrink_with_ranks),
+        cmocka_unit_test(parts_grow_with_ranks_and_fit_the_budget),
+        scene_test(the_tightest_control_group_sets_the_limit),
         cmocka_unit_test(the_pool_grows_to_what_is_wanted_within_its_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -491,3 +491,26 @@ def test_the_fence_comes_at_once_or_just_before_the_step(root, monkeypatch, over
         del events[5:]
     train(state, 1)
     assert " ".join(events) == f"{expected} forward step forward step"
+
+
+def test_with_overlap_only_what_a_step_changes_is_copied_late(root, monkeypatch):
+    """A forward pass changes buffers, and anything may change a loose tensor, before the fence."""
+    late, add_tensor = {}, s3ckpt.State.add_tensor
+
+    def noting(state, name, *arguments, flags, **options):
+        late[name] = s3ckpt.Flags.CAPTURE_NOW not in flags
+        add_tensor(state, name, *arguments, flags=flags, **options)
+
+    monkeypatch.setattr(s3ckpt.State, "add_tensor", noting)
+    model = nn.BatchNorm1d(2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(torch.randn(4, 2)).sum().backward()
+    optimizer.step()
+    with Checkpointer(root, overlap=True) as checkpoints:
+        checkpoints.save(1, {"model": model, "optimizer": optimizer, "average": torch.zeros(2)})
+    assert {"average", "model/running_mean", "model/num_batches_tracked"} < set(late)
+    assert {name for name in late if late[name]} == {
+        form.format(name)
+        for name in ("weight", "bias")
+        for form in ("model/{}", "optimizer/state/{}/momentum_buffer")
+    }
