@@ -3,15 +3,17 @@
 import contextlib
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.fabric.plugins import CheckpointIO as _CheckpointIO
 
-from .errors import DamagedError, DeniedError, InvalidError, NotFoundError
+from .errors import DamagedError, DeniedError, ExistsError, InvalidError, NotFoundError
 from .job import log
 from .options import RootOptions
+from .records import Info
 from .root import Root
 from .torch import Checkpointer
 
@@ -34,20 +36,40 @@ def _is_note(path: str | Path) -> bool:
     return False
 
 
+def _is_scratch(path: str | Path) -> bool:
+    """The Tuner saves, loads and removes a hidden checkpoint, which is no state of the run."""
+    return os.path.basename(path).startswith(".")
+
+
+def _is_ranked(checkpoint: dict[str, Any], path: str) -> bool:
+    """Whether a ModelCheckpoint saves it as one of the best by some metric."""
+    states = (state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, dict))
+    return any(state.get("monitor") and path in state.get("best_k_models", ()) for state in states)
+
+
 class CheckpointIO(_CheckpointIO):
-    """Keeps Lightning's checkpoints under `root`, by their file names. The keywords are Checkpointer's."""
+    """Keeps Lightning's checkpoints under `root`, by their file names.
+
+    rewind: resuming from an earlier checkpoint abandons the later steps. Other keywords are Checkpointer's.
+    """
 
     def __init__(
-        self, root: str | os.PathLike[str], *, allow_pickle: bool = False, **options: "Unpack[RootOptions]"
+        self,
+        root: str | os.PathLike[str],
+        *,
+        rewind: bool = False,
+        allow_pickle: bool = False,
+        **options: "Unpack[RootOptions]",
     ) -> None:
+        self._rewind = rewind
         self._root = os.fspath(root)
         self._allow_pickle = allow_pickle
         self._options = options
         #: The path that each checkpoint of this process was saved from.
         self._paths: dict[int | str, str] = {}
-        #: The step that was loaded, until the first step after it is saved.
+        #: The step that was resumed from, and whether a step has been saved since.
         self._resumed_at: int | None = None
-        self._resumed = False
+        self._went_on = False
 
     # Nothing stays open between calls, since Lightning pickles and forks its plug-ins.
     def _open(self) -> Checkpointer:
@@ -56,25 +78,42 @@ class CheckpointIO(_CheckpointIO):
     def latest(self) -> str | None:
         """The `ckpt_path` to resume from: the last commit that has optimizer state, or None without any."""
         with Root(self._root, **self._options) as root:
-            named = [item for item in root.list(quick=True) if not item.name_template]
+            items = root.list(quick=True)
+            named = [item for item in items if not item.name_template]
             if damaged := next((item for item in named if item.state == "damaged"), None):
                 raise DamagedError(f"{damaged.name} may be the latest: {damaged.reason}. Remove it to go on")
             found = [(item.committed, item.name) for item in named if item.metadata.get("resumable")]
             with contextlib.suppress(NotFoundError), root.open() as last:
-                if last.info.metadata.get("resumable"):
-                    found.append((last.info.committed, f"step={last.info.step}.ckpt"))
+                top = last.info
+                steps = [item for item in items if item.name_template == top.name_template]
+                found += [
+                    (info.committed, f"step={info.step}.ckpt")
+                    for info in ([top] if top.metadata.get("resumable") else steps)
+                    if info.metadata.get("resumable") and (info.step or 0) <= (top.step or 0)
+                ]
         return f"{self._root.rstrip('/')}/{max(found)[1]}" if found else None
 
-    def _abandons_steps(self) -> bool:
-        if self._resumed_at is None:
-            return False
+    def _stored(self, which: str | None) -> Info | None:
         with (
             Root(self._root, **self._options) as root,
             contextlib.suppress(NotFoundError),
-            root.open() as last,
+            root.open(which) as checkpoint,
         ):
-            return (last.info.step or 0) > self._resumed_at
-        return False
+            return checkpoint.info
+        return None
+
+    def _abandons_steps(self) -> bool:
+        last = None if self._went_on else self._stored(None)
+        return last is not None and (last.step or 0) > (self._resumed_at or 0)
+
+    def _check_ranking(self, name: str, folder: int) -> None:
+        """In another folder, ModelCheckpoint forgets its scores and takes the next checkpoint for the best."""
+        stored = self._stored(name)
+        if stored and stored.metadata.get("folder", folder) != folder:
+            raise ExistsError(
+                f"{name} in {self._root} is the best of a run in another folder, and may be better than this "
+                "one. Give ModelCheckpoint that run's dirpath, or another filename"
+            )
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -89,20 +128,36 @@ class CheckpointIO(_CheckpointIO):
                 "file names. Give each ModelCheckpoint a filename of its own"
             )
         step = which if isinstance(which, int) else checkpoint.get("global_step")
-        own = isinstance(which, str) or self._resumed or which in self._paths
+        folder = zlib.crc32(os.fsencode(os.path.dirname(path)))
+        if isinstance(which, str) and _is_ranked(checkpoint, path):
+            self._check_ranking(which, folder)
+        # A load may have been only for a look, and then a fresh run begins below its step.
+        goes_on = isinstance(which, int) and self._resumed_at is not None and which >= self._resumed_at
+        own = isinstance(which, str) or goes_on or which in self._paths
         with self._open() as checkpoints:
-            report = checkpoints.save(
-                which if step is None else step,
-                checkpoint,
-                name=which if isinstance(which, str) else None,
-                metrics={"resumable": "optimizer_states" in checkpoint},
-                if_exists="replace" if own else "refuse",
-                rewind=isinstance(which, int) and self._abandons_steps(),
-                blocking=True,
-            ).wait()
+            try:
+                report = checkpoints.save(
+                    which if step is None else step,
+                    checkpoint,
+                    name=which if isinstance(which, str) else None,
+                    metrics={
+                        "resumable": "optimizer_states" in checkpoint and not _is_scratch(path),
+                        "folder": folder,
+                    },
+                    if_exists="replace" if own else "refuse",
+                    rewind=goes_on and self._abandons_steps(),
+                    blocking=True,
+                ).wait()
+            except ExistsError as refusal:
+                raise ExistsError(
+                    f"{self._root} already has step {step}. Resume with ckpt_path=io.latest(), or from an "
+                    "earlier step with CheckpointIO(..., rewind=True), or choose another root"
+                ) from refusal
         assert report is not None
         self._paths[which] = path
-        if isinstance(which, int):
+        if goes_on:
+            self._went_on = True
+        elif isinstance(which, int):
             self._resumed_at = None
         self._leave_note(path, report.name)
 
@@ -122,12 +177,20 @@ class CheckpointIO(_CheckpointIO):
             loaded: dict[str, Any] = torch.load(path, map_location or "cpu", weights_only=not trusted)
         else:
             device = map_location if isinstance(map_location, str | torch.device) else "cpu"
+            which = _which(os.path.realpath(path) if _is_note(path) else path)
             with self._open() as checkpoints:
                 loaded = checkpoints.read(
-                    _which(path), device=device, allow_pickle=True if weights_only is False else None
+                    which, device=device, allow_pickle=True if weights_only is False else None
                 )
-            self._resumed, self._resumed_at = True, loaded.get("global_step")
+            if not _is_scratch(path):
+                resumes = self._rewind or self._is_latest(which)
+                self._resumed_at, self._went_on = loaded.get("global_step") if resumes else None, False
         return loaded
+
+    def _is_latest(self, which: int | str) -> bool:
+        with contextlib.suppress(DamagedError):
+            return which == _which(self.latest() or "")
+        return False
 
     def remove_checkpoint(self, path: str | Path) -> None:
         """A pinned checkpoint stays."""

@@ -87,6 +87,8 @@ class CheckpointCallback(TrainerCallback):
         self._seconds = min(options.get("timeout") or _SHARING_SECONDS, _SHARING_SECONDS)
         self._root: Root | None = None
         self._fetched: int | None = None
+        self._uploaded = -1
+        self._at_start: dict[int, int] = {}
 
     def fetch(self, args: TrainingArguments) -> str | None:
         """Puts the latest checkpoint into output_dir, and returns the folder, or None if there is none.
@@ -106,9 +108,11 @@ class CheckpointCallback(TrainerCallback):
             assert step is not None
             if args.load_best_model_at_end:
                 state = json.loads((_folder(args, step) / "trainer_state.json").read_bytes())
-                if (best := state.get("best_global_step")) not in (None, step):
+                # Its `best_global_step` may be one that was evaluated and never saved.
+                best = (state.get("best_model_checkpoint") or "").rpartition("checkpoint-")[2]
+                if best.isdecimal() and int(best) != step:
                     with contextlib.suppress(NotFoundError):  # The Trainer warns of that itself.
-                        _download(root, best, args)
+                        _download(root, int(best), args)
             return step
 
     def _check_disk(self, args: TrainingArguments) -> None:
@@ -126,16 +130,21 @@ class CheckpointCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._check_disk(args)
+        self._uploaded, self._at_start = -1, _written(args)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        _check_shared(args, _folder(args, state.global_step), self._seconds)
-        _on_first(args, lambda: self._upload(args, state))
+        self._send(args, state, state.global_step)
 
-    def _upload(self, args: TrainingArguments, state: TrainerState) -> None:
+    def _send(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
+        _check_shared(args, _folder(args, step), self._seconds)
+        _on_first(args, lambda: self._upload(args, state, step))
+        self._uploaded = step
+
+    def _upload(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
         """The files have been read when it returns, so the Trainer may delete them."""
-        step, options, metrics = state.global_step, self._options.copy(), {}
+        options, metrics = self._options.copy(), {}
         if args.load_best_model_at_end:
             metrics[_BEST] = step if state.best_global_step == step else -1
             options["keep"] = _keeping_best(options.get("keep"))
@@ -150,7 +159,16 @@ class CheckpointCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        # What the Trainer saves on SIGTERM, it announces to no callback.
+        if getattr(args, "enable_jit_checkpoint", False):
+            _gather(None)
+            step = _on_first(args, lambda: self._newest_written(args))
+            if step > self._uploaded:
+                self._send(args, state, step)
         _on_first(args, self.close)
+
+    def _newest_written(self, args: TrainingArguments) -> int:
+        return max((step for step, at in _written(args).items() if self._at_start.get(step) != at), default=-1)
 
     def close(self) -> None:
         """Waits for uploads in flight and raises a failure not yet reported, as the end of training does."""
@@ -168,6 +186,16 @@ def _keeping_best(keep: int | Policy | None) -> Policy | None:
 
 def _folder(args: TrainingArguments, step: int | None) -> Path:
     return Path(args.output_dir or ".", f"checkpoint-{step}")
+
+
+def _written(args: TrainingArguments) -> dict[int, int]:
+    """When each whole checkpoint in output_dir was written, by its step."""
+    return {
+        int(number): file.stat().st_mtime_ns
+        for file in Path(args.output_dir or ".").glob("checkpoint-*/trainer_state.json")
+        if (number := file.parent.name.removeprefix("checkpoint-")).isdecimal()
+        and not file.with_name("checkpoint-is-incomplete.txt").exists()
+    }
 
 
 def _download(root: Root, step: int | None, args: TrainingArguments) -> Info:

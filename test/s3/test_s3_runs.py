@@ -113,7 +113,7 @@ def test_one_request_in_twenty_costs_under_a_tenth_more_bytes(cli, proxy, bucket
 
     proxy.on("*", every_twentieth, times=None)
     saved = cli("save", folder, root, "--step", 1, "--json", *PARTS, env=env)
-    assert json.loads(saved.stdout)["report"]["retries"] >= 2
+    assert json.loads(saved.stdout)["retries"] >= 2
     assert 1.04 < proxy.bytes_received / (200 * MIB) <= 1.1
     assert restores(root)
 

@@ -59,7 +59,14 @@ class Training:
         self.model = torch.nn.Linear(4, 1)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.steps = []
-        self.step(0)
+
+    def state_dict(self):
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
 
     def step(self, number):
         self.optimizer.zero_grad()
@@ -76,9 +83,8 @@ def train_as_documented(root, die_at):
             die_after(root, 400)
         training.step(training.steps[-1])
 
-    state = {"model": training.model, "optimizer": training.optimizer}
-    run_example("StorageWriter", root, state=state, train_one_step=train_one_step)
-    return training.steps[0], {key: value.state_dict() for key, value in state.items()}
+    run_example("StorageWriter", root, state={"training": training}, train_one_step=train_one_step)
+    return training.steps[0], [training.model.state_dict(), training.optimizer.state_dict()]
 
 
 def test_the_example_is_killed_and_resumes(root, tmp_path):

@@ -90,8 +90,43 @@ def test_a_fresh_run_is_refused_old_steps_and_a_rollback_rewinds(root, fit):
     fit(io, 8, every(2))
     with pytest.raises(s3ckpt.ExistsError):
         fit(io, 2, every(2))
-    fit(io, 4, every(2), ckpt_path="step=2.ckpt")
+    with pytest.raises(s3ckpt.ExistsError, match="rewind=True"):
+        fit(io, 4, every(2), ckpt_path="step=2.ckpt")
+    fit(CheckpointIO(root, rewind=True), 4, every(2), ckpt_path="step=2.ckpt")
     assert io.latest() == f"{root}/step=4.ckpt"
+
+
+@pytest.mark.parametrize("looked_at", ["step=2.ckpt", "step=6.ckpt", ".lr_find_1.ckpt"])
+def test_a_load_alone_lets_no_fresh_run_replace_the_old(root, fit, looked_at):
+    io = CheckpointIO(root)
+    fit(io, 6, every(2))
+    io.save_checkpoint({"global_step": 0, "optimizer_states": []}, ".lr_find_1.ckpt")
+    io.load_checkpoint(looked_at)
+    with pytest.raises(s3ckpt.ExistsError):
+        fit(io, 4, every(4))
+    assert io.latest() == f"{root}/step=6.ckpt"
+
+
+def test_a_step_with_only_weights_is_passed_over_and_replaced(root, fit):
+    io = CheckpointIO(root)
+    fit(io, 6, every(4), every(3, save_weights_only=True))
+    assert io.latest() == f"{root}/step=4.ckpt"
+    fit(io, 6, every(6), ckpt_path=io.latest())
+    assert io.latest() == f"{root}/step=6.ckpt"
+
+
+def test_a_run_in_another_folder_does_not_replace_the_best(root, fit):
+    io = CheckpointIO(root)
+    fit(io, 4, every(2, monitor="distance", filename="best", save_top_k=1))
+    with pytest.raises(s3ckpt.ExistsError, match="dirpath"):
+        fit(io, 8, every(2, monitor="distance", filename="best", save_top_k=1), ckpt_path=io.latest())
+    assert io.load_checkpoint("best.ckpt")["global_step"] == 4
+
+
+def test_a_link_leads_to_its_checkpoint(root, fit):
+    io, linking = CheckpointIO(root), every(2, save_last="link")
+    fit(io, 4, linking)
+    assert io.load_checkpoint(linking.last_model_path)["global_step"] == 4
 
 
 def test_a_run_moves_over_from_lightnings_own_file(root, fit):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,35 @@ def test_the_best_checkpoint_is_kept_and_fetched(root, tmp_path):
     assert steps_in(root) == [20, 60]
     uploads.fetch(arguments(tmp_path / "second", **best))
     assert sorted(os.listdir(tmp_path / "second")) == ["checkpoint-20", "checkpoint-60"]
+
+
+def test_the_best_saved_is_fetched_when_a_better_one_was_only_evaluated(root, tmp_path):
+    scores = iter([5, 1, 0, 9])
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "greater_is_better": False}
+    best |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2}
+
+    class Scoring(Trainer):
+        def evaluate(self, **_):
+            return {"eval_score": next(scores)}
+
+    uploads = CheckpointCallback(root, keep=1)
+    args = arguments(tmp_path / "first", max_steps=4, **best)
+    Scoring(Model(), args, train_dataset=DATA, eval_dataset=DATA, callbacks=[uploads]).train()
+    uploads.fetch(arguments(tmp_path / "second", **best))
+    assert sorted(os.listdir(tmp_path / "second")) == ["checkpoint-2", "checkpoint-4"]
+
+
+def train_until_signalled(_rank, root, folder):
+    args = arguments(folder, max_steps=10**6, save_steps=10**6, enable_jit_checkpoint=True)
+    model = Model()
+    model.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM) if model.calls == 3 else None)
+    Trainer(model, args, train_dataset=DATA, callbacks=[CheckpointCallback(root)]).train()
+
+
+def test_what_is_saved_on_sigterm_is_uploaded(root, tmp_path):
+    launch(1, train_until_signalled, root, tmp_path / "output", backend=None)
+    (saved,) = (tmp_path / "output").glob("checkpoint-*")
+    assert [f"checkpoint-{step}" for step in steps_in(root)] == [saved.name]
 
 
 def train_on_nodes(rank, root, folders, steps):
