@@ -168,7 +168,9 @@ class CheckpointCallback(TrainerCallback):
         _on_first(args, self.close)
 
     def _newest_written(self, args: TrainingArguments) -> int:
-        return max((step for step, at in _written(args).items() if self._at_start.get(step) != at), default=-1)
+        return max(
+            (step for step, at in _written(args).items() if self._at_start.get(step) != at), default=-1
+        )
 
     def close(self) -> None:
         """Waits for uploads in flight and raises a failure not yet reported, as the end of training does."""

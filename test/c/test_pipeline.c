@@ -83,7 +83,9 @@ static void parts_grow_with_ranks_and_fit_the_budget(void **state)
                                  {1, 100, 4096, 8},     {127, 1000, 4096, 16}, {128, 1000, 4096, 32},
                                  {1024, 100, 4096, 64}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0], .connections = 16, .memory_budget = cases[i][2] * MIB}};
+        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0],
+                                        .connections = 16,
+                                        .memory_budget = cases[i][2] * MIB}};
         assert_int_equal(stream_part_size(&root, cases[i][1] * MIB), cases[i][3] * MIB);
     }
 }
