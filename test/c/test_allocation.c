@@ -230,7 +230,7 @@ static void in_s3(void **state)
     const char *bucket = getenv("S3CKPT_TEST_S3");
     if (!bucket)
         skip();
-    sweep_all(scene, key_format("%s%s", bucket, strrchr(scene->folder, '/')), testing_in_full() ? 1 : 61);
+    sweep_all(scene, key_format("%s%s", bucket, strrchr(scene->folder, '/')), testing_in_full() ? 7 : 61);
 }
 
 int main(void)

@@ -85,13 +85,12 @@ def test_the_best_checkpoint_is_kept_and_fetched(root, tmp_path):
 
 
 def test_the_best_saved_is_fetched_when_a_better_one_was_only_evaluated(root, tmp_path):
-    scores = iter([5, 1, 0, 9])
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "greater_is_better": False}
     best |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2}
 
     class Scoring(Trainer):
         def evaluate(self, **_):
-            return {"eval_score": next(scores)}
+            return {"eval_score": {1: 5, 2: 1, 3: 0, 4: 9}[self.state.global_step]}
 
     uploads = CheckpointCallback(root, keep=1)
     args = arguments(tmp_path / "first", max_steps=4, **best)
