@@ -105,7 +105,7 @@ def test_a_manifest_that_is_too_deep_or_too_large(manifest, refusal):
     assert "maximum parsing depth" in refusal("inspect", manifest.parent)
     with manifest.open("r+b") as file:
         file.truncate(8 << 30)
-    assert "larger than" in refusal("inspect", manifest.parent)
+    assert "should have at most 4194304" in refusal("inspect", manifest.parent)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ def parallelize(model, kind, *, recompute=False, compiled=False):
         model = fsdp2(model, mesh["dp"])
     else:
         assert kind == "none"
+    if kind == "ddp" and recompute and torch.__version__ < "2.5":
+        torch._dynamo.config.optimize_ddp = False  # or PyTorch refuses to compile it
     return torch.compile(model, backend="aot_eager") if compiled else model
 
 
