@@ -228,8 +228,11 @@ def test_a_connection_closed_under_a_write_raises_no_signal(client, stand_in, ce
 
 def test_exit_while_threads_are_in_tls(client, stand_in, certificate):
     server = stand_in(lambda _: Reply(headers={"etag": '"e"'}, body=b"x", close=True), tls=certificate)
-    for attempt in range(8):
+    # The later delays are for a slow or busy machine, where the first ones end before any request.
+    for delay in [0.02 * attempt for attempt in range(8)] + [0.3, 0.6, 1.2, 2.4, 5, 10]:
+        if delay > 0.2 and server.requests:
+            break
         store = client(server)
-        store.send("exit", key="k", threads=8, after=0.02 * attempt)
+        store.send("exit", key="k", threads=8, after=delay)
         assert store.process.wait(30) == 0
     assert server.requests
