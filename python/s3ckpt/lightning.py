@@ -107,7 +107,7 @@ class CheckpointIO(_CheckpointIO):
         return last is not None and (last.step or 0) > (self._resumed_at or 0)
 
     def _check_ranking(self, name: str, folder: int) -> None:
-        """In another folder, ModelCheckpoint forgets its scores and takes the next checkpoint for the best."""
+        """In another folder, ModelCheckpoint forgets its scores and takes the next one for the best."""
         stored = self._stored(name)
         if stored and stored.metadata.get("folder", folder) != folder:
             raise ExistsError(
