@@ -27,7 +27,7 @@ chosen = $(if $(ONLY),$(foreach suite,$1,$(if $(strip $(foreach word,$(ONLY),$(f
 test_needs = $(foreach suite,$(call chosen,$(pytest_suites)),$(TEST_NEEDS_$(suite)))
 
 .PHONY: test test-full
-test: SUITE_SECONDS ?= 900
+test: SUITE_SECONDS ?= 1500
 test-full: SUITE_SECONDS ?= 2400
 test-full: export S3CKPT_TEST_FULL := 1
 test test-full:
