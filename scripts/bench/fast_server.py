@@ -69,6 +69,10 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_: Any, **__: Any) -> None:
         pass
 
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
     def setup(self) -> None:
         super().setup()
         time.sleep(self.server.options.latency)  # the handshake
@@ -98,7 +102,10 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):
             data.madvise(mmap.MADV_HUGEPAGE)
         for at in range(0, size, STEP_BYTES):
-            self.pace(began, at + self.rfile.readinto(memoryview(data)[at : at + STEP_BYTES]))
+            step = memoryview(data)[at : at + STEP_BYTES]
+            if self.rfile.readinto(step) < len(step):
+                raise ConnectionError("the client gave this body up")
+            self.pace(began, at + len(step))
         return Body(size, data)
 
     def reply(self, status: int, body: str | list[memoryview] = "", **headers: object) -> None:
