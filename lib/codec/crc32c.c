@@ -2,6 +2,10 @@
 
 #include <isa-l/crc.h>
 #include <pthread.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <nmmintrin.h>
+#endif
 
 #include "base/size.h"
 
@@ -49,3 +53,47 @@ uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_size)
             first = multiply(first, byte_shifts[i]);
     return first ^ second;
 }
+
+#ifdef __x86_64__
+
+enum { LANES = 4, LINE = 64, SHORTEST_LANE = 16 << 10, FETCH_AHEAD = 512 };
+
+/* Memory serves a few long streams half again as fast as the short ones that ISA-L reads. */
+__attribute__((target("sse4.2"))) static uint32_t in_lanes(const char *bytes, size_t lane_size)
+{
+    uint64_t lanes[LANES] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
+    for (const char *line = bytes; line < bytes + lane_size; line += LINE) {
+#pragma GCC unroll 4
+        for (size_t i = 0; i < LANES; i++) {
+            const char *at = line + i * lane_size;
+            __builtin_prefetch((const void *)((uintptr_t)at + FETCH_AHEAD));
+#pragma GCC unroll 8
+            for (size_t done = 0; done < LINE; done += sizeof(uint64_t)) {
+                uint64_t word;
+                memcpy(&word, at + done, sizeof word);
+                lanes[i] = _mm_crc32_u64(lanes[i], word);
+            }
+        }
+    }
+    uint32_t crc = 0;
+    for (size_t i = 0; i < LANES; i++)
+        crc = crc32c_join(crc, ~(uint32_t)lanes[i], lane_size);
+    return crc;
+}
+
+uint32_t crc32c_uncached(const void *data, size_t size)
+{
+    size_t lane_size = size / LANES / LINE * LINE, done = lane_size * LANES;
+    if (lane_size < SHORTEST_LANE || !__builtin_cpu_supports("sse4.2"))
+        return crc32c(0, data, size);
+    return crc32c(in_lanes(data, lane_size), (const char *)data + done, size - done);
+}
+
+#else
+
+uint32_t crc32c_uncached(const void *data, size_t size)
+{
+    return crc32c(0, data, size);
+}
+
+#endif

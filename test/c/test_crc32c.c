@@ -34,6 +34,17 @@ static void any_length_and_alignment_matches_the_definition(void **state)
         assert_int_equal(crc32c(0, noise + size % 61, size), bit_by_bit(noise + size % 61, size));
 }
 
+static void the_uncached_checksum_is_the_same(void **state)
+{
+    (void)state;
+    static uint8_t more[MIB + 400];
+    fill_noise(more, sizeof more, 2);
+    const size_t starts[] = {0, 64 * KIB - 100, 333333, MIB};
+    for (size_t i = 0; i < COUNT_OF(starts); i++)
+        for (size_t size = starts[i]; size < starts[i] + 300; size++)
+            assert_int_equal(crc32c_uncached(more + size % 61, size), crc32c(0, more + size % 61, size));
+}
+
 static void continuing_and_joining_equal_one_pass(void **state)
 {
     (void)state;
@@ -65,6 +76,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(published_values),
         cmocka_unit_test(any_length_and_alignment_matches_the_definition),
+        cmocka_unit_test(the_uncached_checksum_is_the_same),
         cmocka_unit_test(continuing_and_joining_equal_one_pass),
         cmocka_unit_test(sizes_past_32_bits),
     };
