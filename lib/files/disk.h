@@ -14,6 +14,10 @@
 /* ENODATA if the file ends first. */
 int disk_read(int fd, uint64_t offset, void *data, size_t size);
 int disk_write(int fd, uint64_t offset, const void *data, size_t size);
+/* Takes the file's space now, where that is possible and quick. 0, ENOSPC or EDQUOT. */
+int disk_reserve(int fd, uint64_t size);
+/* Whether its file system lets one thread write to a file at a time. The others then spin in the kernel. */
+bool disk_writes_in_turn(int fd);
 /* Takes -1 too, and leaves it. */
 void disk_close(int *fd);
 

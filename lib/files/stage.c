@@ -46,7 +46,11 @@ static s3ckpt_status lay_out(struct stage *stage)
     struct unit *units = stage->units;
     for (size_t i = 0; i < plan->outputs.count; i++) {
         struct staged *file = &stage->files[i];
-        *file = (struct staged){.stage = stage, .output = &plan->outputs.items[i], .units = units, .fd = -1};
+        *file = (struct staged){.stage = stage,
+                                .output = &plan->outputs.items[i],
+                                .units = units,
+                                .writing = PTHREAD_MUTEX_INITIALIZER,
+                                .fd = -1};
         text_print(file->name, sizeof file->name, "%zu", i);
         file->unit_count = (file->output->bytes + UNIT_BYTES - 1) / UNIT_BYTES;
         units += file->unit_count;
@@ -166,12 +170,15 @@ static s3ckpt_status write_failed(const struct staged *file, int number, s3ckpt_
 
 s3ckpt_status staged_create(struct staged *file, bool keep_open)
 {
-    off_t size = (off_t)file->output->bytes;
+    uint64_t size = file->output->bytes;
     mode_t mode = file->output->executable ? 0777 : 0666;
     file->fd = openat(file->stage->folder, file->name, O_WRONLY | O_CREAT | OPEN_FLAGS, mode);
-    if (file->fd < 0 || ftruncate(file->fd, size) != 0 ||
-        (keep_open && fallocate(file->fd, 0, 0, size) != 0 && (errno == ENOSPC || errno == EDQUOT)))
-        return write_failed(file, errno, file->stage->exporter->call.error);
+    int number = file->fd < 0 || ftruncate(file->fd, (off_t)size) != 0 ? errno : 0;
+    if (!number && keep_open)
+        number = disk_reserve(file->fd, size);
+    if (number)
+        return write_failed(file, number, file->stage->exporter->call.error);
+    file->in_turn = keep_open && disk_writes_in_turn(file->fd);
     if (!keep_open)
         disk_close(&file->fd);
     return S3CKPT_OK;
@@ -193,11 +200,21 @@ static int account(struct staged *file, int fd, uint64_t at, const char *data, u
     return disk_write(file->stage->journal, slot_offset(file, index), &slot, sizeof slot);
 }
 
+static int write_bytes(struct staged *file, int fd, uint64_t at, const void *data, size_t size)
+{
+    if (!file->in_turn)
+        return disk_write(fd, at, data, size);
+    pthread_mutex_lock(&file->writing);
+    int number = disk_write(fd, at, data, size);
+    pthread_mutex_unlock(&file->writing);
+    return number;
+}
+
 int staged_write(void *user, uint64_t at, const void *data, size_t size)
 {
     struct staged *file = user;
     int fd = file->fd >= 0 ? file->fd : openat(file->stage->folder, file->name, O_WRONLY | OPEN_FLAGS);
-    int number = fd < 0 ? errno : disk_write(fd, at, data, size), none = 0;
+    int number = fd < 0 ? errno : write_bytes(file, fd, at, data, size), none = 0;
     for (size_t done = 0; !number && done < size;) {
         uint32_t part = (uint32_t)MIN(size - done, UNIT_BYTES - (at + done) % UNIT_BYTES);
         number = account(file, fd, at + done, (const char *)data + done, part);

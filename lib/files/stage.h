@@ -22,6 +22,8 @@ struct staged {
     char name[24];
     struct unit *units;
     size_t unit_count;
+    pthread_mutex_t writing; /* held for each write, if `in_turn` */
+    bool in_turn;
     int fd;         /* or -1 */
     bool published; /* whole under its final name, by an earlier export */
 };
