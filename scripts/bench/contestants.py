@@ -54,10 +54,10 @@ def timed_command(phase: str, size: int, command: list[object], variables: Varia
     return {phase: size / 1e9 / seconds, f"{phase}_cpu": cpu / size * 1e9}
 
 
-def copy_file(file: Path, up: list[object], down: list[object], variables: Variables) -> Figures:
-    """`down` is given a new folder's name, where it must leave a copy of the file."""
+def copy_file(file: Path, into: Path, up: list[object], down: list[object], variables: Variables) -> Figures:
+    """`down` is given the name of a new folder in `into`, where it must leave a copy of the file."""
     size = file.stat().st_size
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=into) as folder:
         figures = timed_command("save", size, up, variables)
         figures |= timed_command("restore", size, [*down, f"{folder}/back/"], variables)
         assert cmp(file, Path(folder, "back", file.name), shallow=False), "the restored file differs"
@@ -103,19 +103,23 @@ class Contestants:
     def memory(self, file: Path, copies: int, budget: int) -> Run:
         return self.program("save_restore", file, ROOT, "memory", copies, budget)
 
-    def command(self, file: Path) -> Run:
+    def command(self, file: Path, into: Path) -> Run:
         tool = self.build / "bin/s3ckpt"
         return functools.partial(
-            copy_file, file, [tool, "save", file, ROOT, "--step", 1], [tool, "restore", "--no-sync", ROOT]
+            copy_file,
+            file,
+            into,
+            [tool, "save", file, ROOT, "--step", 1],
+            [tool, "restore", "--no-sync", ROOT],
         )
 
-    def s5cmd(self, file: Path, threads: int, part_mib: int) -> Run:
+    def s5cmd(self, file: Path, into: Path, threads: int, part_mib: int) -> Run:
         program = setup("program", "s5cmd")
 
         def run(variables: Variables) -> Figures:
             copy: list[object] = [program, "--endpoint-url", variables["AWS_ENDPOINT_URL"], "cp"]
             copy += ["--concurrency", threads, "--part-size", part_mib]
             url = f"{ROOT}/{file.name}"
-            return copy_file(file, [*copy, file, url], [*copy, url], variables)
+            return copy_file(file, into, [*copy, file, url], [*copy, url], variables)
 
         return run

@@ -48,7 +48,7 @@ class Sections:
         return table
 
     def minio(self) -> Iterator[Table]:
-        table = self._from_c("MinIO", places.minio, self.of.state("adam", 1), [4, 8, 16], 5)
+        table = self._from_c("MinIO", places.minio, self.of.state("adam", 1), [4, 8, 16], 9)
         table.faster(OURS, CURL, save=0.9, restore=0.9)
         table.thriftier(OURS, CURL, save=1.3, restore=1.3)
         yield table
@@ -87,7 +87,7 @@ class Sections:
 
     def aws(self) -> Iterator[Table]:
         title = "30 ms and 85 MB/s a connection"
-        table = self._from_c(title, places.like_aws, self.of.state("adam", 1.5), [16, 32, 64, 96], 3)
+        table = self._from_c(title, places.like_aws, self.of.state("adam", 1.5), [32, 64, 96], 5)
         table.faster(OURS, CURL, save=0.85, restore=0.85)
         yield table
 
@@ -119,15 +119,19 @@ class Sections:
 
     def s5cmd(self) -> Iterator[Table]:
         file = self.of.state("adam", 1)
-        contestants: dict[str, Run | Settings] = {
-            OURS: self.of.command(file),
-            "s5cmd": {
-                f"{n} × {mib} MiB": self.of.s5cmd(file, n, mib) for n, mib in ((5, 50), (8, 16), (16, 64))
-            },
-        }
-        table = contest(f"MinIO, a file of {size_of(file)}", places.minio, contestants, self.rounds(5))
-        table.faster(OURS, "s5cmd", save=1.25, restore=1.25)
-        yield table
+        for where, into in (("", self.of.scratch), (", restored to disk", self.of.build.resolve())):
+            contestants: dict[str, Run | Settings] = {
+                OURS: self.of.command(file, into),
+                "s5cmd": {
+                    f"{n} × {mib} MiB": self.of.s5cmd(file, into, n, mib)
+                    for n, mib in ((5, 50), (8, 16), (16, 64))
+                },
+            }
+            table = contest(
+                f"MinIO, a file of {size_of(file)}{where}", places.minio, contestants, self.rounds(5)
+            )
+            table.faster(OURS, "s5cmd", save=1.25, restore=1.25)
+            yield table
 
     def codec(self) -> Iterator[Table]:
         for state, name in STATES.items():
