@@ -104,8 +104,10 @@ static s3ckpt_status take_policy(s3ckpt_root *root, s3ckpt_error *error)
     return retain_check_policy(&root->policy, error);
 }
 
-static s3ckpt_status take_limits(s3ckpt_options *options, int cpus, s3ckpt_error *error)
+static s3ckpt_status take_limits(s3ckpt_root *root, s3ckpt_error *error)
 {
+    s3ckpt_options *options = &root->options;
+    root->cpus = machine_cpus();
     if ((unsigned)options->connections > MOST_THREADS || (unsigned)options->threads > MOST_THREADS)
         return fail(error, S3CKPT_INVALID, "connections and threads must be from 1 to %d", MOST_THREADS);
     if (options->memory_budget && options->memory_budget < POOL_MIN_BUDGET)
@@ -115,13 +117,16 @@ static s3ckpt_status take_limits(s3ckpt_options *options, int cpus, s3ckpt_error
     if ((unsigned)options->compression > S3CKPT_COMPRESS_OFF)
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
     if (!options->threads)
-        options->threads = MIN(cpus, MOST_DEFAULT_THREADS);
+        options->threads = MIN(root->cpus, MOST_DEFAULT_THREADS);
     if (!options->memory_budget) {
         uint64_t share = machine_memory() / 4;
         options->memory_budget = MAX(share, POOL_MIN_BUDGET);
     }
-    if (!options->connections)
-        options->connections = machine_connections(cpus, options->memory_budget, options->world_size);
+    root->nearby_connections = options->connections;
+    if (!options->connections) {
+        options->connections = machine_connections(options->memory_budget, options->world_size);
+        root->nearby_connections = machine_nearby_connections(root->cpus, options->connections);
+    }
     return S3CKPT_OK;
 }
 
@@ -162,8 +167,7 @@ static s3ckpt_status set_up(s3ckpt_root *root, const char *url, const s3ckpt_opt
     text_print(root->name_template, NAME_SIZE, "%s", name_template);
     options->name_template = root->name_template;
     TRY(take_policy(root, error));
-    root->cpus = machine_cpus();
-    TRY(take_limits(options, root->cpus, error));
+    TRY(take_limits(root, error));
     TRY(take_s3_options(root, error));
     if (!url)
         return fail(error, S3CKPT_INVALID, "the URL is NULL");

@@ -32,3 +32,8 @@ s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name,
     }
     return S3CKPT_OK;
 }
+
+size_t root_connections(const s3ckpt_root *root)
+{
+    return (size_t)(store_is_distant(root->store) ? root->options.connections : root->nearby_connections);
+}

@@ -20,6 +20,7 @@ struct s3ckpt_root {
     struct table texts; /* the strings of the policy and the S3 options */
     char run_id[S3CKPT_RUN_ID_SIZE];
     int cpus; /* this rank's share */
+    int nearby_connections;
     pid_t pid;
     struct log log;
     struct store *store;
@@ -49,6 +50,9 @@ struct s3ckpt_root {
 s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
 
 bool root_coordinates(const s3ckpt_root *root);
+
+/* How many connections should carry data, by what the store has shown so far. */
+size_t root_connections(const s3ckpt_root *root);
 
 /* The folder that a public call means by a step and an optional name. */
 s3ckpt_status root_name(const s3ckpt_root *root, int64_t step, const char *name, char folder[NAME_SIZE],

@@ -81,9 +81,22 @@ int64_t s3_now_ms(struct s3_client *client)
     return clock_wall_ms() + offset;
 }
 
+double s3_quickest_seconds(struct s3_client *client)
+{
+    pthread_mutex_lock(&client->lock);
+    double seconds = client->quickest_seconds;
+    pthread_mutex_unlock(&client->lock);
+    return seconds;
+}
+
 void client_read_clock(struct s3_client *client, const struct http_reply *reply)
 {
     static const time_t YEAR_9999 = 253370764800;
+    pthread_mutex_lock(&client->lock);
+    if (client->quickest_seconds == 0 || reply->wait_seconds < client->quickest_seconds)
+        client->quickest_seconds = reply->wait_seconds;
+    pthread_mutex_unlock(&client->lock);
+
     const char *date = http_header(reply, "date");
     time_t seconds = date ? curl_getdate(date, NULL) : -1;
     if (seconds <= 0 || seconds > YEAR_9999)

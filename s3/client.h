@@ -31,10 +31,11 @@ struct s3_client {
     pthread_mutex_t lock; /* guards the rest */
     struct route route;
     int64_t clock_offset_ms; /* the store's clock less ours */
+    double quickest_seconds;
 };
 
 struct route client_route(struct s3_client *client);
-/* Takes note of a reply's Date. */
+/* Takes note of a reply's Date, and of how soon it came. */
 void client_read_clock(struct s3_client *client, const struct http_reply *reply);
 /* Learns from the refusal of a request sent by `used`. True if a new attempt would differ. */
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,

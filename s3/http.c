@@ -21,6 +21,7 @@ struct exchange {
     size_t span, span_offset; /* of the next byte to send */
     size_t header_bytes;
     int starts;
+    double started;
     bool moved; /* since the last look */
 };
 
@@ -94,6 +95,7 @@ static size_t on_header(char *line, size_t unit, size_t count, void *user)
         curl_easy_getinfo(exchange->connection->easy, CURLINFO_RESPONSE_CODE, &status);
         reply->status = status >= 200 ? (int)status : 0;
         reply->answered_ms = clock_wall_ms();
+        reply->wait_seconds = clock_now() - exchange->started;
         buffer_truncate(&reply->headers, 0);
     } else if (colon) {
         append_trimmed(&reply->headers, line, colon);
@@ -126,6 +128,7 @@ static int on_start(void *user, char *remote, char *local, int remote_port, int 
 {
     (void)remote, (void)local, (void)remote_port, (void)local_port;
     struct exchange *exchange = user;
+    exchange->started = clock_now();
     exchange->reply->resent = ++exchange->starts > 1;
     exchange->moved = true;
     return CURL_PREREQFUNC_OK;

@@ -27,6 +27,7 @@ struct http_reply {
     struct buffer body;           /* unless the receiver took it */
     int64_t sent_ms, answered_ms; /* by this machine's clock */
     double longest_silence;
+    double wait_seconds; /* from the start of the request, on an open connection, to its status */
     bool timed_out;
     bool resent; /* libcurl found its connection dead, and may have delivered the request twice */
     char problem[CURL_ERROR_SIZE];

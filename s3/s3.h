@@ -26,6 +26,8 @@ void s3_close(struct s3_client *client);
 
 /* Milliseconds since 1970 by the store's clock, as far as its replies have shown it. */
 int64_t s3_now_ms(struct s3_client *client);
+/* The shortest wait for a reply so far, not counting the time to connect. 0 before the first. */
+double s3_quickest_seconds(struct s3_client *client);
 
 /* ---- Objects ---- */
 

@@ -162,7 +162,7 @@ typedef struct s3ckpt_options {
 
     uint64_t memory_budget; /* most bytes of staging buffers; default: a quarter of this rank's memory */
     uint64_t part_size;     /* default 8 to 64 MiB, by shard and world size */
-    int connections;        /* default 16 to 64, by processors and ranks */
+    int connections;        /* default 8 to 64, by ranks, processors and the store's latency */
     int threads;            /* for checksums and compression; default: the CPU allowance, at most 16 */
     s3ckpt_compression compression;
 

@@ -95,15 +95,21 @@ int machine_cpus(void)
 }
 
 /*
- * A cloud store carries some 85 MB/s on a connection, and more connections than the processors can feed are
- * slower than fewer. Each has buffers of its own. Many ranks fill their links with few each.
+ * A cloud store carries some 85 MB/s on a connection. Each has buffers of its own. Many ranks fill their
+ * links with few each.
  */
-int machine_connections(int cpus, uint64_t budget, int world_size)
+int machine_connections(uint64_t budget, int world_size)
 {
-    enum { FEWEST = 16, MOST = 64, FOR_EACH_CPU = 8, FOR_ALL_RANKS = 128 };
-    int wanted = MIN(MIN(cpus, MOST) * FOR_EACH_CPU, FOR_ALL_RANKS / world_size);
+    enum { FEWEST = 16, MOST = 64, FOR_ALL_RANKS = 128 };
     int affordable = (int)MIN(budget / (16 * MIB), MOST);
-    return MAX(MIN(wanted, affordable), FEWEST);
+    return MAX(MIN(FOR_ALL_RANKS / world_size, affordable), FEWEST);
+}
+
+/* More than the processors can feed are slower than fewer, since their buffers crowd the caches. */
+int machine_nearby_connections(int cpus, int most)
+{
+    enum { FEWEST = 8, FOR_EACH_CPU = 4 };
+    return MIN(MAX(MIN(cpus, most) * FOR_EACH_CPU, FEWEST), most);
 }
 
 double machine_idle_seconds(void)

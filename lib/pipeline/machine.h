@@ -12,7 +12,9 @@ uint64_t machine_limit(const char *groups, const char *membership, const char *c
 uint64_t machine_memory(void);
 /* At least 1. */
 int machine_cpus(void);
-int machine_connections(int cpus, uint64_t budget, int world_size);
+/* The default for a distant store, and how many of those to use for a nearby one. */
+int machine_connections(uint64_t budget, int world_size);
+int machine_nearby_connections(int cpus, int most);
 /* How long all the machine's processors together have been idle. Negative if unknown. */
 double machine_idle_seconds(void);
 

@@ -185,7 +185,13 @@ static size_t withdraw(struct workers *workers, const struct round *round)
 s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
                            const struct call *call)
 {
-    size_t helper_count = count ? MIN(count, (size_t)workers->limit) - 1 : 0;
+    return workers_each_within(workers, (size_t)workers->limit, count, work, user, call);
+}
+
+s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+                                  void *user, const struct call *call)
+{
+    size_t helper_count = MAX(MIN(count, width), 1) - 1;
     struct helper *helpers = helper_count ? calloc(helper_count, sizeof *helpers) : NULL;
     if (!helpers)
         helper_count = 0;

@@ -28,5 +28,8 @@ void workers_submit(struct workers *workers, struct task *task);
 typedef s3ckpt_status indexed_work(void *user, size_t index, const struct call *call);
 s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
                            const struct call *call);
+/* The same, with at most `width` at a time. */
+s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+                                  void *user, const struct call *call);
 
 #endif

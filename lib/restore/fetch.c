@@ -125,6 +125,20 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
+static void take_bytes(struct receiver *receiver, const struct chunk *chunk, const char *bytes, size_t size)
+{
+    bool raw = chunk->codec == CODEC_RAW;
+    char *to = (raw ? receiver->raw : receiver->scratch->stored) + receiver->filled;
+    if (raw) /* here, while the bytes are in the cache */
+        receiver->crc = crc32c(receiver->crc, bytes, size);
+    if (raw && receiver->raw != receiver->scratch->raw)
+        transfer_on_host_uncached(
+            &(struct transfer){.to = (uintptr_t)to, .from = (uintptr_t)bytes, .run = size});
+    else
+        memcpy(to, bytes, size);
+    receiver->filled += size;
+}
+
 static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_error *error)
 {
     struct receiver *receiver = user;
@@ -140,12 +154,7 @@ static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_e
         size_t taken =
             MIN(size, gap ? chunk->offset - receiver->position : chunk->stored_size - receiver->filled);
         if (!gap) {
-            /* Checksummed here, while the bytes are in the cache. */
-            if (chunk->codec == CODEC_RAW)
-                receiver->crc = crc32c(receiver->crc, bytes, taken);
-            memcpy((chunk->codec == CODEC_RAW ? receiver->raw : receiver->scratch->stored) + receiver->filled,
-                   bytes, taken);
-            receiver->filled += taken;
+            take_bytes(receiver, chunk, bytes, taken);
             if (receiver->filled == chunk->stored_size)
                 TRY(end_chunk(receiver, error));
         }
@@ -245,10 +254,10 @@ static bool joins(const struct read *last, const struct read *next)
 
 /* Runs are long enough to hide a request's latency, and short enough to keep every connection busy to the
  * end. */
-static bool cut_runs(struct fetch *fetch)
+static bool cut_runs(struct fetch *fetch, size_t connections)
 {
     const struct read *reads = fetch->plan->reads.items;
-    uint64_t share = raw_bytes(fetch->plan) / (2 * (uint64_t)fetch->checkpoint->root->options.connections);
+    uint64_t share = raw_bytes(fetch->plan) / (2 * connections);
     uint64_t longest = MIN(MAX(share, SHORTEST_RUN), LONGEST_RUN), length = 0;
     for (size_t i = 0; i < fetch->plan->reads.count; i++) {
         if (i && same_chunk(&reads[i - 1], &reads[i]))
@@ -268,9 +277,11 @@ s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan
 {
     struct fetch fetch = {.checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
     sort_items(plan->reads.items, plan->reads.count, sizeof *plan->reads.items, compare_reads);
-    s3ckpt_status status = cut_runs(&fetch) ? workers_each(checkpoint->root->network, fetch.runs.count - 1,
-                                                           fetch_run, &fetch, call)
-                                            : fail_memory(call->error);
+    size_t connections = root_connections(checkpoint->root);
+    s3ckpt_status status = cut_runs(&fetch, connections)
+                               ? workers_each_within(checkpoint->root->network, connections,
+                                                     fetch.runs.count - 1, fetch_run, &fetch, call)
+                               : fail_memory(call->error);
     free(fetch.runs.items);
     return checkpoint_explain(checkpoint, status, call);
 }
@@ -279,7 +290,7 @@ static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct
                                      void *stream, const struct call *call)
 {
     s3ckpt_root *root = checkpoint->root;
-    size_t blocks, wanted = MIN((size_t)root->options.connections, plan->reads.count);
+    size_t blocks, wanted = MIN(root_connections(root), plan->reads.count);
     /* Saves in flight hold the pool, and need the same threads to give it back. */
     TRY(saver_drain(root, call->cancel, call->error));
     TRY(pool_reserve(root->pool, wanted, __builtin_ctzll(plan->devices), &blocks, &checkpoint->warnings,

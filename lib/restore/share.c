@@ -103,8 +103,7 @@ static struct offer make_offer(struct share *share)
     if (!parcels_pack(parcels, share->plan, pool_block_size(root->pool)) || !parcels->ends.count)
         return (struct offer){0};
     size_t window = MIN(WINDOW_LIMIT, parcels->ends.count / 2 + 1), blocks;
-    size_t spare =
-        MAX(SPARE_BLOCKS, devices ? MIN((size_t)root->options.connections, share->plan->reads.count) : 0);
+    size_t spare = MAX(SPARE_BLOCKS, devices ? MIN(root_connections(root), share->plan->reads.count) : 0);
     if (pool_reserve(root->pool, 2 * window + spare, devices ? __builtin_ctzll(devices) : DEVICE_HOST,
                      &blocks, &share->checkpoint->warnings, NULL) != S3CKPT_OK ||
         blocks < 2 + SPARE_BLOCKS)

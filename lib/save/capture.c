@@ -259,6 +259,7 @@ s3ckpt_status capture_start(s3ckpt_job *job, void *stream, struct cancel *cancel
     pthread_mutex_lock(&job->lock);
     job->hurry = job->blocking;
     job->holding_back = !job->blocking;
+    encode_aim(job);
     job_submit(job, job->saver->capture, &job->capture_task, capture_run);
     pthread_mutex_unlock(&job->lock);
     job->finish_task.run = finish_run;

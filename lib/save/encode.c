@@ -16,27 +16,31 @@ static size_t parts_pending(const s3ckpt_job *job)
     return job->stream.parts_pending + held_up * pool_block_size(job->root->pool) / job->stream.part_size;
 }
 
+static struct queue queue_of(const s3ckpt_job *job)
+{
+    size_t room = job->pool_blocks * pool_block_size(job->root->pool) / job->stream.part_size;
+    return (struct queue){parts_pending(job), job->stream.parts_ended,
+                          MIN(job->encoding.connections, MAX(room / 2, 1))};
+}
+
 static bool should_compress(s3ckpt_job *job)
 {
     const s3ckpt_options *options = &job->root->options;
     if (options->compression != S3CKPT_COMPRESS_AUTO)
         return options->compression == S3CKPT_COMPRESS_ON;
     struct encoding *encoding = &job->encoding;
-    const struct stream *stream = &job->stream;
     pthread_mutex_lock(&job->lock);
-    size_t room = job->pool_blocks * pool_block_size(job->root->pool) / stream->part_size;
-    struct queue queue = {parts_pending(job), stream->parts_ended,
-                          MIN((size_t)options->connections, MAX(room / 2, 1))};
+    struct queue queue = queue_of(job);
     if (governor_due(&encoding->governor, queue, clock_now())) {
         struct reading reading = {.now = clock_now(),
                                   .machine_idle = machine_idle_seconds(),
                                   .process_busy = clock_process_seconds(),
                                   .compressing = encoding->seconds,
                                   .compressed_bytes = encoding->bytes,
-                                  .sent_bytes = stream->raw_bytes_ended};
+                                  .sent_bytes = job->stream.raw_bytes_ended};
         governor_update(&encoding->governor, queue, &reading, job->root->cpus, options->threads);
     }
-    bool pays = governor_compresses(&encoding->governor);
+    bool pays = !encoding->governor.raw;
     pthread_mutex_unlock(&job->lock);
     return pays;
 }
@@ -44,7 +48,7 @@ static bool should_compress(s3ckpt_job *job)
 static void encode_slice(const struct batch *batch, struct slice *slice, struct scratch *scratch)
 {
     struct chunk *chunk = &slice->chunk;
-    chunk->crc32c = slice->stored_crc32c = crc32c(0, slice->bytes, chunk->raw_size);
+    chunk->crc32c = slice->stored_crc32c = crc32c_uncached(slice->bytes, chunk->raw_size);
     chunk->stored_size = slice->sample ? 0 : chunk->raw_size;
     if (slice->sample || !scratch)
         return;
@@ -69,7 +73,7 @@ static void encode(struct task *task)
     uint64_t compressed = 0;
     if (going) {
         struct scratch *scratch = should_compress(job) ? scratch_take(&job->root->scratches) : NULL;
-        double began = clock_thread_seconds();
+        double began = scratch ? clock_thread_seconds() : 0;
         for (size_t i = 0; i < batch->plan->slice_count; i++) {
             encode_slice(batch, &batch->slices[i], scratch);
             compressed += scratch ? batch->slices[i].chunk.raw_size : 0;
@@ -96,10 +100,23 @@ void encode_more(s3ckpt_job *job)
     const s3ckpt_options *options = &job->root->options;
     while (!job->error.status && encoding->next < job->batch_count &&
            job->batches[encoding->next].stage == BATCH_COPIED && encoding->submitted < 2 * options->threads &&
-           parts_pending(job) < (size_t)options->connections + PARTS_AHEAD) {
+           parts_pending(job) < encoding->connections + PARTS_AHEAD &&
+           !governor_holds_back(&encoding->governor, queue_of(job))) {
         encoding->submitted++;
         job_submit(job, job->root->compute, &job->batches[encoding->next++].task, encode);
     }
+}
+
+void encode_aim(s3ckpt_job *job)
+{
+    struct encoding *encoding = &job->encoding;
+    size_t connections = root_connections(job->root);
+    if (!job->batch_count || connections == encoding->connections)
+        return;
+    encoding->connections = connections;
+    if (job->root->options.compression == S3CKPT_COMPRESS_AUTO)
+        encoding->governor = governor_begin(job->plan.bytes / job->stream.part_size, connections);
+    encode_more(job);
 }
 
 void encode_submit(struct batch *batch)

@@ -10,6 +10,7 @@ struct batch;
 
 /* Under the job's lock. */
 struct encoding {
+    size_t connections; /* to keep supplied */
     size_t next;
     int submitted;
     double seconds; /* of a processor, spent on compressing */
@@ -17,6 +18,8 @@ struct encoding {
     struct governor governor;
 };
 
+/* With the job's lock held. Before the first batch, and again once the store has answered. */
+void encode_aim(s3ckpt_job *job);
 /* With the job's lock held. The batch has been captured. */
 void encode_submit(struct batch *batch);
 /* With the job's lock held. Starts as many captured batches as the uploads have use for. */

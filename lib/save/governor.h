@@ -14,11 +14,12 @@ struct reading {
     uint64_t compressed_bytes, sent_bytes; /* both as they were before compression */
 };
 
-/* Zeroed, it is at the start of a save. */
 struct governor {
-    bool measuring, compress;
+    bool raw; /* the verdict */
+    bool measuring;
+    uint64_t raw_parts; /* that it may make on a guess, before any part has ended */
     struct reading last;
-    double sent_bytes, spare_seconds; /* lately */
+    double sent_bytes, spare_seconds, compressed_bytes, compressing; /* lately */
 };
 
 /* How the uploads stand. With `enough` parts pending, every connection that can have a part has one. */
@@ -26,11 +27,14 @@ struct queue {
     uint64_t pending, ended, enough;
 };
 
+/* For a save that has this many parts before compression. */
+struct governor governor_begin(uint64_t parts, uint64_t connections);
+/* Whether further parts should wait until one has ended, and there is a rate to judge by. */
+bool governor_holds_back(const struct governor *governor, struct queue queue);
 /* Whether it wants a reading now. Otherwise its last verdict stands. */
 bool governor_due(const struct governor *governor, struct queue queue, double now);
 /* `cpus` is the process's allowance, and `threads` may compress at once. */
 void governor_update(struct governor *governor, struct queue queue, const struct reading *reading, int cpus,
                      int threads);
-bool governor_compresses(const struct governor *governor);
 
 #endif

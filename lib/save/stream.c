@@ -34,10 +34,10 @@ uint64_t stream_part_size(const s3ckpt_root *root, uint64_t bytes)
     const s3ckpt_options *options = &root->options;
     /* Many ranks must stay under a store's request rate, and a small shard should still use its connections.
      */
-    uint64_t size = options->world_size >= 1024                         ? 64 * MIB
-                    : options->world_size >= 128                        ? 32 * MIB
-                    : bytes < (uint64_t)options->connections * 32 * MIB ? 8 * MIB
-                                                                        : 16 * MIB;
+    uint64_t size = options->world_size >= 1024  ? 64 * MIB
+                    : options->world_size >= 128 ? 32 * MIB
+                    : bytes < 512 * MIB          ? 8 * MIB
+                                                 : 16 * MIB;
     if (options->part_size)
         size = options->part_size;
     return MAX(MIN(size, options->memory_budget / 4), STORE_MIN_PART);
@@ -235,6 +235,7 @@ void stream_open(s3ckpt_job *job)
     for (size_t i = 0; i < stream->waiting.count; i++)
         job_submit(job, job->root->network, &stream->waiting.items[i]->task, upload);
     stream->waiting.count = 0;
+    encode_aim(job);
     pthread_mutex_unlock(&job->lock);
 }
 

@@ -4,8 +4,11 @@
 #include <strings.h>
 
 #include "codec/crc32c.h"
+#include "s3/s3.h"
 #include "store/dir.h"
 #include "store/s3_store.h"
+
+#define DISTANT_SECONDS 0.005
 
 s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_options *options,
                          struct log *log, s3ckpt_error *error)
@@ -26,6 +29,12 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
             "the store's address in AWS_ENDPOINT_URL",
             (int)scheme, url);
     return dir_store_open(store, url, error);
+}
+
+bool store_is_distant(struct store *store)
+{
+    struct s3_client *client = s3_store_client(store);
+    return client && s3_quickest_seconds(client) > DISTANT_SECONDS;
 }
 
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,

@@ -93,6 +93,9 @@ struct store {
 s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_options *options,
                          struct log *log, s3ckpt_error *error);
 
+/* Whether its replies so far have all been as slow as a cloud store's. No request. */
+bool store_is_distant(struct store *store);
+
 /* A put of one span of metadata. */
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,
                               const struct call *call);

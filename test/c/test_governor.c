@@ -21,12 +21,15 @@ struct model {
     struct governor governor;
     struct reading reading;
     double queued_raw, queued_stored, ended_raw;
+    double extra_cost;
+    uint64_t connections; /* 0 for 16 */
 };
 
 /* Sending comes first, and compression has what time is left. Returns the share that was compressed. */
 static double run(struct model *m, struct setting s, double seconds)
 {
-    double made = 0, packed = 0;
+    double made = 0, packed = 0, cost = COST + m->extra_cost;
+    uint64_t connections = m->connections ? m->connections : 16;
     for (int tick = 0; tick < seconds / TICK; tick++) {
         double time = MIN(s.cpus, s.machine - s.others) * TICK, allowed = time;
         double sent = MIN(MIN(m->queued_stored, s.link * TICK), time / s.send_cost);
@@ -36,16 +39,18 @@ static double run(struct model *m, struct setting s, double seconds)
         m->ended_raw += sent_raw;
         time -= sent * s.send_cost;
 
-        struct queue queue = {(uint64_t)ceil(m->queued_stored / PART), (uint64_t)(m->ended_raw / PART), 16};
+        struct queue queue = {(uint64_t)ceil(m->queued_stored / PART), (uint64_t)(m->ended_raw / PART),
+                              connections};
         m->reading.sent_bytes = queue.ended * (uint64_t)PART;
         if (governor_due(&m->governor, queue, m->reading.now))
             governor_update(&m->governor, queue, &m->reading, s.cpus, s.threads);
-        bool compress = governor_compresses(&m->governor);
-        double raw = MAX(18 * PART - m->queued_stored, 0);
+        bool compress = !m->governor.raw;
+        double raw = MAX((double)(connections + 2) * PART - m->queued_stored, 0);
+        raw = governor_holds_back(&m->governor, queue) ? 0 : MIN(raw, PART);
         if (compress) {
-            raw = MIN(raw, MIN(time, s.threads * TICK) / COST);
-            time -= raw * COST;
-            m->reading.compressing += raw * COST;
+            raw = MIN(raw, MIN(time, s.threads * TICK) / cost);
+            time -= raw * cost;
+            m->reading.compressing += raw * cost;
             m->reading.compressed_bytes += (uint64_t)raw;
             packed += raw;
         }
@@ -95,12 +100,69 @@ static void it_follows_a_link_that_changes(void **state)
     }
 }
 
+static void only_a_large_save_starts_raw(void **state)
+{
+    (void)state;
+    assert_false(governor_begin(0, 1).raw);
+    assert_false(governor_begin(30, 8).raw);
+    assert_true(governor_begin(60, 8).raw);
+    assert_false(governor_begin(60, 64).raw);
+    assert_true(governor_begin(600, 64).raw);
+}
+
+static void a_raw_start_costs_a_slow_link_little(void **state)
+{
+    (void)state;
+    for (uint64_t parts = 60; parts < 1000; parts *= 2) {
+        struct model model = {.governor = governor_begin(parts, 8), .connections = 8};
+        double seconds = (double)parts * PART * RATIO / slow_link.link;
+        assert_true(run(&model, slow_link, seconds) > 0.92);
+    }
+}
+
+static void a_raw_start_stays_raw_on_a_busy_machine(void **state)
+{
+    (void)state;
+    struct model model = {.governor = governor_begin(60, 8), .connections = 8};
+    assert_true(run(&model, (struct setting){5e8, 0.5e-9, 1.6, 2, 2, 2}, 2) == 0);
+}
+
+/* Many connections, each slow: their parts are long in ending, while sending takes most of the processors. */
+static void crowded_compression_stops_before_any_part_ends(void **state)
+{
+    (void)state;
+    for (int crowded = 0; crowded < 2; crowded++) {
+        struct governor governor = governor_begin(90, 64);
+        governor_update(&governor, (struct queue){8, 0, 64}, &(struct reading){0}, 2, 2);
+        struct queue queue = {12, 0, 64};
+        struct reading reading = {.now = 0.06, .process_busy = 0.12, .compressing = crowded ? 0.04 : 0.1};
+        assert_true(governor_due(&governor, queue, reading.now));
+        governor_update(&governor, queue, &reading, 2, 2);
+        assert_int_equal(governor.raw, crowded);
+    }
+}
+
+static void one_slow_moment_does_not_stop_it_for_good(void **state)
+{
+    (void)state;
+    struct model model = {.extra_cost = 40e-9};
+    run(&model, slow_link, 4);
+    model.extra_cost = 0;
+    run(&model, slow_link, 4);
+    assert_true(run(&model, slow_link, 4) > 0.99);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_slow_link_gets_everything_compressed),
         cmocka_unit_test(it_stops_where_processors_are_short),
         cmocka_unit_test(it_follows_a_link_that_changes),
+        cmocka_unit_test(only_a_large_save_starts_raw),
+        cmocka_unit_test(a_raw_start_costs_a_slow_link_little),
+        cmocka_unit_test(a_raw_start_stays_raw_on_a_busy_machine),
+        cmocka_unit_test(crowded_compression_stops_before_any_part_ends),
+        cmocka_unit_test(one_slow_moment_does_not_stop_it_for_good),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

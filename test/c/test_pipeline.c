@@ -69,11 +69,15 @@ static void the_default_budget_is_a_quarter_of_this_ranks_memory(void **state)
 static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
 {
     (void)state;
-    const int cases[][3] = {{1, 1, 16},   {4, 1, 32},   {192, 1, 64},      {192, 2, 64},
-                            {192, 4, 32}, {192, 8, 16}, {192, 1 << 20, 16}};
-    for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_int_equal(machine_connections(cases[i][0], 8 * GIB, cases[i][1]), cases[i][2]);
-    assert_int_equal(machine_connections(192, 64 * MIB, 1), 16);
+    const int cases[][4] = {/* processors, ranks, and connections to a distant and a nearby store */
+                            {1, 1, 64, 8},    {4, 1, 64, 16},   {192, 1, 64, 64},      {192, 2, 64, 64},
+                            {192, 4, 32, 32}, {192, 8, 16, 16}, {192, 1 << 20, 16, 16}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int most = machine_connections(8 * GIB, cases[i][1]);
+        assert_int_equal(most, cases[i][2]);
+        assert_int_equal(machine_nearby_connections(cases[i][0], most), cases[i][3]);
+    }
+    assert_int_equal(machine_connections(64 * MIB, 1), 16);
 }
 
 static void parts_grow_with_ranks_and_fit_the_budget(void **state)
@@ -83,9 +87,7 @@ static void parts_grow_with_ranks_and_fit_the_budget(void **state)
                                  {1, 100, 4096, 8},     {127, 1000, 4096, 16}, {128, 1000, 4096, 32},
                                  {1024, 100, 4096, 64}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0],
-                                        .connections = 16,
-                                        .memory_budget = cases[i][2] * MIB}};
+        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB}};
         assert_int_equal(stream_part_size(&root, cases[i][1] * MIB), cases[i][3] * MIB);
     }
 }

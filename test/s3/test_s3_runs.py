@@ -12,6 +12,7 @@ from fault_proxy import (
     FaultProxy,
     at_random,
     cut,
+    delay,
     edit,
     error,
     flip_reply,
@@ -195,6 +196,27 @@ def test_the_server_is_killed_and_restarted_in_the_middle_of_a_save(cli, start_s
         save.result()
         assert {None, 200} <= {request.status for request in proxy.seen("UploadPart")}
     assert restores(root, server.env)
+
+
+@pytest.mark.parametrize("operation", ["UploadPart", "GetObject"])
+def test_a_distant_store_gets_more_connections(cli, proxy, bucket, model, restores, operation):
+    together, met = threading.Barrier(20), []
+
+    def meet(_):
+        together.wait(30)
+        met.append(True)
+
+    proxy.on("*", delay(0.01), times=None)
+    proxy.on(operation, meet, key="/data/", times=together.parties)
+    root, env = f"s3://{bucket}/run", {"AWS_ENDPOINT_URL": proxy.endpoint}
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})  # one processor gets 8 for a nearby store
+    try:
+        cli("save", model(110), root, "--step", 1, *PARTS, env=env)
+        assert restores(root, env)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert len(met) == together.parties
 
 
 @pytest.mark.full
