@@ -83,6 +83,15 @@ def gpt2():
     return s3_server.setup("gpt2")
 
 
+@pytest.fixture
+def one_processor():
+    """What the test starts sees one processor, and so takes 8 connections for a nearby store."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
 @pytest.fixture(scope="session")
 def cli(build, minio):
     """cli("ls", root) runs the command against `minio`, and returns the CompletedProcess, with text.

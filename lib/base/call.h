@@ -23,6 +23,7 @@ struct cancel {
 
 struct traffic {
     atomic_uint_least64_t requests, retries;
+    atomic_uint_least64_t body_bytes; /* handed to the network, by ended and running requests alike */
 };
 
 /* Each member may be NULL. */

@@ -29,6 +29,11 @@ static size_t float_width(s3ckpt_dtype dtype)
     }
 }
 
+bool codec_is_zeros(const void *raw, size_t size)
+{
+    return !*(const uint8_t *)raw && all_same(raw, size, 1);
+}
+
 enum codec codec_encode(struct coder *coder, s3ckpt_dtype dtype, const void *raw, size_t size,
                         const void **stored, size_t *stored_size)
 {
@@ -36,7 +41,7 @@ enum codec codec_encode(struct coder *coder, s3ckpt_dtype dtype, const void *raw
     size_t width = float_width(dtype);
     *stored = raw;
     *stored_size = 0;
-    if (!bytes[0] && all_same(bytes, size, 1))
+    if (codec_is_zeros(raw, size))
         return CODEC_ZEROS;
     if (width && size % width == 0) {
         if ((*stored_size = planes_encode(coder, width, bytes, size, stored)))

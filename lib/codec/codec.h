@@ -14,6 +14,9 @@ struct coder;
 struct coder *coder_new(void);
 void coder_free(struct coder *coder);
 
+/* For 1 byte or more. It stops at the first that is not. */
+bool codec_is_zeros(const void *raw, size_t size);
+
 /*
  * Encodes 1 to CHUNK_MAX bytes of whole elements, at any alignment. For CODEC_RAW, which is also the answer
  * when memory runs out, *stored is `raw`. Otherwise it lies in the coder until its next use, and is shorter

@@ -142,8 +142,21 @@ static void land(struct task *task)
     copy_ended(batch, copied);
 }
 
+/* The pool has room for a distant store's connections. What a nearby one does not need stays untouched. */
+static s3ckpt_status keep_within_window(s3ckpt_job *job, s3ckpt_error *error)
+{
+    s3ckpt_status status = S3CKPT_OK;
+    pthread_mutex_lock(&job->lock);
+    while (!status && job->submitted - job->stream.blocks_released >= job->window)
+        status = cancel_wait(&job->stop, &job->changed, &job->lock, error);
+    pthread_mutex_unlock(&job->lock);
+    return status;
+}
+
 static s3ckpt_status take_block(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
 {
+    if (job->blocking)
+        TRY(keep_within_window(job, error));
     batch->block = pool_try(job->root->pool);
     if (batch->block)
         return S3CKPT_OK;

@@ -18,7 +18,7 @@ static size_t parts_pending(const s3ckpt_job *job)
 
 static struct queue queue_of(const s3ckpt_job *job)
 {
-    size_t room = job->pool_blocks * pool_block_size(job->root->pool) / job->stream.part_size;
+    size_t room = job->window * pool_block_size(job->root->pool) / job->stream.part_size;
     return (struct queue){parts_pending(job), job->stream.parts_ended,
                           MIN(job->encoding.connections, MAX(room / 2, 1))};
 }
@@ -37,7 +37,8 @@ static bool should_compress(s3ckpt_job *job)
                                   .process_busy = clock_process_seconds(),
                                   .compressing = encoding->seconds,
                                   .compressed_bytes = encoding->bytes,
-                                  .sent_bytes = job->stream.raw_bytes_ended};
+                                  .sent_bytes = job->stream.raw_bytes_ended,
+                                  .moved_bytes = job->traffic.body_bytes};
         governor_update(&encoding->governor, queue, &reading, job->root->cpus, options->threads);
     }
     bool pays = !encoding->governor.raw;
@@ -50,12 +51,16 @@ static void encode_slice(const struct batch *batch, struct slice *slice, struct 
     struct chunk *chunk = &slice->chunk;
     chunk->crc32c = slice->stored_crc32c = crc32c_uncached(slice->bytes, chunk->raw_size);
     chunk->stored_size = slice->sample ? 0 : chunk->raw_size;
-    if (slice->sample || !scratch)
+    if (slice->sample || batch->job->root->options.compression == S3CKPT_COMPRESS_OFF)
         return;
-    const void *stored;
-    size_t size;
-    chunk->codec = codec_encode(scratch->coder, slice->holding->item.form.dtype, slice->bytes,
-                                chunk->raw_size, &stored, &size);
+    /* Zeros are cheaper to find than to send, however fast the network. */
+    if (!scratch && !codec_is_zeros(slice->bytes, chunk->raw_size))
+        return;
+    const void *stored = slice->bytes;
+    size_t size = 0;
+    chunk->codec = scratch ? codec_encode(scratch->coder, slice->holding->item.form.dtype, slice->bytes,
+                                          chunk->raw_size, &stored, &size)
+                           : CODEC_ZEROS;
     if (chunk->codec == CODEC_RAW)
         return;
     chunk->stored_size = (uint32_t)size;
@@ -114,6 +119,9 @@ void encode_aim(s3ckpt_job *job)
     if (!job->batch_count || connections == encoding->connections)
         return;
     encoding->connections = connections;
+    size_t wanted = job->blocking ? stream_window(job->root, job->stream.part_size, connections) : SIZE_MAX;
+    job->window = MIN(MAX(job->window, wanted), job->pool_blocks);
+    pthread_cond_broadcast(&job->changed);
     if (job->root->options.compression == S3CKPT_COMPRESS_AUTO)
         encoding->governor = governor_begin(job->plan.bytes / job->stream.part_size, connections);
     encode_more(job);

@@ -82,9 +82,11 @@ static bool pays(struct governor *governor, struct queue queue, const struct rea
 {
     double elapsed = reading->now - governor->last.now;
     double spare = spare_since(&governor->last, reading, cpus, threads);
-    /* Until a part has ended there is no rate, but sending that is fast takes processors from compression. */
+    /* Until a part has ended the rate is rough, since sockets buffer. It counts only if processors are short.
+     */
     if (!queue.ended)
-        return spare > MIN(cpus, threads) * elapsed / 2;
+        return spare > MIN(cpus, threads) * elapsed / 2 ||
+               (double)(reading->moved_bytes - governor->last.moved_bytes) * USUAL_COST < spare / 2;
     return keeps_up(governor, queue, reading, spare) &&
            (!governor->raw || spare > LEAST_SPARE * elapsed + IDLE_ERROR_SECONDS);
 }

@@ -12,6 +12,7 @@ struct reading {
     double process_busy;
     double compressing;
     uint64_t compressed_bytes, sent_bytes; /* both as they were before compression */
+    uint64_t moved_bytes;                  /* as stored, of parts that have not ended too */
 };
 
 struct governor {

@@ -72,6 +72,7 @@ struct s3ckpt_job {
     s3ckpt_error error;                                 /* the first failure */
     size_t tasks;                                       /* queued or running in any stage */
     size_t submitted;                                   /* batches that capture has dealt with */
+    size_t window;                                      /* the most blocks that it holds; never shrinks */
     size_t host_copies, callback_copies, device_copies; /* batches under way */
     bool hurry;        /* somebody waits for the capture, so stop pacing it */
     bool holding_back; /* the caller waits for host copies, so encoding leaves them the processors */

@@ -87,8 +87,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
 static s3ckpt_status reserve(s3ckpt_root *root, const struct save_plan *plan, bool blocking, size_t *blocks,
                              struct buffer *warnings, s3ckpt_error *error)
 {
-    size_t window = stream_part_size(root, plan->bytes) * (size_t)(root->options.connections + 4) * 3 / 2 /
-                    pool_block_size(root->pool);
+    size_t window =
+        stream_window(root, stream_part_size(root, plan->bytes), (size_t)root->options.connections);
     size_t wanted = blocking ? MIN(plan->batches.count, window) : plan->batches.count;
     int device = plan->devices ? __builtin_ctzll(plan->devices) : DEVICE_HOST;
     return pool_reserve(root->pool, wanted, device, blocks, warnings, error);

@@ -1,6 +1,7 @@
 #include "save/stream.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "codec/crc32c.h"
 #include "format/limits.h"
@@ -34,13 +35,19 @@ uint64_t stream_part_size(const s3ckpt_root *root, uint64_t bytes)
     const s3ckpt_options *options = &root->options;
     /* Many ranks must stay under a store's request rate, and a small shard should still use its connections.
      */
+    uint64_t small = (uint64_t)MAX(root->nearby_connections, 16) * 32 * MIB;
     uint64_t size = options->world_size >= 1024  ? 64 * MIB
                     : options->world_size >= 128 ? 32 * MIB
-                    : bytes < 512 * MIB          ? 8 * MIB
+                    : bytes < small              ? 8 * MIB
                                                  : 16 * MIB;
     if (options->part_size)
         size = options->part_size;
     return MAX(MIN(size, options->memory_budget / 4), STORE_MIN_PART);
+}
+
+size_t stream_window(const s3ckpt_root *root, uint64_t part_size, size_t connections)
+{
+    return part_size * (connections + 4) * 3 / 2 / pool_block_size(root->pool);
 }
 
 static struct key object_key(const s3ckpt_job *job, const struct object *object)
@@ -61,10 +68,13 @@ static void part_free(struct part *part)
 
 static void batch_release(struct batch *batch)
 {
+    s3ckpt_job *job = batch->job;
     if (--batch->users)
         return;
-    pool_give(batch->job->root->pool, batch->block);
+    pool_give(job->root->pool, batch->block);
     batch->block = NULL;
+    if (job->submitted - job->stream.blocks_released++ == job->window)
+        pthread_cond_broadcast(&job->changed);
 }
 
 static s3ckpt_status send_part(struct part *part, const struct call *call)
@@ -88,6 +98,19 @@ static s3ckpt_status send_part(struct part *part, const struct call *call)
     return status ? status : store->ops->upload_part(object->upload, part->number, &body, call);
 }
 
+static void upload(struct task *task);
+
+static void send_waiting(s3ckpt_job *job)
+{
+    struct stream *stream = &job->stream;
+    while (stream->open && stream->waiting.count &&
+           stream->parts_pending - stream->waiting.count < job->encoding.connections) {
+        struct part **parts = stream->waiting.items;
+        job_submit(job, job->root->network, &parts[0]->task, upload);
+        memmove(parts, parts + 1, --stream->waiting.count * sizeof(struct part *));
+    }
+}
+
 static void upload(struct task *task)
 {
     struct part *part = CONTAINER_OF(task, struct part, task);
@@ -104,6 +127,7 @@ static void upload(struct task *task)
     part_free(part);
     job->stream.parts_pending--;
     job->stream.parts_ended++;
+    send_waiting(job);
     encode_more(job);
     job_task_ended(job);
     pthread_mutex_unlock(&job->lock);
@@ -116,12 +140,11 @@ static bool emit(s3ckpt_job *job, bool last)
     struct stream *stream = &job->stream;
     struct part *part = stream->filling;
     part->whole_object = last && part->number == 1;
-    if (stream->open)
-        job_submit(job, job->root->network, &part->task, upload);
-    else if (!array_push(&stream->waiting, part))
+    if (!array_push(&stream->waiting, part))
         return false;
     stream->filling = NULL;
     stream->parts_pending++;
+    send_waiting(job);
     return true;
 }
 
@@ -207,9 +230,9 @@ static bool add_batch(s3ckpt_job *job, struct batch *batch)
     const struct part *part = stream->filling;
     if (!part)
         return true;
-    /* A part that would take most of the pool to fill ends its object early, since only a last part may be
+    /* A part that would take most of the window to fill ends its object early, since only a last part may be
      * short. */
-    bool hoarding = part->batches.count > job->pool_blocks * 3 / 4;
+    bool hoarding = part->batches.count > job->window * 3 / 4;
     return hoarding || part->number >= PARTS_PER_OBJECT || stream->next_batch == job->batch_count
                ? emit(job, true)
                : true;
@@ -232,10 +255,8 @@ void stream_open(s3ckpt_job *job)
     struct stream *stream = &job->stream;
     pthread_mutex_lock(&job->lock);
     stream->open = true;
-    for (size_t i = 0; i < stream->waiting.count; i++)
-        job_submit(job, job->root->network, &stream->waiting.items[i]->task, upload);
-    stream->waiting.count = 0;
     encode_aim(job);
+    send_waiting(job);
     pthread_mutex_unlock(&job->lock);
 }
 

@@ -11,14 +11,17 @@ struct stream {
     size_t next_batch;
     ARRAY(struct object *) objects;
     struct part *filling;
-    ARRAY(struct part *) waiting; /* for stream_open */
+    ARRAY(struct part *) waiting; /* for stream_open, and then for a connection */
     bool open;
-    size_t parts_pending, parts_ended;
+    size_t parts_pending, parts_ended; /* the pending include those waiting */
+    size_t blocks_released;
     uint64_t stored_bytes, raw_bytes_ended;
 };
 
 /* For a shard of `bytes`, within the root's options. */
 uint64_t stream_part_size(const s3ckpt_root *root, uint64_t bytes);
+/* The blocks of the pool that keep so many connections supplied. */
+size_t stream_window(const s3ckpt_root *root, uint64_t part_size, size_t connections);
 
 /* With the job's lock held. Takes in the encoded batches that are next in order. */
 void stream_advance(s3ckpt_job *job);

@@ -37,6 +37,7 @@ static double run(struct model *m, struct setting s, double seconds)
         m->queued_stored -= sent;
         m->queued_raw -= sent_raw;
         m->ended_raw += sent_raw;
+        m->reading.moved_bytes += (uint64_t)sent;
         time -= sent * s.send_cost;
 
         struct queue queue = {(uint64_t)ceil(m->queued_stored / PART), (uint64_t)(m->ended_raw / PART),
@@ -131,14 +132,18 @@ static void a_raw_start_stays_raw_on_a_busy_machine(void **state)
 static void crowded_compression_stops_before_any_part_ends(void **state)
 {
     (void)state;
-    for (int crowded = 0; crowded < 2; crowded++) {
+    for (int i = 0; i < 4; i++) {
+        bool crowded = i & 1, fast = i & 2;
         struct governor governor = governor_begin(90, 64);
         governor_update(&governor, (struct queue){8, 0, 64}, &(struct reading){0}, 2, 2);
         struct queue queue = {12, 0, 64};
-        struct reading reading = {.now = 0.06, .process_busy = 0.12, .compressing = crowded ? 0.04 : 0.1};
+        struct reading reading = {.now = 0.06,
+                                  .process_busy = 0.12,
+                                  .compressing = crowded ? 0.04 : 0.1,
+                                  .moved_bytes = fast ? 40000000 : 8000000};
         assert_true(governor_due(&governor, queue, reading.now));
         governor_update(&governor, queue, &reading, 2, 2);
-        assert_int_equal(governor.raw, crowded);
+        assert_int_equal(governor.raw, crowded && fast);
     }
 }
 

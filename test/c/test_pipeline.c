@@ -90,6 +90,8 @@ static void parts_grow_with_ranks_and_fit_the_budget(void **state)
         s3ckpt_root root = {.options = {.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB}};
         assert_int_equal(stream_part_size(&root, cases[i][1] * MIB), cases[i][3] * MIB);
     }
+    s3ckpt_root wide = {.options = {.world_size = 1, .memory_budget = 8 * GIB}, .nearby_connections = 128};
+    assert_int_equal(stream_part_size(&wide, GIB), 8 * MIB);
 }
 
 static void write_text(const struct scene *scene, const char *name, const char *text)

@@ -3,6 +3,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import time
 
 import pytest
 from folders import make_model
@@ -75,6 +76,24 @@ def start(build, minio):
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def peak_memory(start):
+    """Runs the command, which must succeed, and returns the most bytes that it had resident."""
+
+    def run(*arguments):
+        process, peak = start(*arguments), 0
+        while process.poll() is None:
+            with open(f"/proc/{process.pid}/status") as status:
+                peak = max(
+                    [peak] + [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
+                )
+            time.sleep(0.005)
+        assert process.returncode == 0
+        return peak
+
+    return run
 
 
 @pytest.fixture

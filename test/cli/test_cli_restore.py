@@ -164,7 +164,7 @@ def test_a_failed_write_gives_no_file_its_name(cli, save_steps, root, out):
     assert os.listdir(out) == [STAGE]
 
 
-def test_a_tensor_needs_far_less_memory_than_its_size(start, tmp_path, root, out):
+def test_a_tensor_needs_far_less_memory_than_its_size(peak_memory, tmp_path, root, out):
     size = 512 * MIB
     header = b'{"w": {"dtype": "F32", "shape": [%d], "data_offsets": [0, %d]}}' % (size // 4, size)
     folder = make_folder(tmp_path / "in", {"model.safetensors": len(header).to_bytes(8, "little") + header})
@@ -174,15 +174,7 @@ def test_a_tensor_needs_far_less_memory_than_its_size(start, tmp_path, root, out
         ("restore", root, out, "--dtype", "bf16", "--no-sync"),
         ("inspect", root, "--norms"),
     ):
-        process, peak = start(*command, "--memory", "64MiB"), 0
-        while process.poll() is None:
-            with open(f"/proc/{process.pid}/status") as status:
-                peak = max(
-                    [peak] + [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
-                )
-            time.sleep(0.005)
-        assert process.returncode == 0
-        assert 0 < peak < size / 4
+        assert 0 < peak_memory(*command, "--memory", "64MiB") < size / 4
     assert (out / "model.safetensors").stat().st_size > size / 2
     shutil.rmtree(out)
 

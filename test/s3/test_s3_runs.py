@@ -198,6 +198,7 @@ def test_the_server_is_killed_and_restarted_in_the_middle_of_a_save(cli, start_s
     assert restores(root, server.env)
 
 
+@pytest.mark.usefixtures("one_processor")
 @pytest.mark.parametrize("operation", ["UploadPart", "GetObject"])
 def test_a_distant_store_gets_more_connections(cli, proxy, bucket, model, restores, operation):
     together, met = threading.Barrier(20), []
@@ -209,13 +210,8 @@ def test_a_distant_store_gets_more_connections(cli, proxy, bucket, model, restor
     proxy.on("*", delay(0.01), times=None)
     proxy.on(operation, meet, key="/data/", times=together.parties)
     root, env = f"s3://{bucket}/run", {"AWS_ENDPOINT_URL": proxy.endpoint}
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(allowed)})  # one processor gets 8 for a nearby store
-    try:
-        cli("save", model(110), root, "--step", 1, *PARTS, env=env)
-        assert restores(root, env)
-    finally:
-        os.sched_setaffinity(0, allowed)
+    cli("save", model(110), root, "--step", 1, *PARTS, env=env)
+    assert restores(root, env)
     assert len(met) == together.parties
 
 
