@@ -25,6 +25,7 @@ static atomic_uint next_frame = FIRST_FRAME;
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 uint32_t __wrap_crc32c(uint32_t crc, const void *data, size_t size);
+uint32_t __wrap_crc32c_uncached(const void *data, size_t size);
 __typeof__(frame_pack) __wrap_frame_pack;
 __typeof__(frame_unpack) __wrap_frame_unpack;
 
@@ -32,6 +33,11 @@ uint32_t __wrap_crc32c(uint32_t crc, const void *data, size_t size)
 {
     REQUIRE(!size || __builtin_memchr(data, 0, size) || data); /* so that the sanitizer sees the range */
     return crc;
+}
+
+uint32_t __wrap_crc32c_uncached(const void *data, size_t size)
+{
+    return __wrap_crc32c(0, data, size);
 }
 
 s3ckpt_status __wrap_frame_pack(const struct buffer *content, struct buffer *out, struct frame *frame,
