@@ -48,7 +48,7 @@ class Sections:
         return table
 
     def minio(self) -> Iterator[Table]:
-        table = self._from_c("MinIO", places.minio, self.of.state("adam", 1), [4, 8, 16], 9)
+        table = self._from_c("MinIO", places.minio, self.of.state("adam", 1), [4, 8, 16], 15)
         table.faster(OURS, CURL, save=0.9, restore=0.9)
         table.thriftier(OURS, CURL, save=1.3, restore=1.3)
         yield table
