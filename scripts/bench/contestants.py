@@ -23,6 +23,9 @@ from s3_server import BUCKET, setup
 Figures = dict[str, float]
 Run = Callable[[Variables], Figures]
 ROOT = f"s3://{BUCKET}/run"
+# A virtual machine may hand free memory back to its host within seconds, and is then slow to touch it again.
+# Without a pause, a command whose save used much memory would restore into pages that are still quick.
+SETTLE_SECONDS = 4
 
 
 def _in_child(variables: Variables, action: str, *arguments: object) -> Figures:
@@ -59,6 +62,7 @@ def copy_file(file: Path, into: Path, up: list[object], down: list[object], vari
     size = file.stat().st_size
     with tempfile.TemporaryDirectory(dir=into) as folder:
         figures = timed_command("save", size, up, variables)
+        time.sleep(SETTLE_SECONDS * min(size / 1e9, 1))
         figures |= timed_command("restore", size, [*down, f"{folder}/back/"], variables)
         assert cmp(file, Path(folder, "back", file.name), shallow=False), "the restored file differs"
     return figures
