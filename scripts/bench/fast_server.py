@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import mmap
 import socket
+import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,7 +25,7 @@ CHECKSUM = "x-amz-checksum-crc32c"
 @dataclass
 class Body:
     size: int
-    data: mmap.mmap | None
+    data: memoryview | None
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Object:
         found = []
         for _, part in sorted(self.parts.items()):
             if start < part.size and end > 0 and part.data is not None:
-                found.append(memoryview(part.data)[max(start, 0) : end])
+                found.append(part.data[max(start, 0) : end])
             start, end = start - part.size, end - part.size
         return found
 
@@ -50,12 +51,38 @@ def xml(name: str, *children: str, **leaves: object) -> str:
     return f"<{name}>{text}{''.join(children)}</{name}>"
 
 
+def new_memory(size: int) -> memoryview:
+    # A bytearray would fault its pages in while holding the interpreter's lock.
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+class Reserve:
+    """Memory touched beforehand. First touches can cost a virtual machine more than the transfer itself."""
+
+    def __init__(self, size: int) -> None:
+        self.left = new_memory(size + 1)
+        for at in range(0, size, mmap.PAGESIZE):
+            self.left[at] = 1
+        self.lock = threading.Lock()
+
+    def take(self, size: int) -> memoryview:
+        with self.lock:
+            if size <= len(self.left):
+                taken, self.left = self.left[:size], self.left[size:]
+                return taken
+        return new_memory(size)
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.options = options
+        self.reserve = Reserve(options.reserve)
         self.objects: dict[str, Object] = {}
         self.uploads: dict[str, Object] = {}
         self.upload_ids = itertools.count(1)
@@ -97,12 +124,9 @@ class Handler(BaseHTTPRequestHandler):
             return Body(int(self.headers.get("x-amz-decoded-content-length", size)), None)
         if not size:
             return Body(0, None)
-        # A bytearray would fault its pages in while holding the interpreter's lock.
-        data = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            data.madvise(mmap.MADV_HUGEPAGE)
+        data = self.server.reserve.take(size)
         for at in range(0, size, STEP_BYTES):
-            step = memoryview(data)[at : at + STEP_BYTES]
+            step = data[at : at + STEP_BYTES]
             if self.rfile.readinto(step) < len(step):
                 raise ConnectionError("the client gave this body up")
             self.pace(began, at + len(step))
@@ -194,6 +218,7 @@ def main() -> None:
     parser.add_argument("--discard", action="store_true")
     parser.add_argument("--latency", type=float, default=0, help="seconds")
     parser.add_argument("--rate", type=float, default=0, help="bytes a second on one connection")
+    parser.add_argument("--reserve", type=int, default=0, help="bytes of memory to have ready for bodies")
     server = Server(parser.parse_args())
     print(f"http://127.0.0.1:{server.server_port}", flush=True)
     server.serve_forever()

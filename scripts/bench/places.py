@@ -74,4 +74,8 @@ def nowhere() -> Iterator[Variables]:
 
 tls: Place = partial(minio, tls=True)
 discarding: Place = partial(fast_server, "--discard")
-like_aws: Place = partial(fast_server, "--latency", "0.030", "--rate", "85e6")
+
+
+def like_aws(size: int) -> Place:
+    """For a contestant that stores about `size` bytes."""
+    return partial(fast_server, "--latency", "0.030", "--rate", "85e6", "--reserve", str(size))

@@ -86,8 +86,8 @@ class Sections:
             yield table
 
     def aws(self) -> Iterator[Table]:
-        title = "30 ms and 85 MB/s a connection"
-        table = self._from_c(title, places.like_aws, self.of.state("adam", 1.5), [32, 64, 96], 5)
+        title, file = "30 ms and 85 MB/s a connection", self.of.state("adam", 1.5)
+        table = self._from_c(title, places.like_aws(file.stat().st_size), file, [32, 64, 96], 7)
         table.faster(OURS, CURL, save=0.85, restore=0.85)
         yield table
 
