@@ -63,7 +63,7 @@ class Reserve:
     """Memory touched beforehand. First touches can cost a virtual machine more than the transfer itself."""
 
     def __init__(self, size: int) -> None:
-        self.left = new_memory(size + 1)
+        self.left = new_memory(size + 1)  # a mapping cannot be empty
         for at in range(0, size, mmap.PAGESIZE):
             self.left[at] = 1
         self.lock = threading.Lock()
