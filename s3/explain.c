@@ -1,4 +1,5 @@
 /* The message and status for a request that failed for good. */
+#include <errno.h>
 #include <string.h>
 
 #include "s3/request.h"
@@ -71,6 +72,14 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
         error_append(error, "The object is shorter than it should be.");
         return S3CKPT_DAMAGED;
     }
+    /* Ceph reports a quota with 403, so this comes before the denials. */
+    if (status == 507 || request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded "
+                                                      "XMinioStorageFull InsufficientCapacity")) {
+        error_append(error, "The store is full, or over its quota; free some space with `s3ckpt prune` or "
+                            "`s3ckpt rm`, or keep fewer checkpoints.");
+        error->system_error = status == 507 ? ENOSPC : EDQUOT;
+        return S3CKPT_IO_ERROR;
+    }
     if (!status || status == 407 || request->fault == FAULT_TRANSIENT)
         return advise_on_transport(request, facts, error);
     if (request_failed_with(request, "InvalidObjectState")) {
@@ -93,9 +102,6 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
     } else if (request_failed_with(request, "NoSuchUpload")) {
         error_append(error, "Something aborted the upload; check the bucket's lifecycle rules, and the grace "
                             "period of any pruning job.");
-    } else if (status == 507 ||
-               request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded")) {
-        error_append(error, "The store is full; free some space, or keep fewer checkpoints.");
     } else if (!facts->tls && !*request->complaint.code &&
                strstr(buffer_text(&request->reply.body), "HTTPS")) {
         error_append(error, "The server at %s speaks TLS; start the endpoint with https://.",

@@ -68,7 +68,7 @@ typedef struct s3ckpt_error {
     s3ckpt_status status;
     int rank; /* the rank at fault, or -1 */
     int http_status;
-    int system_error; /* errno */
+    int system_error; /* errno; ENOSPC or EDQUOT if the store is full, also on S3 */
     char operation[32];
     char s3_code[64];
     char request_id[64];

@@ -55,7 +55,8 @@ static const char *remedy(int number)
     switch (number) {
     case ENOSPC:
     case EDQUOT:
-        return ". Free some space there, or keep fewer checkpoints";
+        return ". The store is full; free some space with `s3ckpt prune` or `s3ckpt rm`, or keep fewer "
+               "checkpoints";
     case EACCES:
     case EPERM:
     case EROFS:

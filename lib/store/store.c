@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include <errno.h>
 #include <string.h>
 #include <strings.h>
 
@@ -35,6 +36,12 @@ bool store_is_distant(struct store *store)
 {
     struct s3_client *client = s3_store_client(store);
     return client && s3_quickest_seconds(client) > DISTANT_SECONDS;
+}
+
+bool store_is_full(const s3ckpt_error *error)
+{
+    return error->status == S3CKPT_IO_ERROR &&
+           (error->system_error == ENOSPC || error->system_error == EDQUOT);
 }
 
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,

@@ -3,7 +3,9 @@
  *
  * Every operation blocks, honours its call's cancel, retries what is transient, and may run on many threads
  * at once. A write that failed may still land, now or later. S3CKPT_NOT_FOUND means a missing key and nothing
- * else: a missing bucket is S3CKPT_IO_ERROR.
+ * else: a missing bucket is S3CKPT_IO_ERROR. A write that a full disk or a quota refuses is S3CKPT_IO_ERROR
+ * with ENOSPC or EDQUOT in the error's `system_error`, from any store. A full store still reads, lists and
+ * deletes.
  */
 #ifndef STORE_STORE_H
 #define STORE_STORE_H
@@ -95,6 +97,9 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
 
 /* Whether its replies so far have all been as slow as a cloud store's. No request. */
 bool store_is_distant(struct store *store);
+
+/* Whether this failure says that the store has no room. */
+bool store_is_full(const s3ckpt_error *error);
 
 /* A put of one span of metadata. */
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,

@@ -181,7 +181,8 @@ static void a_full_disk_at_any_call_leaves_old_or_new(void **state)
         }
         EXPECT(S3CKPT_IO_ERROR, status);
         assert_int_equal(probe->error.system_error, ENOSPC);
-        assert_non_null(strstr(probe->error.message, "root/a/key: No space left on device. Free some space"));
+        assert_non_null(
+            strstr(probe->error.message, "root/a/key: No space left on device. The store is full"));
         assert_string_equal(probe_list(probe, "", PROBE_UPLOADS), "");
         OK(probe_load(probe, "a/key"));
         /* Three writes, the file's sync and the rename; then the syncs of two folders. */

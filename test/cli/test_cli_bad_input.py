@@ -204,7 +204,7 @@ def test_a_full_disk_fails_the_save_and_keeps_the_last(on_small_disk, model, tmp
         [ "$before" = "$(find "$0" -type f | sort)" ] && s3ckpt verify "$0/run" >/dev/null 2>&1"""
     done = on_small_disk(tmp_path / "disk", script, model, make_model(tmp_path / "large", rows=1000))
     assert done.stdout == "1\n"
-    assert "No space left on device. Free some space" in done.stderr
+    assert "No space left on device. The store is full" in done.stderr
 
 
 def test_a_result_that_cannot_be_written_is_a_failure(cli, save_steps, root):

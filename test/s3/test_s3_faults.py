@@ -89,6 +89,8 @@ def test_one_request_in_five_fails(store, proxy, stored):
         (error(403, "AccessDenied"), "denied", "allow s3:PutObject"),
         (error(400, "KeyTooLongError"), "io", "400 KeyTooLongError"),
         (error(507, "XMinioStorageFull"), "io", "store is full"),
+        (error(400, "XMinioAdminBucketQuotaExceeded"), "io", "store is full"),
+        (error(403, "QuotaExceeded"), "io", "store is full"),
         (error(404, "NoSuchUpload"), "io", "lifecycle"),
     ],
 )
