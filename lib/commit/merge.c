@@ -35,6 +35,7 @@ s3ckpt_status merge_writer(struct merge *merge, const struct receipt *receipt, c
     struct catalog *catalog = &merge->catalog;
     struct catalog_writer writer = {receipt->writer, receipt->index_size, receipt->head,
                                     catalog->object_sizes.count, head->summary.object_count};
+    merge->features |= head->summary.features;
     for (size_t i = 0; i < writer.object_count; i++) {
         merge->stored_bytes += head->summary.object_sizes[i];
         if (!array_push(&catalog->object_sizes, head->summary.object_sizes[i]))
@@ -108,7 +109,7 @@ static s3ckpt_status add_claims(struct merged *entry, struct record *record, uin
                         (struct seen_claim){claim.box_hash, claim.digest, rank & INT32_MAX, claim.strict}))
             return fail_memory(error);
     }
-    return record->claims.bad ? fail_malformed(error) : S3CKPT_OK;
+    return wire_verdict(&record->claims, error);
 }
 
 static s3ckpt_status add_pieces(struct merged *entry, struct record *record, const struct index_head *head,
@@ -117,14 +118,13 @@ static s3ckpt_status add_pieces(struct merged *entry, struct record *record, con
     for (struct piece piece; index_next_piece(record, &piece);) {
         for (struct chunk chunk; index_next_chunk(&piece, &head->summary, &chunk);)
             entry->stored_bytes += chunk.stored_size;
-        if (piece.chunks.bad)
-            return fail_malformed(error);
+        TRY(wire_verdict(&piece.chunks, error));
         layout_put(&entry->layout, record->form.ndim, &entry->last, &(struct placed){writer, piece.box});
         entry->box_count++;
     }
     if (entry->layout.failed)
         return fail_memory(error);
-    return record->pieces.bad ? fail_malformed(error) : S3CKPT_OK;
+    return wire_verdict(&record->pieces, error);
 }
 
 /* The writer's own pieces must tile its copy. The layout lists only the writer. */
@@ -165,7 +165,7 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
             TRY(add_pieces(entry, &record, head, writer, error));
         }
     }
-    return block.bad ? fail_malformed(error) : S3CKPT_OK;
+    return wire_verdict(&block, error);
 }
 
 static int compare_claims(const void *left, const void *right)

@@ -175,6 +175,7 @@ static s3ckpt_status publish(struct publication *p, const struct receipt *receip
     *manifest = (struct manifest){.id.timeline = commit->timeline,
                                   .step = commit->step,
                                   .world_size = root->options.world_size,
+                                  .features = p->merge.features,
                                   .bytes = p->merge.bytes,
                                   .stored_bytes = p->merge.stored_bytes,
                                   .upload_seconds = commit->upload_seconds,

@@ -80,7 +80,7 @@ static bool parse_entries(struct wire *in, struct catalog *catalog)
     for (size_t left = wire_get_count(in, LIMIT_ENTRIES); left && !in->bad; left--) {
         struct catalog_entry entry = {.name = wire_get_string(in)};
         wire_get_form(in, &entry.form);
-        entry.per_rank = wire_get(in, 1);
+        entry.per_rank = wire_get_known(in, 1, "an unknown flag");
         entry.stored_bytes = wire_get(in, INT64_MAX);
         entry.layout = wire_get(in, LIMIT_ENTRIES);
         if (entry.layout >= catalog->layouts.count || (previous && strcmp(previous, entry.name) >= 0))
@@ -100,7 +100,7 @@ s3ckpt_status catalog_parse(const void *stored, struct frame frame, struct catal
     struct wire in = wire_over(catalog->content.data, catalog->content.size);
     if (!parse_writers(&in, catalog) || !parse_layouts(&in, catalog) || !parse_entries(&in, catalog))
         return fail_memory(error);
-    return in.bad ? fail_malformed(error) : S3CKPT_OK;
+    return wire_verdict(&in, error);
 }
 
 void catalog_free(struct catalog *catalog)

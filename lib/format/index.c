@@ -81,6 +81,9 @@ s3ckpt_status index_finish(struct index_builder *builder, const struct index_sum
         wire_put(&content, summary->object_sizes[i]);
     wire_put(&content, builder->block_count);
     buffer_append(&content, builder->directory.data, builder->directory.size);
+    for (enum feature feature = 0; feature < FEATURE_COUNT; feature++)
+        if (summary->features & FEATURE_BIT(feature))
+            wire_put_string(&content, feature_name(feature));
     buffer_truncate(out, 0);
     s3ckpt_status status = frame_pack(&content, out, head, error);
     buffer_free(&content);
@@ -123,6 +126,11 @@ s3ckpt_status index_head_parse(const void *stored, struct frame frame, uint64_t 
         previous = block.first_name;
         offset += block.frame.size;
     }
+    while (wire_more(&in)) {
+        const char *feature = wire_get_string(&in);
+        if (!in.bad)
+            TRY(features_add(&head->summary.features, feature, error));
+    }
     return in.bad || offset != index_size ? fail_malformed(error) : S3CKPT_OK;
 }
 
@@ -153,7 +161,7 @@ bool index_next_record(struct wire *block, struct record *record)
         return false;
     record->name = wire_get_string(block);
     wire_get_form(block, &record->form);
-    record->flags = (unsigned)wire_get(block, RECORD_PER_RANK | RECORD_LOOSE);
+    record->flags = (unsigned)wire_get_known(block, RECORD_PER_RANK | RECORD_LOOSE, "an unknown flag");
     record->claims = wire_get_bytes(block);
     record->pieces = wire_get_bytes(block);
     return !block->bad;
@@ -166,7 +174,7 @@ bool index_next_claim(struct record *record, struct claim *claim)
         return false;
     claim->box_hash = wire_get(in, UINT64_MAX);
     claim->digest = (uint32_t)wire_get(in, UINT32_MAX);
-    claim->strict = wire_get(in, 1);
+    claim->strict = wire_get_known(in, 1, "an unknown flag");
     return !in->bad;
 }
 
@@ -207,7 +215,7 @@ bool index_next_chunk(struct piece *piece, const struct index_summary *summary, 
     struct wire *in = &piece->chunks;
     if (!wire_more(in) && !piece->bytes_left)
         return false;
-    chunk->codec = (enum codec)wire_get(in, CODEC_COUNT - 1);
+    chunk->codec = (enum codec)wire_get_known(in, CODEC_COUNT - 1, "an unknown codec");
     chunk->object = (uint32_t)wire_get(in, LIMIT_OBJECTS);
     chunk->offset = piece->chunk_end + (uint64_t)wire_get_signed(in);
     chunk->stored_size = (uint32_t)wire_get(in, CHUNK_MAX);

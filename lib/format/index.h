@@ -7,6 +7,7 @@
 
 #include "base/size.h"
 #include "codec/codec.h"
+#include "format/feature.h"
 #include "format/wire.h"
 
 /* The next `raw_size` bytes of a piece in row-major order. */
@@ -57,6 +58,7 @@ struct index_summary {
     uint64_t upload_micros;
     const uint64_t *object_sizes;
     size_t object_count;
+    unsigned features; /* that this writer's entries use */
 };
 
 s3ckpt_status index_finish(struct index_builder *builder, const struct index_summary *summary,

@@ -47,15 +47,30 @@ s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
+/* NULL if memory runs out. */
+static json_t *feature_list(unsigned features)
+{
+    json_t *list = json_array();
+    for (enum feature feature = 0; feature < FEATURE_COUNT; feature++) {
+        if ((features & FEATURE_BIT(feature)) &&
+            json_array_append_new(list, json_string(feature_name(feature)))) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return list;
+}
+
 s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out, s3ckpt_error *error)
 {
     const s3ckpt_spread *upload = &manifest->upload_seconds;
     json_t *metadata = json_loads(manifest->metadata ? manifest->metadata : "{}", 0, NULL);
+    json_t *features = feature_list(manifest->features);
     // clang-format off
     json_t *record = json_pack(
-        "{si s[] ss ss sI sI sI ss si sI sI sI s{sI sI sI} s{sf sf sf sf sf sI} sO}",
+        "{si sO ss ss sI sI sI ss si sI sI sI s{sI sI sI} s{sf sf sf sf sf sI} sO}",
         "format", FORMAT_VERSION,
-        "requires",
+        "requires", features,
         "name", manifest->name,
         "template", manifest->name_template,
         "step", (json_int_t)manifest->step,
@@ -79,6 +94,7 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
     bool dumped = record && json_dump_callback(record, append_json, out, JSON_INDENT(2)) == 0;
     json_decref(record);
     json_decref(metadata);
+    json_decref(features);
     if (!dumped || out->failed)
         return fail_memory(error);
     buffer_truncate(out, out->size - strlen("\n}"));
@@ -86,7 +102,7 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
     return out->failed ? fail_memory(error) : S3CKPT_OK;
 }
 
-static s3ckpt_status check_version(json_t *record, s3ckpt_error *error)
+static s3ckpt_status check_version(json_t *record, struct manifest *manifest, s3ckpt_error *error)
 {
     json_int_t format = json_integer_value(json_object_get(record, "format"));
     json_t *features = json_object_get(record, "requires");
@@ -96,10 +112,9 @@ static s3ckpt_status check_version(json_t *record, s3ckpt_error *error)
                     FORMAT_VERSION);
     if (format < 1 || !json_is_array(features))
         return fail_malformed(error);
-    if (json_array_size(features)) {
-        const char *feature = json_string_value(json_array_get(features, 0));
-        return fail(error, S3CKPT_TOO_NEW, "it requires the feature \"%.64s\"; upgrade s3ckpt",
-                    feature ? feature : "");
+    for (size_t i = 0; i < json_array_size(features); i++) {
+        const char *feature = json_string_value(json_array_get(features, i));
+        TRY(features_add(&manifest->features, feature ? feature : "", error));
     }
     return S3CKPT_OK;
 }
@@ -170,7 +185,7 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
     json_t *record = json_loadb(text, size, JSON_REJECT_DUPLICATES, &problem);
     if (!record)
         return fail(error, S3CKPT_IO_ERROR, "it has a good checksum but cannot be parsed: %s", problem.text);
-    s3ckpt_status status = check_version(record, error);
+    s3ckpt_status status = check_version(record, manifest, error);
     if (!status)
         status = read_fields(record, manifest, error);
     json_decref(record);

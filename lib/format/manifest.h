@@ -2,6 +2,7 @@
 #ifndef FORMAT_MANIFEST_H
 #define FORMAT_MANIFEST_H
 
+#include "format/feature.h"
 #include "format/keys.h"
 #include "format/wire.h"
 
@@ -15,7 +16,8 @@ struct manifest {
     s3ckpt_spread upload_seconds;
     uint32_t catalog_nonce;
     struct frame catalog;
-    char *metadata; /* a JSON object; manifest_parse allocates it */
+    unsigned features; /* those in `requires` */
+    char *metadata;    /* a JSON object; manifest_parse allocates it */
 };
 
 s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error);

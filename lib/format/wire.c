@@ -81,6 +81,22 @@ uint64_t wire_get(struct wire *in, uint64_t most)
     return 0;
 }
 
+static void refuse_unknown(struct wire *in, const char *what)
+{
+    if (!in->bad)
+        in->unknown = what;
+    wire_refuse(in);
+}
+
+uint64_t wire_get_known(struct wire *in, uint64_t most, const char *what)
+{
+    uint64_t number = wire_get(in, UINT64_MAX);
+    if (number <= most)
+        return number;
+    refuse_unknown(in, what);
+    return 0;
+}
+
 size_t wire_get_count(struct wire *in, uint64_t most)
 {
     uint64_t count = wire_get(in, most);
@@ -119,15 +135,24 @@ struct wire wire_get_bytes(struct wire *in)
 void wire_get_form(struct wire *in, struct form *form)
 {
     *form = (struct form){0};
-    form->kind = (s3ckpt_kind)wire_get(in, S3CKPT_KIND_TENSOR);
-    form->dtype = (s3ckpt_dtype)wire_get(in, UINT16_MAX);
-    form->ndim = (int)wire_get(in, S3CKPT_MAX_DIMS);
+    form->kind = (s3ckpt_kind)wire_get_known(in, S3CKPT_KIND_TENSOR, "an unknown kind of entry");
+    form->dtype = (s3ckpt_dtype)wire_get_known(in, UINT16_MAX, "an unknown dtype");
+    if (!s3ckpt_dtype_name(form->dtype))
+        refuse_unknown(in, "an unknown dtype");
+    form->ndim = (int)wire_get_known(in, S3CKPT_MAX_DIMS, "dimensions past a limit of this build");
     for (int d = 0; d < form->ndim; d++)
         form->shape[d] = (int64_t)wire_get(in, INT64_MAX);
     if (!form_valid(form)) {
         wire_refuse(in);
         *form = (struct form){.dtype = S3CKPT_U8, .ndim = 1};
     }
+}
+
+s3ckpt_status wire_verdict(const struct wire *in, s3ckpt_error *error)
+{
+    if (in->unknown)
+        return fail(error, S3CKPT_TOO_NEW, "it has %s; upgrade s3ckpt", in->unknown);
+    return in->bad ? fail_malformed(error) : S3CKPT_OK;
 }
 
 struct frame wire_get_frame(struct wire *in)

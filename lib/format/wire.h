@@ -15,12 +15,15 @@ void wire_put_form(struct buffer *out, const struct form *form);
 struct wire {
     const unsigned char *at, *end;
     bool bad;
+    const char *unknown; /* describes that fault, if a newer format may define what was read */
 };
 
 struct wire wire_over(const void *data, size_t size);
 void wire_refuse(struct wire *in);
 bool wire_more(const struct wire *in);
 uint64_t wire_get(struct wire *in, uint64_t most);
+/* A number whose meanings this build knows only up to `most`. `what` is static, as "an unknown codec". */
+uint64_t wire_get_known(struct wire *in, uint64_t most, const char *what);
 /* A number of items that each take a byte or more of what is left. */
 size_t wire_get_count(struct wire *in, uint64_t most);
 int64_t wire_get_signed(struct wire *in);
@@ -29,6 +32,8 @@ const char *wire_get_string(struct wire *in);
 struct wire wire_get_bytes(struct wire *in);
 /* A valid form, even after a fault. */
 void wire_get_form(struct wire *in, struct form *form);
+/* For bytes that passed their checksum: S3CKPT_OK, or the fault as S3CKPT_TOO_NEW or S3CKPT_DAMAGED. */
+s3ckpt_status wire_verdict(const struct wire *in, s3ckpt_error *error);
 
 /* Whatever refers to a frame records this about its stored bytes. */
 struct frame {

@@ -318,6 +318,12 @@ S3CKPT_API s3ckpt_status s3ckpt_add_bytes(s3ckpt_state *state, const char *name,
                                           unsigned flags);
 S3CKPT_API s3ckpt_status s3ckpt_add_int(s3ckpt_state *state, const char *name, int64_t *value);
 S3CKPT_API s3ckpt_status s3ckpt_add_double(s3ckpt_state *state, const char *name, double *value);
+/*
+ * For bindings: says that the state's entries use a feature of docs/format.md, such as "python-trees". The
+ * checkpoint then lists it in `requires`, so a release without that feature asks for an upgrade. A feature
+ * that this library does not know fails as a wrong s3ckpt_add_* does.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_state_require(s3ckpt_state *state, const char *feature);
 /* For a rank that could not gather its state: saving this one gives the other ranks the message at once. */
 S3CKPT_API void s3ckpt_state_fail(s3ckpt_state *state, const char *message);
 

@@ -53,9 +53,12 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
                                        const struct call *call);
 s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct record_want want,
                                 struct record *record, s3ckpt_error *error);
-/* For an index that passed its checksum but contradicts itself or the catalog. */
+/*
+ * For an index that passed its checksum but contradicts itself or the catalog, or is too new. `fault` is the
+ * part of it that could not be read, or NULL.
+ */
 s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
-                                   s3ckpt_error *error);
+                                   const struct wire *fault, s3ckpt_error *error);
 
 /* The writer of this rank's copy of a per-rank entry. */
 bool checkpoint_writer_of(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry, int rank,

@@ -71,13 +71,17 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
 }
 
 s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
-                                   s3ckpt_error *error)
+                                   const struct wire *fault, s3ckpt_error *error)
 {
     struct key key;
     checkpoint_index_source(checkpoint, writer, &key);
-    error_set(error, S3CKPT_DAMAGED, "its record of \"%s\" is missing or does not add up", name);
-    record_blame(checkpoint->root->store, key.text, S3CKPT_DAMAGED, error);
-    return S3CKPT_DAMAGED;
+    s3ckpt_status status = fault && fault->unknown ? S3CKPT_TOO_NEW : S3CKPT_DAMAGED;
+    if (status == S3CKPT_TOO_NEW)
+        wire_verdict(fault, error);
+    else
+        error_set(error, status, "its record of \"%s\" is missing or does not add up", name);
+    record_blame(checkpoint->root->store, key.text, status, error);
+    return status;
 }
 
 s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct record_want want,
@@ -85,5 +89,5 @@ s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct reco
 {
     return index_find(&checkpoint->indexes[want.writer], want.name, record)
                ? S3CKPT_OK
-               : checkpoint_bad_index(checkpoint, want.writer, want.name, error);
+               : checkpoint_bad_index(checkpoint, want.writer, want.name, NULL, error);
 }

@@ -163,9 +163,10 @@ s3ckpt_status read_plan_add(struct read_plan *plan, const s3ckpt_checkpoint *che
             read.start += count;
         }
         if (piece.chunks.bad)
-            return checkpoint_bad_index(checkpoint, writer, record.name, error);
+            return checkpoint_bad_index(checkpoint, writer, record.name, &piece.chunks, error);
     }
-    return record.pieces.bad ? checkpoint_bad_index(checkpoint, writer, record.name, error) : S3CKPT_OK;
+    return record.pieces.bad ? checkpoint_bad_index(checkpoint, writer, record.name, &record.pieces, error)
+                             : S3CKPT_OK;
 }
 
 /* The pieces come from the indexes, so it is they, not the catalog's word, that must cover the target. */
@@ -183,7 +184,7 @@ static s3ckpt_status cover(struct planner *planner, struct target *target, size_
         if (entry->per_rank)
             match_form(planner, target, &record.form);
         else if (!form_equal(&record.form, &entry->form))
-            return checkpoint_bad_index(checkpoint, want.writer, want.name, error);
+            return checkpoint_bad_index(checkpoint, want.writer, want.name, NULL, error);
         if (!target->wanted || target->item->empty)
             return S3CKPT_OK;
         TRY(read_plan_add(planner->plan, checkpoint, want.writer, record, target, &tiling, error));

@@ -43,9 +43,12 @@ static s3ckpt_status put_index(struct finish *finish, const uint64_t *sizes, str
 {
     s3ckpt_job *job = finish->job;
     const struct commit *commit = &job->commit;
-    struct index_summary summary = {commit->step, (uint32_t)job->root->options.world_size,
-                                    (uint64_t)((finish->uploaded - job->started) * 1e6), sizes,
-                                    job->stream.objects.count};
+    struct index_summary summary = {commit->step,
+                                    (uint32_t)job->root->options.world_size,
+                                    (uint64_t)((finish->uploaded - job->started) * 1e6),
+                                    sizes,
+                                    job->stream.objects.count,
+                                    job->plan.features};
     struct buffer index = {0};
     *receipt = (struct receipt){.writer = writer_of(job)};
     text_print(receipt->save, SAVE_ID_SIZE, "%s", commit->save);

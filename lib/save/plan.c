@@ -186,6 +186,7 @@ s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, 
 {
     *plan = (struct save_plan){0};
     TRY(state_check(state, error));
+    plan->features = state->features;
     TRY(hold_all(plan, state, devices, world_size, error));
     for (size_t i = 0; i < plan->holdings.count; i++) {
         const struct holding *holding = &plan->holdings.items[i];

@@ -45,6 +45,7 @@ struct save_plan {
     size_t early_batches;            /* those of the first two phases */
     uint64_t bytes;                  /* that it stores */
     uint64_t devices, early_devices; /* a bit each */
+    unsigned features;               /* that the state says it uses */
 };
 
 /* Free the plan whatever happens. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/feature.h"
 #include "format/limits.h"
 
 #define KNOWN_FLAGS (2u * S3CKPT_MAY_DIFFER - 1)
@@ -35,6 +36,19 @@ void s3ckpt_state_fail(s3ckpt_state *state, const char *message)
 {
     if (state && !state->error.status)
         error_set(&state->error, S3CKPT_INVALID, "%s", message ? message : "the state could not be gathered");
+}
+
+s3ckpt_status s3ckpt_state_require(s3ckpt_state *state, const char *feature)
+{
+    if (!state)
+        return S3CKPT_INVALID;
+    if (feature && features_add(&state->features, feature, NULL) == S3CKPT_OK)
+        return S3CKPT_OK;
+    if (!state->error.status)
+        error_set(&state->error, S3CKPT_INVALID,
+                  "the state requires the feature \"%.64s\", which this build does not know; upgrade s3ckpt",
+                  feature ? feature : "");
+    return S3CKPT_INVALID;
 }
 
 static s3ckpt_status push(s3ckpt_state *state, const char *name, struct item item, s3ckpt_error *error)

@@ -25,6 +25,7 @@ struct item {
 
 struct s3ckpt_state {
     ARRAY(struct item) items;
+    unsigned features;  /* from s3ckpt_state_require */
     s3ckpt_error error; /* of the first failed add */
 };
 

@@ -28,7 +28,7 @@ static s3ckpt_status unpack_block(const char *stored, const struct index_block *
             return fail_memory(error);
     }
     block->loaded = !in.bad;
-    return in.bad ? fail_malformed(error) : S3CKPT_OK;
+    return wire_verdict(&in, error);
 }
 
 static s3ckpt_status unpack_blocks(struct loaded_index *index, const char *stored, size_t first, size_t count,

@@ -115,6 +115,10 @@ class State:
         """Adds plain data to save."""
         self.add_blob(name, values.encode(value, name, allow_pickle=allow_pickle), "value", flags=flags)
 
+    def require(self, feature: str) -> None:
+        """Says that the entries use a feature of docs/format.md, which older releases then refuse to read."""
+        lib.s3ckpt_state_require(self.handle, string(feature))
+
     def fail(self, reason: BaseException) -> None:
         """For a rank that could not gather its state: saving this one tells the other ranks why."""
         lib.s3ckpt_state_fail(self.handle, describe(reason))

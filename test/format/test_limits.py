@@ -1,14 +1,13 @@
 """Input past each limit is refused, with the reason, by a command that may use little memory."""
 
-import json
 import resource
 import struct
 
-import google_crc32c
 import pytest
 import s3ckpt
 import zstandard
 from reader import SEAL
+from tampering import change, replace_catalog, rewrite, uints
 
 CAP = 192 << 20
 
@@ -30,38 +29,12 @@ def manifest(tmp_path, refusal):
     return next(tmp_path.glob("root/1steps/manifest-*"))
 
 
-def rewrite(manifest, text):
-    manifest.write_bytes(text + b',\n  "crc32c": "%08x"\n}\n' % google_crc32c.value(text))
-
-
-def change(manifest, **fields):
-    record = json.loads(manifest.read_bytes()) | fields
-    del record["crc32c"]
-    rewrite(manifest, json.dumps(record).encode()[:-1])
-
-
-def uints(*numbers):
-    out = bytearray()
-    for number in numbers:
-        while number > 127:
-            out.append(number & 127 | 128)
-            number >>= 7
-        out.append(number)
-    return bytes(out)
-
-
 WRITER = uints(1, 0, 0, 9, 9, 0, 0)
 LAYOUT = uints(1, 0, 0)
 
 
 def entry(name=b"w", shape=(0,)):
     return WRITER + LAYOUT + uints(1) + name + uints(0, 3, 0x801, len(shape), *shape, 0, 0, 0)
-
-
-def replace_catalog(manifest, stored):
-    next(manifest.parent.glob("*/catalog-*")).write_bytes(stored)
-    about = json.loads(manifest.read_bytes())["catalog"]
-    change(manifest, catalog=about | {"size": len(stored), "crc32c": google_crc32c.value(stored)})
 
 
 @pytest.mark.parametrize(
