@@ -1,9 +1,11 @@
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/fork.h"
 #include "base/random.h"
 #include "format/limits.h"
 #include "group/group.h"
@@ -122,9 +124,19 @@ static s3ckpt_status take_limits(s3ckpt_root *root, s3ckpt_error *error)
         uint64_t share = machine_memory() / 4;
         options->memory_budget = MAX(share, POOL_MIN_BUDGET);
     }
+    /* Unless the program asks for more connections, it keeps half of the descriptors that are free. */
+    size_t descriptors = descriptors_available();
+    int most = machine_connection_limit(options->connections ? descriptors : descriptors / 2);
+    if (options->connections > most) {
+        log_print(
+            &root->log, S3CKPT_LOG_WARNING,
+            "using %d connections instead of %d, since only %zu more files may be opened; raise ulimit -n",
+            most, options->connections, descriptors);
+        options->connections = most;
+    }
     root->nearby_connections = options->connections;
     if (!options->connections) {
-        options->connections = machine_connections(options->memory_budget, options->world_size);
+        options->connections = MIN(machine_connections(options->memory_budget, options->world_size), most);
         root->nearby_connections = machine_nearby_connections(root->cpus, options->connections);
     }
     return S3CKPT_OK;
@@ -208,7 +220,13 @@ s3ckpt_status s3ckpt_open(s3ckpt_root **out, const char *url, const s3ckpt_optio
     s3ckpt_root *root = *out = calloc(1, sizeof *root);
     if (!root)
         return fail_memory(error);
-    root->pid = getpid();
+    descriptors_reserve_standard();
+    /* Jansson seeds itself on first use. A child that was forked meanwhile would wait for that seed for ever.
+     */
+    fork_block();
+    json_object_seed(0);
+    fork_unblock();
+    root->process = process_identity();
     root->highest_step = S3CKPT_NO_STEP;
     s3ckpt_status status = set_up(root, url, options, error);
     if (status) {

@@ -1,14 +1,17 @@
 #include "root.h"
 
 #include <inttypes.h>
-#include <unistd.h>
+
+#include "base/descriptor.h"
+#include "base/fork.h"
 
 s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error)
 {
     if (!root)
         return fail(error, S3CKPT_INVALID, "the root is NULL");
-    if (root->pid != getpid())
+    if (root->process != process_identity())
         return fail(error, S3CKPT_INVALID, "this root was opened before a fork; open another in the child");
+    descriptors_reserve_standard();
     *cancel = (struct cancel){
         .interrupted = root->options.interrupted, .user = root->options.user, .owner = pthread_self()};
     return S3CKPT_OK;

@@ -2,8 +2,6 @@
 #ifndef ROOT_H
 #define ROOT_H
 
-#include <sys/types.h>
-
 #include "base/log.h"
 #include "base/table.h"
 #include "format/keys.h"
@@ -21,7 +19,7 @@ struct s3ckpt_root {
     char run_id[S3CKPT_RUN_ID_SIZE];
     int cpus; /* this rank's share */
     int nearby_connections;
-    pid_t pid;
+    uint64_t process; /* the process_identity of the process that opened it */
     struct log log;
     struct store *store;
     struct group *group; /* NULL without a collective */

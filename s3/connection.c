@@ -6,12 +6,17 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/fork.h"
 #include "base/size.h"
 #include "s3/runtime.h"
 
 static const long BUFFER_BYTES = 512L * 1024;
 /* S3 closes a connection after about 5 idle seconds. */
 static const long IDLE_SECONDS = 4;
+/* An idle connection is closed if it would leave the process fewer descriptors than this. */
+static const size_t SPARE_DESCRIPTORS = 8;
 
 static void replace_socket(struct connection *connection, int from, int to)
 {
@@ -22,11 +27,21 @@ static void replace_socket(struct connection *connection, int from, int to)
         }
 }
 
+static int begin_lookup(void *resolver, void *reserved, void *user)
+{
+    struct connection *connection = user;
+    (void)resolver, (void)reserved;
+    connection->lookup_began = clock_now();
+    return 0;
+}
+
 static curl_socket_t open_socket(void *user, curlsocktype purpose, struct curl_sockaddr *address)
 {
+    struct connection *connection = user;
     (void)purpose;
-    int fd = socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
-    replace_socket(user, -1, fd);
+    int fd = descriptor_socket(address->family, address->socktype, address->protocol);
+    replace_socket(connection, -1, fd);
+    connection->lookup_began = 0;
     return fd;
 }
 
@@ -73,6 +88,8 @@ static bool configure(const struct connections *pool, struct connection *connect
 #if LIBCURL_VERSION_NUM >= 0x075700
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* do not wait for a name lookup that hangs */
 #endif
+    curl_easy_setopt(easy, CURLOPT_RESOLVER_START_FUNCTION, begin_lookup);
+    curl_easy_setopt(easy, CURLOPT_RESOLVER_START_DATA, connection);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETDATA, connection);
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
@@ -105,7 +122,7 @@ struct connection *connection_take(struct connections *pool)
 
 void connection_give(struct connections *pool, struct connection *connection, bool reuse)
 {
-    if (!reuse) {
+    if (!reuse || descriptor_headroom(connection->sockets[0]) < SPARE_DESCRIPTORS) {
         destroy(connection);
         return;
     }
@@ -133,11 +150,13 @@ void connections_close(struct connections *pool)
         return;
     struct pipe_guard guard;
     pipe_guard_begin(&guard);
+    fork_block();
     while (pool->idle) {
         struct connection *connection = pool->idle;
         pool->idle = connection->next;
         destroy(connection);
     }
+    fork_unblock();
     pipe_guard_end(&guard);
     runtime_leave();
 }

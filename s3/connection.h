@@ -15,7 +15,8 @@
 struct connection {
     CURLM *multi;
     CURL *easy;
-    int sockets[4]; /* open ones, or -1 */
+    int sockets[4];      /* open ones, or -1 */
+    double lookup_began; /* by clock_now, while libcurl looks up a name; otherwise 0 */
     struct connection *next;
 };
 

@@ -6,11 +6,13 @@
 #include <strings.h>
 
 #include "base/clock.h"
+#include "base/fork.h"
 #include "base/size.h"
 #include "s3/runtime.h"
 #include "s3/text.h"
 
 enum { HEADER_LIMIT = 64 << 10, ERROR_BODY_LIMIT = 64 << 10 };
+static const double LOOKUP_SECONDS = 0.25;
 
 struct exchange {
     const struct http_request *request;
@@ -35,8 +37,10 @@ static bool give_up(struct exchange *exchange, enum http_outcome outcome, const 
 static bool pace(struct exchange *exchange, size_t bytes)
 {
     exchange->moved = true;
+    fork_unblock();
     if (exchange->request->throttle)
         exchange->status = throttle_pace(exchange->request->throttle, bytes, exchange->call);
+    fork_block();
     return exchange->status == S3CKPT_OK;
 }
 
@@ -115,10 +119,12 @@ static size_t on_body(char *data, size_t unit, size_t count, void *user)
     if (!pace(exchange, size))
         return 0;
     bool success = reply->status / 100 == 2;
-    if (success && request->receive)
-        return request->receive(request->user, reply, data, size)
-                   ? size
-                   : give_up(exchange, HTTP_STOPPED, "the reply was not read to its end");
+    if (success && request->receive) {
+        fork_unblock();
+        bool taken = request->receive(request->user, reply, data, size);
+        fork_block();
+        return taken ? size : give_up(exchange, HTTP_STOPPED, "the reply was not read to its end");
+    }
     if (size > (success && request->limit ? request->limit : ERROR_BODY_LIMIT) - reply->body.size)
         return give_up(exchange, HTTP_TOO_LONG, "the reply is too long");
     buffer_append(&reply->body, data, size);
@@ -190,6 +196,25 @@ static bool configure(struct exchange *exchange, const char *proxy, struct curl_
            curl_easy_setopt(easy, CURLOPT_PROXY, proxy) == CURLE_OK;
 }
 
+static CURLcode await_sockets(CURLM *multi)
+{
+    int milliseconds = (int)(CANCEL_POLL_SECONDS * 1000);
+    return curl_multi_poll(multi, NULL, 0, milliseconds, NULL) == CURLM_OK ? CURLE_OK : CURLE_RECV_ERROR;
+}
+
+/* Between two steps of a transfer, it may be cancelled and the process may fork. */
+static CURLcode pause_transfer(struct exchange *exchange)
+{
+    const struct call *call = exchange->call;
+    fork_unblock();
+    exchange->status = cancel_check(call->cancel, call->error);
+    if (exchange->status == S3CKPT_OK)
+        exchange->status = runtime_check(call->error);
+    CURLcode code = exchange->status ? CURLE_ABORTED_BY_CALLBACK : await_sockets(exchange->connection->multi);
+    fork_block();
+    return code;
+}
+
 /* Runs the transfer in short steps, which libcurl's own loop would not let a cancel interrupt. */
 static CURLcode drive(struct exchange *exchange)
 {
@@ -224,11 +249,12 @@ static CURLcode drive(struct exchange *exchange)
                        now - (silent ? last_move : start));
             return CURLE_OPERATION_TIMEDOUT;
         }
-        if ((exchange->status = cancel_check(exchange->call->cancel, exchange->call->error)) != S3CKPT_OK ||
-            (exchange->status = runtime_check(exchange->call->error)) != S3CKPT_OK)
-            return CURLE_ABORTED_BY_CALLBACK;
-        if (curl_multi_poll(multi, NULL, 0, (int)(CANCEL_POLL_SECONDS * 1000), NULL) != CURLM_OK)
-            return CURLE_RECV_ERROR;
+        /* libcurl's lookup thread takes locks of libc, so forks stay blocked for as long as a lookup should
+         * take. */
+        bool looking_up = now - exchange->connection->lookup_began < LOOKUP_SECONDS;
+        CURLcode code = looking_up ? await_sockets(multi) : pause_transfer(exchange);
+        if (code != CURLE_OK)
+            return code;
     }
 }
 
@@ -275,6 +301,7 @@ s3ckpt_status http_send(struct connections *pool, const struct http_request *req
     reply->sent_ms = clock_wall_ms();
     struct pipe_guard guard;
     pipe_guard_begin(&guard);
+    fork_block();
     struct curl_slist *headers = header_list(request);
     struct exchange exchange = {
         .request = request, .reply = reply, .call = call, .connection = connection_take(pool)};
@@ -288,6 +315,7 @@ s3ckpt_status http_send(struct connections *pool, const struct http_request *req
                         exchange.status == S3CKPT_OK && reply->outcome == HTTP_COMPLETE &&
                             reply->status < 500);
     curl_slist_free_all(headers);
+    fork_unblock();
     pipe_guard_end(&guard);
     return exchange.status;
 }

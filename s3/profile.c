@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/descriptor.h"
 #include "s3/text.h"
 
 enum { FILE_LIMIT = 4 << 20 };
@@ -151,7 +152,7 @@ void ini_free(struct ini *ini)
 
 int read_small_file(const char *path, struct buffer *content)
 {
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int fd = descriptor_open(AT_FDCWD, path, O_RDONLY | O_NONBLOCK, 0);
     if (fd < 0)
         return errno;
     int number = 0;

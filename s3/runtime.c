@@ -6,12 +6,15 @@
 #include <stdatomic.h>
 
 #include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/fork.h"
 
 static const double EXIT_WAIT_SECONDS = 1;
 
 static atomic_bool exiting;
 static atomic_int inside;
 static _Thread_local int depth;
+static _Thread_local bool has_entered;
 static CURLcode started;
 
 /* As a destructor it runs after the program's atexit handlers, and before the destructors of our libraries.
@@ -44,7 +47,9 @@ static void start(void)
 s3ckpt_status runtime_start(s3ckpt_error *error)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    fork_block();
     pthread_once(&once, start);
+    fork_unblock();
     if (started != CURLE_OK)
         return fail(error, S3CKPT_IO_ERROR, "cannot start libcurl: %s", curl_easy_strerror(started));
     return S3CKPT_OK;
@@ -57,6 +62,8 @@ s3ckpt_status runtime_check(s3ckpt_error *error)
 
 s3ckpt_status runtime_enter(s3ckpt_error *error)
 {
+    descriptors_reserve_standard();
+    has_entered = true;
     depth++;
     atomic_fetch_add(&inside, 1);
     s3ckpt_status status = runtime_check(error);
@@ -69,6 +76,16 @@ void runtime_leave(void)
 {
     atomic_fetch_sub(&inside, 1);
     depth--;
+}
+
+void runtime_end_thread(void)
+{
+    if (!has_entered || runtime_enter(NULL) != S3CKPT_OK)
+        return;
+    fork_block();
+    OPENSSL_thread_stop();
+    fork_unblock();
+    runtime_leave();
 }
 
 static sigset_t only_pipe(void)

@@ -17,6 +17,10 @@ void runtime_leave(void);
 /* S3CKPT_CANCELLED once the process is exiting. */
 s3ckpt_status runtime_check(s3ckpt_error *error);
 
+/* A thread calls this last. OpenSSL would otherwise clean up after it, under a lock, where a fork cannot
+ * wait. */
+void runtime_end_thread(void);
+
 struct pipe_guard {
     sigset_t mask;
     bool was_pending;

@@ -6,6 +6,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/fork.h"
 #include "s3/text.h"
 
 /* A copy of two strings end to end, that lives as long as the settings. NULL if the second is NULL or empty.
@@ -205,7 +206,10 @@ static s3ckpt_status locate_store(struct settings *settings, const struct profil
 /* A libcurl that came in a wheel was built for another distribution, and may look in the wrong place. */
 static const char *system_ca_bundle(void)
 {
-    const char *places[] = {curl_version_info(CURLVERSION_NOW)->cainfo, "/etc/ssl/certs/ca-certificates.crt",
+    fork_block();
+    const char *built_in = curl_version_info(CURLVERSION_NOW)->cainfo;
+    fork_unblock();
+    const char *places[] = {built_in, "/etc/ssl/certs/ca-certificates.crt",
                             "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem",
                             "/etc/ssl/cert.pem"};
     for (size_t i = 0; i < COUNT_OF(places); i++)

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "base/fork.h"
 #include "base/size.h"
 #include "s3/text.h"
 
@@ -43,12 +44,14 @@ static void to_hex(char *hex, const unsigned char *bytes, size_t size)
 
 static bool digest(unsigned char *out, const EVP_MD *type, const struct iovec *spans, size_t count)
 {
+    fork_block();
     EVP_MD_CTX *context = EVP_MD_CTX_new();
     bool ok = context && EVP_DigestInit_ex(context, type, NULL);
     for (size_t i = 0; ok && i < count; i++)
         ok = EVP_DigestUpdate(context, spans[i].iov_base, spans[i].iov_len);
     ok = ok && EVP_DigestFinal_ex(context, out, NULL);
     EVP_MD_CTX_free(context);
+    fork_unblock();
     return ok;
 }
 
@@ -107,7 +110,7 @@ static bool chain_hmac(char hex[SHA256_HEX_SIZE], const struct keys *keys, const
     return true;
 }
 
-bool sign_request(struct buffer *lines, const struct signing *signing)
+static bool sign(struct buffer *lines, const struct signing *signing)
 {
     char stamp[32], day[9], scope[128], subject[256], hash[SHA256_HEX_SIZE], signature[SHA256_HEX_SIZE];
     struct tm now;
@@ -139,4 +142,12 @@ bool sign_request(struct buffer *lines, const struct signing *signing)
                      signing->keys->id, scope, names.data, signature);
     buffer_free(&names);
     return ok && !lines->failed;
+}
+
+bool sign_request(struct buffer *lines, const struct signing *signing)
+{
+    fork_block();
+    bool ok = sign(lines, signing);
+    fork_unblock();
+    return ok;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "base/fork.h"
 #include "base/size.h"
 
 bool text_starts(const char *text, const char *prefix)
@@ -123,7 +124,9 @@ bool text_time(const char *text, int64_t *ms)
         return false;
     time.tm_year -= 1900;
     time.tm_mon -= 1;
+    fork_block();
     *ms = ((int64_t)timegm(&time) - zone) * 1000 + fraction;
+    fork_unblock();
     return true;
 }
 

@@ -4,6 +4,8 @@
 #include <limits.h>
 #include <string.h>
 
+#include "base/fork.h"
+
 /* Stores that keep a connection alive with whitespace put it before, after or between XML declarations. */
 static const char *skip_preamble(const char *data, const char *end)
 {
@@ -34,20 +36,24 @@ xmlNode *xml_parse(const char *data, size_t size, const char *root)
     /* With this first byte and no NUL, libxml2 cannot take it for an encoding that would hide a DTD. */
     if (start == end || *start != '<')
         return NULL;
+    fork_block();
     xmlDoc *document =
         xmlReadMemory(start, (int)(end - start), NULL, NULL,
                       XML_PARSE_NONET | XML_PARSE_NOERROR | XML_PARSE_NOWARNING | XML_PARSE_NOCDATA);
     xmlNode *node = document ? xmlDocGetRootElement(document) : NULL;
-    if (node && is_element(node, root))
-        return node;
-    xmlFreeDoc(document);
-    return NULL;
+    if (!node || !is_element(node, root)) {
+        xmlFreeDoc(document);
+        node = NULL;
+    }
+    fork_unblock();
+    return node;
 }
 
 void xml_free(xmlNode *root)
 {
-    if (root)
-        xmlFreeDoc(root->doc);
+    fork_block();
+    xmlFreeDoc(root ? root->doc : NULL);
+    fork_unblock();
 }
 
 static const xmlNode *find(const xmlNode *node, const char *name)

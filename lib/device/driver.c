@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/buffer.h"
+#include "base/fork.h"
 
 #define LIBRARY "libcuda.so.1"
 
@@ -50,7 +51,9 @@ s3ckpt_status driver_find(const struct driver **driver, s3ckpt_error *error)
     /* Even with RTLD_NOLOAD, dlopen searches the disk. Ask again only when something has been loaded since.
      */
     unsigned long long loads = 0;
+    fork_block();
     dl_iterate_phdr(count_loads, &loads);
+    fork_unblock();
     if (loads == atomic_load(&loads_when_absent))
         return S3CKPT_OK;
     void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);

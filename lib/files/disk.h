@@ -9,6 +9,7 @@
  * others are opened for each access.
  */
 #define DISK_MAX_OPEN 32
+#define DISK_HEADROOM 96 /* A file stays open only if it leaves so many descriptors for connections. */
 #define DISK_LARGE_FILE (8 * MIB)
 
 /* ENODATA if the file ends first. */

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/descriptor.h"
 #include "codec/crc32c.h"
 #include "files/disk.h"
 #include "files/names.h"
@@ -96,7 +97,7 @@ s3ckpt_status stage_open(struct stage *stage, struct exporter *exporter, int par
     if (mkdirat(parent, stage->name, 0777) == 0 || errno == EEXIST)
         stage->folder = openat(parent, stage->name, O_RDONLY | O_DIRECTORY | OPEN_FLAGS);
     if (stage->folder >= 0)
-        stage->journal = openat(stage->folder, JOURNAL, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
+        stage->journal = descriptor_open(stage->folder, JOURNAL, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
     if (stage->journal < 0)
         return fail_system(error, errno, "cannot write in %s", exporter->destination);
     /* Some network file systems have no locks, and are used without. */
@@ -172,14 +173,14 @@ s3ckpt_status staged_create(struct staged *file, bool keep_open)
 {
     uint64_t size = file->output->bytes;
     mode_t mode = file->output->executable ? 0777 : 0666;
-    file->fd = openat(file->stage->folder, file->name, O_WRONLY | O_CREAT | OPEN_FLAGS, mode);
+    file->fd = descriptor_open(file->stage->folder, file->name, O_WRONLY | O_CREAT | OPEN_FLAGS, mode);
     int number = file->fd < 0 || ftruncate(file->fd, (off_t)size) != 0 ? errno : 0;
     if (!number && keep_open)
         number = disk_reserve(file->fd, size);
     if (number)
         return write_failed(file, number, file->stage->exporter->call.error);
     file->in_turn = keep_open && disk_writes_in_turn(file->fd);
-    if (!keep_open)
+    if (!keep_open || descriptor_headroom(file->fd) < DISK_HEADROOM)
         disk_close(&file->fd);
     return S3CKPT_OK;
 }
@@ -213,7 +214,8 @@ static int write_bytes(struct staged *file, int fd, uint64_t at, const void *dat
 int staged_write(void *user, uint64_t at, const void *data, size_t size)
 {
     struct staged *file = user;
-    int fd = file->fd >= 0 ? file->fd : openat(file->stage->folder, file->name, O_WRONLY | OPEN_FLAGS);
+    int fd =
+        file->fd >= 0 ? file->fd : descriptor_open(file->stage->folder, file->name, O_WRONLY | OPEN_FLAGS, 0);
     int number = fd < 0 ? errno : write_bytes(file, fd, at, data, size), none = 0;
     for (size_t done = 0; !number && done < size;) {
         uint32_t part = (uint32_t)MIN(size - done, UNIT_BYTES - (at + done) % UNIT_BYTES);
@@ -236,7 +238,8 @@ s3ckpt_status staged_finish(struct staged *file, bool sync, s3ckpt_error *error)
             return fail(error, S3CKPT_DAMAGED, "the checkpoint did not fill all of %s", file->output->path);
     if (file->fd < 0 && !sync)
         return S3CKPT_OK;
-    int fd = file->fd >= 0 ? file->fd : openat(file->stage->folder, file->name, O_WRONLY | OPEN_FLAGS);
+    int fd =
+        file->fd >= 0 ? file->fd : descriptor_open(file->stage->folder, file->name, O_WRONLY | OPEN_FLAGS, 0);
     int number = fd < 0 || (sync && fdatasync(fd) != 0 && errno != EINVAL) ? errno : 0;
     if (fd >= 0 && close(fd) != 0 && !number)
         number = errno;

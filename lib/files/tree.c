@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/buffer.h"
+#include "base/descriptor.h"
 #include "files/disk.h"
 
 struct folder {
@@ -68,7 +69,8 @@ static s3ckpt_status open_file(struct walk *walk, struct source *file)
     file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file->fd < 0)
         return source_failed(file, errno, walk->error);
-    if ((uint64_t)file->seen.st_size >= DISK_LARGE_FILE && walk->open_files < DISK_MAX_OPEN)
+    if ((uint64_t)file->seen.st_size >= DISK_LARGE_FILE && walk->open_files < DISK_MAX_OPEN &&
+        descriptor_headroom(file->fd) >= DISK_HEADROOM)
         walk->open_files++;
     else
         disk_close(&file->fd);
@@ -183,7 +185,7 @@ void tree_free(struct tree *tree)
 
 int source_read(const struct source *source, uint64_t offset, void *data, size_t size)
 {
-    int fd = source->fd >= 0 ? source->fd : open(source->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int fd = source->fd >= 0 ? source->fd : descriptor_open(AT_FDCWD, source->path, O_RDONLY | O_NONBLOCK, 0);
     if (fd < 0)
         return errno;
     int number = disk_read(fd, offset, data, size);

@@ -24,6 +24,9 @@
  * - A stream is a cudaStream_t or CUstream. NULL is the default stream. Host memory ignores it.
  * - One thread at a time uses a root, with its checkpoints. A job may be used from any thread.
  * - After fork, the child must open its own root. Inherited ones refuse work, and closing them does nothing.
+ *   An inherited job counts as done, has no report, and fails its wait with S3CKPT_INVALID.
+ * - If descriptor 0, 1 or 2 is closed, a placeholder takes its number, so that no file or socket does.
+ * Reading and writing it still fail with EBADF.
  */
 #ifndef S3CKPT_H
 #define S3CKPT_H

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/buffer.h"
+#include "base/descriptor.h"
 #include "base/size.h"
 
 #define CGROUPS "/sys/fs/cgroup"
@@ -112,10 +113,21 @@ int machine_nearby_connections(int cpus, int most)
     return MIN(MAX(MIN(cpus, most) * FOR_EACH_CPU, FEWEST), most);
 }
 
+/*
+ * A connection takes a socket and libcurl's pair for waking it, and three more while it looks up a name. Its
+ * thread may also have a file open. The calling, commit and heartbeat threads have a connection each.
+ */
+int machine_connection_limit(size_t descriptors)
+{
+    enum { FOR_EACH_CONNECTION = 7, OTHER_CONNECTIONS = 3 };
+    size_t connections = MIN(descriptors / FOR_EACH_CONNECTION, INT_MAX);
+    return MAX((int)connections - OTHER_CONNECTIONS, 1);
+}
+
 double machine_idle_seconds(void)
 {
     char text[128] = "";
-    int file = open("/proc/stat", O_RDONLY | O_CLOEXEC);
+    int file = descriptor_open(AT_FDCWD, "/proc/stat", O_RDONLY, 0);
     if (file < 0)
         return -1;
     ssize_t size = read(file, text, sizeof text - 1);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "s3/runtime.h"
 
 enum { YIELDING_NICENESS = 5 };
 
@@ -47,6 +48,7 @@ static void *serve(void *argument)
         workers->idle++;
     }
     pthread_mutex_unlock(&workers->lock);
+    runtime_end_thread();
     return NULL;
 }
 

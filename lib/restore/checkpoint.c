@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "restore/choose.h"
 #include "survey/records.h"
 
@@ -82,6 +83,7 @@ s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const 
     if (!checkpoint)
         return fail_memory(call->error);
     checkpoint->root = root;
+    checkpoint->process = root->process;
     memcpy(checkpoint->name, head->name, NAME_SIZE);
     struct call counted = {call->cancel, &checkpoint->traffic, call->error};
     s3ckpt_status status = checkpoint_explain(checkpoint, load(checkpoint, head, &counted), &counted);
@@ -106,7 +108,7 @@ s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root
 
 void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint)
 {
-    if (!checkpoint)
+    if (!checkpoint || checkpoint->process != process_identity())
         return;
     for (size_t i = 0; checkpoint->indexes && i < checkpoint->catalog.writers.count; i++)
         index_unload(&checkpoint->indexes[i]);

@@ -8,6 +8,7 @@
 
 struct s3ckpt_checkpoint {
     s3ckpt_root *root;
+    uint64_t process;     /* the root's, which closing needs even if the root is gone */
     char name[NAME_SIZE]; /* of its folder */
     struct manifest manifest;
     s3ckpt_info info;

@@ -1,9 +1,9 @@
 #include "save/job.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/fork.h"
 
 /* How long an interrupted call waits behind earlier saves before it cancels those too. */
 #define EARLIER_GRACE_SECONDS 1.0
@@ -92,7 +92,7 @@ void job_release(s3ckpt_job *job)
 /* In a forked child the job's threads are gone, and one of them may have held its lock. */
 static bool usable(const s3ckpt_job *job)
 {
-    return job && job->pid == getpid();
+    return job && job->process == process_identity();
 }
 
 s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, s3ckpt_error *error)

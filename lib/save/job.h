@@ -41,7 +41,7 @@ struct s3ckpt_job {
     struct saver *saver;
     bool (*interrupted)(void *user);
     void *user;
-    pid_t pid;
+    uint64_t process;
     bool blocking, rewind, skip, upload_only;
     bool among_peers; /* the ranks meet in the store, rather than through the caller */
     uint64_t devices;

@@ -127,7 +127,7 @@ static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round, const struct cance
                         .saver = root->saver,
                         .interrupted = enter->interrupted,
                         .user = enter->user,
-                        .pid = root->pid,
+                        .process = root->process,
                         .among_peers = true,
                         .started = clock_now(),
                         .stop.parent = &job->cancel,

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/descriptor.h"
 #include "store/dir_internal.h"
 
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
@@ -125,9 +126,9 @@ static int descend(int *folder, const char *name, enum dir_walk walk)
 int dir_open_folder(struct dir_store *dir, const char *key, enum dir_walk walk, int *folder)
 {
     int number = 0;
-    *folder = open(dir->root, FOLDER_FLAGS);
+    *folder = descriptor_open(AT_FDCWD, dir->root, FOLDER_FLAGS, 0);
     if (*folder < 0 && errno == ENOENT && walk == DIR_CREATE && !(number = make_root(dir)))
-        *folder = open(dir->root, FOLDER_FLAGS);
+        *folder = descriptor_open(AT_FDCWD, dir->root, FOLDER_FLAGS, 0);
     if (*folder < 0 && !number)
         number = errno;
     for (const char *slash; !number && (slash = strchr(key, '/')); key = slash + 1) {

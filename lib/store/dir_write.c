@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/descriptor.h"
 #include "base/random.h"
 #include "base/size.h"
 #include "codec/crc32c.h"
@@ -50,7 +51,7 @@ static int create_draft(struct store_upload *upload)
     if (number)
         return number;
     int64_t before_ms = clock_wall_ms();
-    upload->file = openat(upload->folder, upload->draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    upload->file = descriptor_open(upload->folder, upload->draft, O_WRONLY | O_CREAT | O_EXCL, 0666);
     if (upload->file < 0) {
         number = errno;
         close(upload->folder);

@@ -56,6 +56,43 @@ def call(function: Any, *arguments: Any) -> None:
         raise _exception(status, error)
 
 
+class Owner:
+    """The process that made an object, and a lock for that process's threads.
+
+    In a forked child it raises instead of locking, since the thread that held the lock may be gone.
+    """
+
+    def __init__(self, inherited_message: str) -> None:
+        self._message = inherited_message
+        self._process = (os.getpid(), _forks)
+        self._lock = threading.RLock()
+
+    @property
+    def inherited(self) -> bool:
+        return self._process != (os.getpid(), _forks)
+
+    def check(self) -> None:
+        if self.inherited:
+            raise errors.InvalidError(self._message)
+
+    @property
+    def lock(self) -> threading.RLock:
+        self.check()
+        return self._lock
+
+
+# A descendant can have the pid of an ancestor that has ended, so forks are counted too.
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
 def _exception(status: int, error: Any) -> errors.Error:
     message = text(error.message) or text(lib.s3ckpt_status_name(status))
     exception = errors.BY_STATUS.get(status, errors.Error)(message)

@@ -1,11 +1,10 @@
 """Looks into one checkpoint, on this rank alone."""
 
 import os
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ._native import Struct, address, call, callback, ffi, lib, string
+from ._native import Owner, Struct, address, call, callback, ffi, lib, string
 from .errors import InvalidError, MismatchError
 from .records import Entry, Info
 from .state import DTYPES, Flags, State
@@ -16,9 +15,9 @@ Box = tuple[int, tuple[int, ...], tuple[int, ...]]
 class Checkpoint:
     """Comes from Root.open, or is lent to the `prepare` of Root.restore."""
 
-    def __init__(self, handle: Any, lock: threading.RLock, *, borrowed: bool = False) -> None:
+    def __init__(self, handle: Any, owner: Owner, *, borrowed: bool = False) -> None:
         self._pointer = handle
-        self._lock = lock
+        self._owner = owner
         self._borrowed = borrowed
         self.info = Info.from_c(lib.s3ckpt_checkpoint_info(handle))
 
@@ -33,7 +32,9 @@ class Checkpoint:
         return self._pointer is None
 
     def close(self) -> None:
-        with self._lock:
+        if self._owner.inherited:
+            return
+        with self._owner.lock:
             handle, self._pointer = self._pointer, None
             if handle is not None and not self._borrowed:
                 lib.s3ckpt_checkpoint_close(handle)
@@ -46,13 +47,13 @@ class Checkpoint:
 
     def entries(self) -> list[Entry]:
         """Sorted by name."""
-        with self._lock:
+        with self._owner.lock:
             count = lib.s3ckpt_checkpoint_count(self._handle)
             return [Entry.from_c(lib.s3ckpt_checkpoint_entry(self._handle, index)) for index in range(count)]
 
     def find(self, name: str, rank: int | None = None) -> Entry | None:
         """With `rank`, that rank's copy of a per-rank entry."""
-        with self._lock:
+        with self._owner.lock:
             entry = lib.s3ckpt_checkpoint_find(self._handle, string(name))
             if entry and entry.per_rank and rank is not None:
                 found = ffi.new("s3ckpt_entry **")
@@ -69,7 +70,7 @@ class Checkpoint:
             found.append((rank, tuple(offset[i] for i in range(ndim)), tuple(extent[i] for i in range(ndim))))
 
         visitor = callback("void(void *, int, int64_t *, int64_t *)", visit)
-        with self._lock:
+        with self._owner.lock:
             entry = lib.s3ckpt_checkpoint_find(self._handle, string(name))
             if not entry:
                 raise MismatchError(f"the checkpoint {self.info.name} has no entry {name}")
@@ -79,7 +80,7 @@ class Checkpoint:
         return found
 
     def read(self, state: State, stream: int = 0) -> None:
-        with self._lock:
+        with self._owner.lock:
             call(lib.s3ckpt_checkpoint_read, self._handle, state.handle, address(stream))
 
     def read_bytes(self, entries: Iterable[Entry], rank: int | None = None) -> dict[str, bytearray]:
@@ -97,7 +98,7 @@ class Checkpoint:
 
     def verify(self, *, quick: bool = False) -> None:
         """Raises DamagedError unless every byte is sound, or with `quick`, every object is there."""
-        with self._lock:
+        with self._owner.lock:
             call(lib.s3ckpt_checkpoint_verify, self._handle, quick, ffi.NULL, ffi.NULL)
 
     def export(
@@ -125,5 +126,5 @@ class Checkpoint:
             overwrite=overwrite,
             max_shard_bytes=max_shard_bytes,
         )
-        with self._lock:
+        with self._owner.lock:
             call(lib.s3ckpt_export, self._handle, string(destination), options.pointer)

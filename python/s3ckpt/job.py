@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ._native import call, ffi, lib
+from ._native import Owner, call, ffi, lib
 from .records import Report
 
 log = logging.getLogger("s3ckpt")
@@ -16,15 +16,20 @@ def log_report(verb: str, report: Report) -> None:
 
 
 class Job:
-    """It may be used from any thread, and outlive its root. Dropping it does not stop the save."""
+    """It may be used from any thread, and outlive its root. Dropping it does not stop the save.
+
+    In a forked child, every method raises InvalidError.
+    """
 
     def __init__(self, handle: Any, owners: list[object]) -> None:
         self._handle = ffi.gc(handle, lib.s3ckpt_job_free)
+        self._process = Owner("this save was started before a fork; only the parent can follow it")
         self._owners = owners
         self._report: Report | None = None
 
     def done(self) -> bool:
         """Whether the save has ended, well or not. This also lets go of memory that it has captured."""
+        self._process.check()
         ended = bool(lib.s3ckpt_job_done(self._handle))
         if self._owners and (ended or lib.s3ckpt_job_captured(self._handle)):
             self._owners = []
@@ -38,6 +43,7 @@ class Job:
 
         After `timeout` seconds it raises InProgressError, a TimeoutError, and the save goes on.
         """
+        self._process.check()
         try:
             call(lib.s3ckpt_job_wait, self._handle, -1.0 if timeout is None else max(timeout, 0.0))
         finally:
@@ -47,6 +53,7 @@ class Job:
 
     def cancel(self) -> None:
         """Asks the save to stop, on all ranks. It may commit all the same; `wait` tells."""
+        self._process.check()
         lib.s3ckpt_job_cancel(self._handle)
 
     @property

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any, Literal
 from . import values
 from ._native import (
     LATEST,
+    Owner,
     Struct,
     address,
     call,
@@ -88,7 +88,7 @@ class _Open:
     def __init__(self, handle: Any, options: Struct) -> None:
         self.handle = handle
         self.options = options
-        self.process = os.getpid()
+        self.owner = Owner("this root was opened before a fork; open another in the child")
         self.jobs: list[Job] = []
         self.checkpoints: list[Checkpoint] = []
 
@@ -97,7 +97,7 @@ class _Open:
 
     def close(self) -> None:
         handle, self.handle = self.handle, None
-        if handle is None or self.process != os.getpid():
+        if handle is None or self.owner.inherited:
             return
         for checkpoint in self.checkpoints:
             checkpoint.close()
@@ -117,7 +117,8 @@ class Root:
     """The C library's root, without PyTorch. s3ckpt.h has the contract of each call and option.
 
     With several ranks, give `collective`, or `rank`, `world_size` and `run_id`. A root that is collected, or
-    still open when Python exits, waits for its saves and logs their failure.
+    still open when Python exits, waits for its saves and logs their failure. In a forked child, `close` does
+    nothing and the other methods raise InvalidError.
     """
 
     def __init__(
@@ -170,17 +171,16 @@ class Root:
         )
         opened = ffi.new("s3ckpt_root **")
         call(lib.s3ckpt_open, opened, string(url), options.pointer)
-        self._lock = threading.RLock()
         self._open = _Open(opened[0], options)
+        self._owner = self._open.owner
         weakref.finalize(self, self._open.abandon)
 
     def _call(self, function: Any, *arguments: Any) -> None:
-        with self._lock:
+        with self._owner.lock:
             try:
                 call(function, self._handle, *arguments)
             finally:
-                if self._open.process == os.getpid():
-                    self._open.reap()
+                self._open.reap()
 
     @property
     def _handle(self) -> Any:
@@ -190,8 +190,9 @@ class Root:
 
     def close(self) -> None:
         """Waits for saves in flight, and raises a failure not yet reported."""
-        with self._lock:
-            self._open.close()
+        if not self._owner.inherited:
+            with self._owner.lock:
+                self._open.close()
 
     def __enter__(self) -> "Root":
         return self
@@ -202,7 +203,7 @@ class Root:
     def _start(self, start: Callable[[Any, Any, Any], int], owners: list[object]) -> Job:
         """A save that has started must hold its memory, even when the call reports an earlier failure."""
         started = ffi.new("s3ckpt_job **")
-        with self._lock:
+        with self._owner.lock:
             try:
                 call(start, self._handle, started)
             finally:
@@ -309,7 +310,8 @@ class Root:
 
     def settle(self) -> None:
         """Waits for every save in flight, and leaves their failures for a later call to report."""
-        for job in tuple(self._open.jobs if self._open.process == os.getpid() else ()):
+        self._owner.check()
+        for job in tuple(self._open.jobs):
             while not job.done():
                 time.sleep(0.005)
 
@@ -335,7 +337,7 @@ class Root:
         def prepare_c(_user: Any, handle: Any, state: Any, error: Any) -> int:
             lent[:], failures[:] = [State(state)], []
             try:
-                with Checkpoint(handle, self._lock, borrowed=True) as checkpoint:
+                with Checkpoint(handle, self._owner, borrowed=True) as checkpoint:
                     prepare(checkpoint, lent[0])
             except BaseException as failure:
                 status = failure.status if isinstance(failure, Error) else lib.S3CKPT_CANCELLED
@@ -357,7 +359,7 @@ class Root:
             fallback=fallback,
             prepare=callback(signature, prepare_c, lib.S3CKPT_CANCELLED),
         )
-        with self._lock:
+        with self._owner.lock:
             try:
                 self._call(lib.s3ckpt_restore, step, ffi.NULL, address(stream), options.pointer, ffi.NULL)
             except Error as error:
@@ -373,9 +375,9 @@ class Root:
         """Opens a checkpoint on this rank alone. Closing the root closes it too."""
         step, name = _step_and_name(which)
         opened = ffi.new("s3ckpt_checkpoint **")
-        with self._lock:
+        with self._owner.lock:
             call(lib.s3ckpt_checkpoint_open, opened, self._handle, step, string(name))
-            checkpoint = Checkpoint(opened[0], self._lock)
+            checkpoint = Checkpoint(opened[0], self._owner)
             self._open.checkpoints = [*(c for c in self._open.checkpoints if not c.closed), checkpoint]
         return checkpoint
 

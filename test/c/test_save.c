@@ -230,6 +230,55 @@ static void a_forked_child_does_no_harm(void **state)
     holds(scene, 1, 1);
 }
 
+static void every_inherited_object_refuses_work(void **state)
+{
+    struct scene *scene = *state;
+    launch(scene, S3CKPT_OPTIONS());
+    OK(scene_save(scene, 1, NULL));
+    s3ckpt_root *root = scene->roots[0];
+    s3ckpt_job *job = scene->jobs[0];
+    s3ckpt_checkpoint *checkpoint;
+    OK(s3ckpt_checkpoint_open(&checkpoint, root, 1, NULL, &scene->error));
+    pid_t child = fork();
+    if (!child) {
+        const s3ckpt_state *memory = scene->states[0];
+        const s3ckpt_status statuses[] = {
+            s3ckpt_use_stream(root, 0, NULL, NULL),
+            s3ckpt_fence(root, NULL, NULL),
+            s3ckpt_reserve(root, memory, NULL),
+            s3ckpt_flush(root, NULL),
+            s3ckpt_any_rank(root, false, &(bool){0}, NULL),
+            s3ckpt_resume(root, memory, NULL, NULL, NULL),
+            s3ckpt_checkpoint_open(&(s3ckpt_checkpoint *){0}, root, 1, NULL, NULL),
+            s3ckpt_list(root, true, &(s3ckpt_listing *){0}, NULL),
+            s3ckpt_prune(root, &S3CKPT_POLICY(.keep = 1), false, NULL, NULL),
+            s3ckpt_pin(root, 1, NULL, NULL),
+            s3ckpt_unpin(root, 1, NULL, NULL),
+            s3ckpt_remove(root, 1, NULL, NULL),
+            s3ckpt_import(root, 2, __FILE__, NULL, NULL, NULL),
+            s3ckpt_checkpoint_find_rank(checkpoint, "x", 0, &(const s3ckpt_entry *){0}, NULL),
+            s3ckpt_checkpoint_read(checkpoint, memory, NULL, NULL),
+            s3ckpt_checkpoint_verify(checkpoint, true, NULL, NULL, NULL),
+            s3ckpt_checkpoint_norms(checkpoint, NULL, 0, NULL, NULL),
+            s3ckpt_export(checkpoint, scene->folder, NULL, NULL),
+            s3ckpt_job_wait(job, 0, NULL),
+        };
+        for (size_t i = 0; i < COUNT_OF(statuses); i++)
+            if (statuses[i] != S3CKPT_INVALID)
+                _exit((int)i + 2);
+        s3ckpt_job_cancel(job);
+        s3ckpt_job_free(job);
+        s3ckpt_checkpoint_close(checkpoint);
+        _exit(s3ckpt_job_done(job) && !s3ckpt_job_report(job) && s3ckpt_checkpoint_info(checkpoint)->step == 1
+                  ? 0
+                  : 1);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    s3ckpt_checkpoint_close(checkpoint);
+}
+
 /* Untouched pages read as zeros and take no memory, and zeros take no storage. */
 static void a_tensor_may_pass_4_gib(void **state)
 {
@@ -287,6 +336,7 @@ int main(void)
         scene_test(saves_and_restores_report),
         scene_test(a_failed_read_callback_fails_the_save),
         scene_test(a_forked_child_does_no_harm),
+        scene_test(every_inherited_object_refuses_work),
         scene_test(a_tensor_may_pass_4_gib),
         scene_test(an_interrupt_ends_a_save_that_is_queued_behind_a_stuck_one),
     };

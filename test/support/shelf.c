@@ -1,4 +1,5 @@
 #include "shelf.h"
+#include "base/fork.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -264,7 +265,7 @@ void client_open(struct client *client, struct shelf *shelf, int connections)
     *client = (struct client){.store = {&shelf_ops, SHELF_URL},
                               .shelf = shelf,
                               .root = {.name_template = DEFAULT_TEMPLATE,
-                                       .pid = getpid(),
+                                       .process = process_identity(),
                                        .store = &client->store,
                                        .network = workers_new("shelf", connections, false)}};
     require(client->root.network && !random_hex(client->root.run_id, S3CKPT_RUN_ID_SIZE - 1, NULL));

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 
+from .._native import Owner
 from ..errors import InvalidError, NotFoundError
 from ..job import Job, log
 from ..options import IfExists, Policy, RootOptions
@@ -90,6 +91,7 @@ class Checkpointer:
         self._signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
         self._root: Root | None = None
+        self._owner = Owner("this Checkpointer was made before a fork; make another in the child")
         self._ranks = ranks = Ranks(group, coordinator, distributed, options.get("timeout"))
         if ranks.member:
             collective = ranks if ranks.size > 1 else None
@@ -136,6 +138,7 @@ class Checkpointer:
         A failure is raised by the job's `wait`, or else by the next save, which has then still started, or by
         `close`.
         """
+        self._owner.check()  # Gathering the state may run collectives on the parent's connections.
         if self._root is None:
             return NoSave()
         number, name = (None, step) if isinstance(step, str) else (step, name)
@@ -173,6 +176,7 @@ class Checkpointer:
 
     def reserve(self, state: Mapping[Any, Any], *, mode: Mode = "sharded") -> None:
         """Maps and pins the buffers that saving `state` needs, which the first save otherwise does."""
+        self._owner.check()
         if self._root is not None:
             described, _ = state_to_save(
                 self._ranks, state, None, mode, overlap=False, allow_pickle=self._allow_pickle
@@ -181,6 +185,7 @@ class Checkpointer:
 
     def fence(self) -> None:
         """With `overlap`: call it before changing parameters or optimizer state other than by a step."""
+        self._owner.check()
         if self._root is not None:
             self._fence.set()
 
@@ -231,6 +236,7 @@ class Checkpointer:
         device: torch.device | str | None = None,
         allow_pickle: bool | None = None,
     ) -> Restored | None:
+        self._owner.check()
         if self._root is None:
             return None
         if rank0_only and mode != "full":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._native import Owner
 from ..root import Root
 
 
@@ -14,6 +15,7 @@ class Fence:
         self._root = root
         self._gpus: set[int] = set()
         self._due = False
+        self._owner = Owner("this fence was made before a fork")
         self._hook: Any = None
         if before_steps:
             # The hook is for every optimizer, since the one that will step may not be in the state.
@@ -34,7 +36,8 @@ class Fence:
         self._due = True
 
     def set(self) -> None:
-        if self._due:
+        # An optimizer that steps in a forked child cannot change the memory that the parent saves.
+        if self._due and not self._owner.inherited:
             self._root.fence(self.stream(set()))
             self._due = False
 

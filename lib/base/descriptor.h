@@ -1,0 +1,29 @@
+/*
+ * File descriptors in a process that may have few to spare, or may have closed 0, 1 or 2.
+ *
+ * The kernel hands out the lowest free number. If a file or socket of ours took a closed standard number,
+ * whatever the program printed next would land in it.
+ */
+#ifndef BASE_DESCRIPTOR_H
+#define BASE_DESCRIPTOR_H
+
+#include <stddef.h>
+#include <sys/types.h>
+
+/*
+ * Fills each of 0, 1 and 2 that is closed with a placeholder, which cannot be read or written and is closed
+ * by exec. Call it before anything that opens descriptors out of our sight, as libcurl does.
+ */
+void descriptors_reserve_standard(void);
+
+/* These are openat and socket. The result is close-on-exec, and is never 0, 1 or 2. */
+int descriptor_open(int folder, const char *path, int flags, mode_t mode);
+int descriptor_socket(int family, int type, int protocol);
+
+/* Counts how many more descriptors the process may open now. */
+size_t descriptors_available(void);
+/* The distance from a new descriptor to the limit. Numbers are given out lowest first, so no more are free.
+ */
+size_t descriptor_headroom(int fd);
+
+#endif
