@@ -12,6 +12,7 @@
 #include "notes/pulse.h"
 #include "pipeline/machine.h"
 #include "pipeline/pool.h"
+#include "retain/damage.h"
 #include "retain/retain.h"
 #include "save/saver.h"
 
@@ -209,6 +210,7 @@ static void tear_down(s3ckpt_root *root)
     if (root->group)
         root->group->ops->close(root->group);
     scratches_free(&root->scratches);
+    damage_forget_all(root);
     buffer_free(&root->restored_warnings);
     table_free(&root->texts);
     free(root);

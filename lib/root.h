@@ -35,6 +35,8 @@ struct s3ckpt_root {
     atomic_int_least64_t highest_step; /* this root's last commit, if that was the latest checkpoint */
     atomic_bool rewinding;             /* the next commit starts a new timeline */
 
+    _Atomic(struct unwritten_flag *) unwritten_flags; /* see retain/damage.h */
+
     /* The calling thread's. */
     struct saver *saver; /* from the first save on */
     uint32_t saves, meetings;

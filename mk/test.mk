@@ -44,3 +44,4 @@ $(BUILD)/test/test_dir_store: EXTRA_LIBS += -Wl,--wrap=fsync,--wrap=renameat,--w
 ALLOCATORS := malloc calloc realloc aligned_alloc strdup strndup vasprintf mmap pthread_create \
               ZSTD_createCCtx ZSTD_createDCtx curl_easy_init curl_slist_append
 $(BUILD)/test/test_allocation: EXTRA_LIBS += $(ALLOCATORS:%=-Xlinker --wrap=%)
+$(BUILD)/test/test_retain_directory: EXTRA_LIBS += -Wl,--wrap=clock_wall_ms

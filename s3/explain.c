@@ -59,6 +59,15 @@ static s3ckpt_status advise_on_denial(const struct request *request, const struc
     return S3CKPT_DENIED;
 }
 
+/* Ceph reports a quota with 403, and Garage even with the code AccessDenied. */
+static bool found_no_room(const struct request *request)
+{
+    return request->reply.status == 507 ||
+           request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded XMinioStorageFull "
+                                        "InsufficientCapacity") ||
+           (request->reply.status == 403 && strstr(request->complaint.message, "quota is reached"));
+}
+
 static s3ckpt_status advise(const struct request *request, const struct s3_facts *facts, s3ckpt_error *error)
 {
     int status = request->reply.status;
@@ -72,9 +81,7 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
         error_append(error, "The object is shorter than it should be.");
         return S3CKPT_DAMAGED;
     }
-    /* Ceph reports a quota with 403, so this comes before the denials. */
-    if (status == 507 || request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded "
-                                                      "XMinioStorageFull InsufficientCapacity")) {
+    if (found_no_room(request)) {
         error_append(error, "The store is full, or over its quota; free some space with `s3ckpt prune` or "
                             "`s3ckpt rm`, or keep fewer checkpoints.");
         error->system_error = status == 507 ? ENOSPC : EDQUOT;

@@ -123,6 +123,13 @@ static s3ckpt_status put_manifest(struct publication *p, const struct call *call
         return S3CKPT_OK;
     if (status == S3CKPT_DENIED && !traffic.retries)
         return status;
+    /* A full store has given its answer, though a disk may have given it after the rename. */
+    if (store_is_full(call->error) && !traffic.retries &&
+        p->store->ops->load(p->store, key_manifest(commit->name, &p->manifest.id).text, 0, &p->bytes,
+                            &(struct call){call->cancel, call->traffic, NULL}) == S3CKPT_NOT_FOUND) {
+        commit->exposed = false;
+        return status;
+    }
     call->error->status = S3CKPT_IN_DOUBT;
     error_prepend(call->error, "the manifest may still land: ");
     return S3CKPT_IN_DOUBT;

@@ -185,6 +185,11 @@ struct key key_mark(const char *name, const char *save, uint32_t nonce)
     return key_format("%s/deleting-%s-%08" PRIx32, name, save, nonce);
 }
 
+struct key key_flag(const char *name, const char *save)
+{
+    return key_format("%s/damaged-%s", name, save);
+}
+
 static bool skip_object(const char **at)
 {
     int64_t number;
@@ -211,6 +216,9 @@ enum key_kind key_classify(const char *rest, struct commit_id *id)
     } else if (skip(at, "deleting-")) {
         if (take_save(at, id->save) && skip(at, "-") && skip_hex(at, NONCE_DIGITS))
             kind = KEY_MARK;
+    } else if (skip(at, "damaged-")) {
+        if (take_save(at, id->save))
+            kind = KEY_FLAG;
     } else if (take_save(at, id->save) && skip_object(at)) {
         kind = KEY_OBJECT;
     }

@@ -7,6 +7,7 @@
  *     NAME/SAVE/data/RANK-NONCE-NUMBER
  *     NAME/pin
  *     NAME/deleting-SAVE-NONCE
+ *     NAME/damaged-SAVE
  *     .s3ckpt/RUN/...
  *
  * A nonce is drawn by each writer, so that two processes that claim one rank still never share a key.
@@ -61,11 +62,12 @@ struct key key_index(const char *name, const char *save, struct writer_id writer
 struct key key_data(const char *name, const char *save, struct writer_id writer, uint32_t number);
 struct key key_pin(const char *name);
 struct key key_mark(const char *name, const char *save, uint32_t nonce);
+struct key key_flag(const char *name, const char *save);
 struct key key_format(const char *format, ...) PRINTF_LIKE(1);
 
-enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK };
+enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK, KEY_FLAG };
 
-/* Takes what follows "NAME/". A manifest fills in all of *id; an object or a mark, the save. */
+/* Takes what follows "NAME/". A manifest fills in all of *id; an object, a mark or a flag, the save. */
 enum key_kind key_classify(const char *rest, struct commit_id *id);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/fork.h"
 #include "restore/choose.h"
+#include "retain/damage.h"
 #include "survey/records.h"
 
 s3ckpt_root *checkpoint_root(const s3ckpt_checkpoint *checkpoint)
@@ -24,6 +25,9 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call)
 {
+    /* Until the catalog is loaded, the damage is of a kind that a prune finds by itself. */
+    if (status == S3CKPT_DAMAGED && checkpoint->indexes)
+        damage_flag(checkpoint->root, checkpoint->name, &checkpoint->manifest, &checkpoint->catalog, call);
     if (status != S3CKPT_NOT_FOUND)
         return status;
     s3ckpt_error error;

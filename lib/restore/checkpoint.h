@@ -35,6 +35,7 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
                                s3ckpt_error *error);
 
 /* Passes a read's result on, but tells a missing object as S3CKPT_PRUNED or S3CKPT_DAMAGED, whichever it is.
+ * Other damage is flagged for pruners.
  */
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call);

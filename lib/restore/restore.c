@@ -226,6 +226,10 @@ static s3ckpt_status run(struct restore *restore, int64_t step)
         s3ckpt_status status = try_chosen(restore, fell_back ? S3CKPT_LATEST : step);
         if (!status)
             record_success(restore, fell_back);
+        /* The rank that met the damage may have failed to flag it, and it is the coordinator that prunes. */
+        if (status == S3CKPT_DAMAGED && restore->checkpoint && root_coordinates(restore->root) &&
+            restore->error.rank != restore->root->options.rank)
+            checkpoint_explain(restore->checkpoint, status, &restore->call);
         end_try(restore);
         if (status != S3CKPT_DAMAGED || restore->options.name)
             return status;

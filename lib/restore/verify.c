@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "restore/fetch.h"
+#include "retain/damage.h"
 #include "survey/folder.h"
 
 /* Indexes in memory at a time. */
@@ -241,6 +242,11 @@ s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint, bool quick
                             .user = user,
                             .progress.total = checkpoint->manifest.bytes};
     s3ckpt_status status = check(&verify, &call);
+    const char *save = checkpoint->manifest.id.save;
+    if (!status && !quick &&
+        (folder_find(&verify.folder, key_flag(checkpoint->name, save).text) ||
+         damage_is_remembered(checkpoint->root, checkpoint->name, save)))
+        damage_clear(checkpoint->root, checkpoint->name, save, &call);
     folder_free(&verify.folder);
     return checkpoint_explain(checkpoint, status, &call);
 }

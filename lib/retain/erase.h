@@ -8,6 +8,9 @@
  *    loses only our own mark, and stale ones.
  *
  * A pin and a commit also write first and then look, so of two that race, at least one sees the other.
+ *
+ * In a store that is too full for even an empty mark, it takes one slot at a time, and tries the marks anew
+ * for each. Where they are still refused, retain/unmarked.h stands in for them.
  */
 #ifndef RETAIN_ERASE_H
 #define RETAIN_ERASE_H

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "retain/damage.h"
 #include "retain/erase.h"
 #include "retain/inventory.h"
 #include "survey/records.h"
@@ -9,6 +10,7 @@
 enum { LOOKS = 3 };
 
 struct round {
+    s3ckpt_root *root;
     struct store *store;
     const struct examination *examination;
     ARRAY(struct slot *) slots;
@@ -106,6 +108,11 @@ static s3ckpt_status settle_head(const struct round *round, struct slot *slot, s
         TRY(slot_list_folder(round->store, slot, folder, call));
         status = examine_head(round, slot, folder, call);
     }
+    const struct save *head = slot_head(slot);
+    if (!status && head && (head->flagged || damage_is_remembered(round->root, slot->name, head->id.save)))
+        status = fail(call->error, S3CKPT_DAMAGED,
+                      "a reader found bytes that fail their checksum; `s3ckpt verify` shows where, or clears "
+                      "this if they have been repaired");
     return status ? record_fault(slot_head(slot), status, call->error) : S3CKPT_OK;
 }
 
@@ -147,7 +154,7 @@ static s3ckpt_status examine_slot(void *user, size_t index, const struct call *c
 s3ckpt_status inventory_examine(s3ckpt_root *root, struct inventory *inventory,
                                 const struct examination *examination, size_t *count, const struct call *call)
 {
-    struct round round = {.store = root->store, .examination = examination};
+    struct round round = {.root = root, .store = root->store, .examination = examination};
     if (!array_reserve(&round.slots, inventory->slots.count))
         return fail_memory(call->error);
     for (size_t i = 0; i < inventory->slots.count; i++) {

@@ -61,14 +61,38 @@ static s3ckpt_status add_upload(upload_list *uploads, const struct store_item *i
     return fail_memory(error);
 }
 
+/* Keeps an empty folder for the sweep if s3ckpt may have made it: a step's, a save's, or one for notes. */
+static s3ckpt_status see_empty_folder(struct census *census, const struct store_item *item,
+                                      s3ckpt_error *error)
+{
+    char name[NAME_SIZE], save[SAVE_ID_SIZE] = "";
+    int64_t step;
+    size_t length = strcspn(item->key, "/");
+    const char *rest = item->key + length + 1;
+    if (!text_print(name, sizeof name, "%.*s", (int)length, item->key))
+        return S3CKPT_OK;
+    bool ours = key_is_note(item->key) || strcmp(item->key, NOTES_FOLDER) == 0 ||
+                (!*rest && name_to_step(census->root->name_template, name, &step));
+    if (save_id_starts(rest)) {
+        const char *below = rest + SAVE_ID_SIZE - 1;
+        ours = !strcmp(below, "/") || !strcmp(below, "/data/") || !strcmp(below, "/index/");
+        text_print(save, sizeof save, "%s", rest);
+        if (!save_id_is_native(save, census->root->store->url, name))
+            save[0] = '\0';
+    }
+    return ours ? add_upload(&census->inventory->strays, item, save, error) : S3CKPT_OK;
+}
+
 static s3ckpt_status see_upload(void *user, const struct store_item *item, s3ckpt_error *error)
 {
     struct census *census = user;
+    if (item->folder)
+        return see_empty_folder(census, item, error);
     const char *slash = strchr(item->key, '/');
     struct commit_id id;
     struct slot *slot;
     enum key_kind kind = slash ? key_classify(slash + 1, &id) : KEY_FOREIGN;
-    if (kind == KEY_PIN || kind == KEY_MARK || key_is_note(item->key))
+    if (kind == KEY_PIN || kind == KEY_MARK || kind == KEY_FLAG || key_is_note(item->key))
         return add_upload(&census->inventory->strays, item, "", error);
     if (kind == KEY_FOREIGN)
         return S3CKPT_OK;

@@ -15,7 +15,9 @@ struct scope {
 /* Empty when zeroed. */
 struct inventory {
     slot_list slots;
-    upload_list strays; /* half-written pins and notes */
+    /* Half-written pins, marks and notes, and empty folders. Only a native save's folder has its `save` set.
+     */
+    upload_list strays;
     bool uploads_known; /* false if they were not asked for, or the credentials may not list them */
 };
 

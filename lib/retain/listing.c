@@ -32,6 +32,7 @@ static const char *const plain_reasons[DROP_ASKED + 1] = {
     [KEEP_ACTIVE] = "unfinished, and may still be in flight",
     [KEEP_COPIED_IN] = "unfinished, and copied from elsewhere",
     [KEEP_CONTESTED] = "the root changed meanwhile; left for the next prune",
+    [KEEP_NO_ROOM] = "unfinished, and too recent to sweep from a full store; `s3ckpt rm` deletes it",
     [DROP_OLD] = "no rule keeps it",
     [DROP_REPLACED] = "replaced by a later save",
     [DROP_DEAD] = "unfinished, and idle for the grace period",

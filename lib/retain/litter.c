@@ -54,14 +54,28 @@ static s3ckpt_status sweep_notes(struct store *store, const struct rules *rules,
     return status;
 }
 
+static bool may_go(const struct open_upload *stray, const struct rules *rules)
+{
+    /* Our own writers make a folder again if it goes. Any other may be about to be filled by another program.
+     */
+    if (stray->key[strlen(stray->key) - 1] == '/')
+        return stray->save[0] || plan_is_idle(rules, stray->modified_ms);
+    /* These are written in one request, but however short the grace period, that may be under way now. */
+    return stray->modified_ms > 0 && stray->modified_ms < rules->now_ms - MARK_LIFETIME_MS;
+}
+
+s3ckpt_status litter_sweep_strays(struct store *store, const upload_list *strays, const struct rules *rules,
+                                  const struct call *call)
+{
+    for (size_t i = 0; i < strays->count; i++)
+        if (may_go(&strays->items[i], rules))
+            TRY(store->ops->abort_upload(store, strays->items[i].key, strays->items[i].id, call));
+    return S3CKPT_OK;
+}
+
 s3ckpt_status litter_sweep(struct store *store, const upload_list *strays, const struct rules *rules,
                            const struct call *call)
 {
-    /* However short the grace period, another process may be writing one of these right now. */
-    for (size_t i = 0; i < strays->count; i++) {
-        const struct open_upload *stray = &strays->items[i];
-        if (plan_is_idle(rules, stray->modified_ms) && stray->modified_ms < rules->now_ms - MARK_LIFETIME_MS)
-            TRY(store->ops->abort_upload(store, stray->key, stray->id, call));
-    }
+    TRY(litter_sweep_strays(store, strays, rules, call));
     return sweep_notes(store, rules, call);
 }

@@ -1,4 +1,5 @@
-/* What belongs to no save: the notes of runs that have gone quiet, and half-written pins, marks and notes. */
+/* What belongs to no save: the notes of runs that have gone quiet, half-written pins, marks and notes, and
+ * empty folders. */
 #ifndef RETAIN_LITTER_H
 #define RETAIN_LITTER_H
 
@@ -7,5 +8,8 @@
 
 s3ckpt_status litter_sweep(struct store *store, const upload_list *strays, const struct rules *rules,
                            const struct call *call);
+/* The same without the notes. */
+s3ckpt_status litter_sweep_strays(struct store *store, const upload_list *strays, const struct rules *rules,
+                                  const struct call *call);
 
 #endif

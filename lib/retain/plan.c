@@ -168,10 +168,14 @@ static enum verdict judge_replaced(const struct slot *slot, const struct save *s
 static enum verdict judge_unfinished(const struct save *save, const struct rules *rules,
                                      const char *own_latest)
 {
+    if (rules->abandoned && strcmp(save->id.save, rules->abandoned) == 0)
+        return DROP_ABANDONED;
     if (save->half_deleted)
         return DROP_HALF_DELETED;
     if (!save->native)
-        return KEEP_COPIED_IN;
+        return save->flagged && !save->objects && !save->uploads && plan_is_idle(rules, save->changed_ms)
+                   ? DROP_DEAD /* a release that knows no flags has deleted the rest */
+                   : KEEP_COPIED_IN;
     if (rules->own_run && same_run(save->id.save, rules->own_run) && strcmp(save->id.save, own_latest) > 0)
         return KEEP_ACTIVE;
     return plan_is_idle(rules, save->changed_ms) ? DROP_DEAD : KEEP_ACTIVE;

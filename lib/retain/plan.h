@@ -11,6 +11,7 @@ struct rules {
     bool sweep;            /* open uploads were listed, so it is known which saves are idle */
     const char *own_run;   /* whose saves in flight are known to be alive; or NULL */
     const char *committed; /* a name to keep whatever happens; or NULL */
+    const char *abandoned; /* a save that can no longer be committed; or NULL */
 };
 
 /* Sets every save's verdict, relied_on and stray_uploads anew. */

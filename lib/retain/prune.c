@@ -1,5 +1,7 @@
+#include <inttypes.h>
 #include <string.h>
 
+#include "retain/damage.h"
 #include "retain/erase.h"
 #include "retain/listing.h"
 #include "retain/litter.h"
@@ -103,9 +105,20 @@ static void warn_about_plan(struct pruning *pruning, bool in_full, const struct 
                  store->url);
 }
 
+static void write_remembered_flags(const struct pruning *pruning, const struct call *call)
+{
+    for (size_t i = 0; i < pruning->inventory.slots.count; i++) {
+        const struct slot *slot = &pruning->inventory.slots.items[i];
+        const struct save *head = slot_head(slot);
+        if (head && damage_is_remembered(pruning->root, slot->name, head->id.save))
+            damage_write(pruning->root, slot->name, head->id.save, call);
+    }
+}
+
 static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct call *call)
 {
     TRY(erase_dropped(pruning->root, &pruning->inventory.slots, call));
+    write_remembered_flags(pruning, call);
     if (!tidy)
         return S3CKPT_OK;
     struct rules rules = pruning->rules;
@@ -134,6 +147,7 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     TRY(root_enter(root, &cancel, error));
     TRY(choose_policy(root, policy, &chosen, error));
 
+    store_check_clock(root->store);
     struct buffer warnings = {0};
     struct pruning pruning = pruning_of(root, &chosen, &warnings);
     pruning.outcome.dry_run = dry_run;
@@ -210,4 +224,54 @@ s3ckpt_status retain_after_commit(s3ckpt_root *root, const char *name, struct bu
     s3ckpt_status status = follow_commit(&pruning, call);
     inventory_free(&pruning.inventory);
     return status;
+}
+
+static uint64_t count_freed_bytes(const struct pruning *pruning)
+{
+    uint64_t bytes = 0;
+    for (size_t s = 0; s < pruning->inventory.slots.count; s++) {
+        const struct slot *slot = &pruning->inventory.slots.items[s];
+        for (size_t i = 0; i < slot->saves.count; i++)
+            if (slot->saves.items[i].erased && slot->saves.items[i].verdict != DROP_ABANDONED)
+                bytes += slot->saves.items[i].bytes;
+    }
+    return pruning->outcome.keeps_versions ? 0 : bytes;
+}
+
+static s3ckpt_status make_room(struct pruning *pruning, const char *name, const struct call *call)
+{
+    bool all = pruning->rules.policy != NULL;
+    store_check_clock(pruning->root->store);
+    TRY(take_stock(pruning, &(struct scope){.series = all, .others = all, .uploads = true, .name = name},
+                   call));
+    TRY(settle_plan(pruning, all && pruning->rules.policy->keep_best ? NULL : decides_plan, call));
+    warn_about_plan(pruning, all, call);
+    return execute(pruning, all, call);
+}
+
+void retain_after_full(s3ckpt_root *root, const char *name, const char *abandoned, s3ckpt_error *failure,
+                       struct cancel *cancel)
+{
+    s3ckpt_error error;
+    struct buffer warnings = {0};
+    struct pruning pruning = pruning_of(root, root->options.policy, &warnings);
+    pruning.rules.abandoned = abandoned;
+    /* Until it has a checkpoint of its own, a run depends on the one that it went back to. */
+    if (root->restored_name[0] && atomic_load(&root->highest_step) == S3CKPT_NO_STEP)
+        pruning.rules.committed = root->restored_name;
+    s3ckpt_status status = make_room(&pruning, name, &(struct call){.cancel = cancel, .error = &error});
+    uint64_t freed = count_freed_bytes(&pruning);
+    const char *stop = failure->message[strlen(failure->message) - 1] == '.' ? "" : ".";
+    if (status)
+        error_append(failure, "%s Pruning to make room failed too: %s", stop, error.message);
+    else if (freed)
+        error_append(failure, "%s Pruning has since freed %" PRIu64 " bytes, so the next save may fit", stop,
+                     freed);
+    else if (root->options.policy)
+        error_append(
+            failure,
+            "%s Pruning freed nothing; the store needs room for one checkpoint more than the policy keeps",
+            stop);
+    inventory_free(&pruning.inventory);
+    buffer_free(&warnings);
 }

@@ -1,5 +1,5 @@
 #include "retain/erase.h"
-#include "retain/inventory.h"
+#include "retain/litter.h"
 
 static s3ckpt_status refuse_pinned(const struct store *store, const struct slot *slot, s3ckpt_error *error)
 {
@@ -9,7 +9,8 @@ static s3ckpt_status refuse_pinned(const struct store *store, const struct slot 
 static s3ckpt_status remove_slot(s3ckpt_root *root, const char *name, struct inventory *inventory,
                                  struct buffer *warnings, const struct call *call)
 {
-    const struct store *store = root->store;
+    struct store *store = root->store;
+    store_check_clock(store);
     TRY(inventory_take(root, &(struct scope){.name = name, .uploads = true}, inventory, warnings, call));
     TRY(inventory_examine(root, inventory, &(struct examination){.quick = true}, NULL, call));
     struct slot *slot = inventory->slots.items;
@@ -33,7 +34,8 @@ static s3ckpt_status remove_slot(s3ckpt_root *root, const char *name, struct inv
                         "%s/%s changed while it was being removed, and is left; look at it with `s3ckpt ls`",
                         store->url, name);
     }
-    return S3CKPT_OK;
+    return litter_sweep_strays(store, &inventory->strays,
+                               &(struct rules){.now_ms = store->ops->now_ms(store)}, call);
 }
 
 s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error)

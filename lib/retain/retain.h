@@ -14,4 +14,12 @@ s3ckpt_status retain_check_policy(const s3ckpt_policy *policy, s3ckpt_error *err
 s3ckpt_status retain_after_commit(s3ckpt_root *root, const char *name, struct buffer *warnings,
                                   const struct call *call);
 
+/*
+ * Follows a save of `name` that failed because the store is full. It deletes the `abandoned` save, if given,
+ * which nobody may commit any more, and applies the root's policy. What came of that is added to the
+ * failure's message.
+ */
+void retain_after_full(s3ckpt_root *root, const char *name, const char *abandoned, s3ckpt_error *failure,
+                       struct cancel *cancel);
+
 #endif

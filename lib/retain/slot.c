@@ -96,8 +96,12 @@ static void add_object(struct save *save, const struct folder_object *object, in
         *(mark_is_stale(object, now_ms) ? &save->stale_marks : &save->marked) = true;
         return;
     }
-    save->bytes += object->size;
     save->changed_ms = MAX(save->changed_ms, object->modified_ms);
+    if (object->kind == KEY_FLAG) {
+        save->flagged = true;
+        return;
+    }
+    save->bytes += object->size;
     if (object->kind == KEY_OBJECT) {
         save->objects++;
         save->fingerprint += object_fingerprint(object->key, object->size);

@@ -34,11 +34,13 @@ enum verdict {
     KEEP_ACTIVE,
     KEEP_COPIED_IN,
     KEEP_CONTESTED, /* things changed between the plan and its execution */
+    KEEP_NO_ROOM,   /* it may only be swept under a mark, and the store is too full to take one */
     VANISHED,       /* another deleter was faster */
     DROP_OLD,
     DROP_REPLACED,
     DROP_DEAD,
     DROP_HALF_DELETED,
+    DROP_ABANDONED, /* its coordinator has given it up */
     DROP_ASKED
 };
 
@@ -47,12 +49,13 @@ struct save {
     struct commit_id id; /* only the save, while it is unfinished; empty in a slot that holds only a pin */
     enum soundness soundness;
     bool native;
-    size_t objects, uploads; /* neither counts manifests and marks */
+    size_t objects, uploads; /* neither counts manifests, marks and flags */
     uint64_t bytes;
     uint64_t fingerprint; /* the sum of object_fingerprint over its objects */
     int64_t changed_ms;   /* of its newest object or upload; 0 if unknown */
     int64_t manifest_ms;
     bool marked, stale_marks;
+    bool flagged; /* as damaged, by a reader */
 
     /* From examining. */
     struct manifest *manifest; /* NULL if unread or unreadable */

@@ -6,6 +6,8 @@
 #include "retain/retain.h"
 #include "save/capture.h"
 
+#define MAKE_ROOM_SECONDS 60.0
+
 struct finish {
     s3ckpt_job *job;
     struct peers peers;
@@ -135,6 +137,25 @@ static void discard(const struct finish *finish)
     free(keys);
 }
 
+/* Pruning follows commits, so without this a store that once filled up would stay full. */
+static void recover_from_full(struct finish *finish, s3ckpt_error *failure)
+{
+    const s3ckpt_job *job = finish->job;
+    const struct commit *commit = &job->commit;
+    /* The job's own cancel has fired. */
+    struct cancel cancel = {.deadline =
+                                clock_now() + MIN(job->root->options.timeout_seconds, MAKE_ROOM_SECONDS)};
+    if (job->stop.deadline)
+        cancel.deadline = MIN(cancel.deadline, job->stop.deadline);
+    s3ckpt_error told = *failure;
+    if (root_coordinates(job->root))
+        retain_after_full(job->root, commit->name, job->among_peers && !commit->exposed ? commit->save : NULL,
+                          failure, &cancel);
+    /* The first note of this failure may have found no room. */
+    if (job->among_peers)
+        peers_fail(&finish->peers, &told);
+}
+
 static void committed(struct finish *finish, const struct call *call)
 {
     s3ckpt_job *job = finish->job;
@@ -212,6 +233,8 @@ void finish_run(struct task *task)
     stream_end(job);
     if (status && !job->commit.exposed)
         discard(&finish);
+    if (status && store_is_full(&error))
+        recover_from_full(&finish, &error);
     if (!status && !job->upload_only)
         committed(&finish, &call);
     pulse_stop(root->pulse);

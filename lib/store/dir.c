@@ -11,6 +11,7 @@
 #include "store/dir_internal.h"
 
 #define READ_BYTES (256 * KIB)
+#define CLOCK_TOLERANCE_MS 2000
 
 struct object {
     struct dir_store *dir;
@@ -144,14 +145,41 @@ static s3ckpt_status dir_abort_upload(struct store *store, const char *key, cons
     struct dir_store *dir = dir_of(store);
     char draft[NAME_MAX + 1];
     TRY(cancel_check(call->cancel, call->error));
-    TRY(dir_key_check(dir, key, strlen(key), call->error));
-    if (strlen(upload_id) != DRAFT_ID_DIGITS || strchr(upload_id, '/') ||
-        dir_draft_name(draft, key, upload_id))
+    bool folder = !*upload_id && *key && !*dir_key_name(key);
+    TRY(dir_key_check(dir, key, strlen(key) - folder, call->error));
+    if (!folder && (strlen(upload_id) != DRAFT_ID_DIGITS || strchr(upload_id, '/') ||
+                    dir_draft_name(draft, key, upload_id)))
         return S3CKPT_OK; /* there is no such upload */
-    int number = delete_beside(dir, key, draft);
+    int number = folder ? 0 : delete_beside(dir, key, draft);
     if (!number)
         number = dir_tidy_folders(dir, key);
     return number ? dir_fail(dir, "abort the upload of", key, number, call->error) : S3CKPT_OK;
+}
+
+/* A file server stamps files by its own clock, and a fresh stamp shows how far that is from ours. */
+void dir_read_clock(struct dir_store *dir, int file, int64_t before_ms)
+{
+    struct stat fresh;
+    if (fstat(file, &fresh))
+        return;
+    /* A client can set the time of modification, but only the server sets the time of the last change. */
+    if (fresh.st_ctim.tv_sec > 0 && fresh.st_ctim.tv_sec < fresh.st_mtim.tv_sec)
+        fresh.st_mtim = fresh.st_ctim;
+    int64_t stamp = dir_modified_ms(&fresh), after_ms = clock_wall_ms();
+    bool agrees = !stamp || (stamp > before_ms - CLOCK_TOLERANCE_MS && stamp < after_ms + CLOCK_TOLERANCE_MS);
+    atomic_store(&dir->clock_offset_ms, agrees ? 0 : stamp - after_ms);
+}
+
+/* Touching the root needs no space and leaves nothing. If it is refused, the root's old stamp has to do. */
+static void dir_check_clock(struct store *store)
+{
+    int root;
+    if (dir_open_folder(dir_of(store), "", DIR_READ, &root))
+        return;
+    int64_t before_ms = clock_wall_ms();
+    futimens(root, NULL);
+    dir_read_clock(dir_of(store), root, before_ms);
+    close(root);
 }
 
 static int64_t dir_now_ms(struct store *store)
@@ -183,6 +211,7 @@ static const struct store_ops dir_ops = {
     .list_uploads = dir_list_uploads,
     .abort_upload = dir_abort_upload,
     .now_ms = dir_now_ms,
+    .check_clock = dir_check_clock,
     .keeps_versions = dir_keeps_versions,
     .close = dir_close,
 };

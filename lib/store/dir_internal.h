@@ -29,6 +29,8 @@ const char *dir_key_name(const char *key);
 s3ckpt_status dir_key_check(const struct dir_store *dir, const char *key, size_t length, s3ckpt_error *error);
 int dir_draft_name(char to[NAME_MAX + 1], const char *key, const char *id);
 int64_t dir_modified_ms(const struct stat *file);
+/* Learns the store's clock from a file that was stamped after `before_ms` by ours. */
+void dir_read_clock(struct dir_store *dir, int file, int64_t before_ms);
 /* Whether an errno value says that nothing is there. */
 bool dir_absent(int number);
 /* The same, but sure enough to tell the caller: a lost mount must not pass for an empty root. */

@@ -105,6 +105,7 @@ static s3ckpt_status list_folder(struct listing *listing, int folder, const char
     }
     s3ckpt_status status = S3CKPT_OK;
     bool more = !on_trail(above, &trail.folder);
+    bool empty = more;
     while (more && status == S3CKPT_OK) {
         buffer_truncate(&listing->key, length);
         errno = 0;
@@ -113,9 +114,18 @@ static s3ckpt_status list_folder(struct listing *listing, int folder, const char
             status = errno ? unless_absent(listing, errno) : S3CKPT_OK;
         else if ((status = cancel_check(listing->call->cancel, listing->call->error)) == S3CKPT_OK)
             status = list_entry(listing, folder, entry, start, &trail);
+        empty &= !entry || !strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..");
     }
     closedir(entries);
-    return status;
+    if (status || !listing->drafts || !empty || !length || *start)
+        return status;
+    if (listing->key.failed)
+        return fail_memory(listing->call->error);
+    struct store_item item = {.key = listing->key.data,
+                              .folder = true,
+                              .modified_ms = dir_modified_ms(&trail.folder),
+                              .upload_id = ""};
+    return listing->visit(listing->user, &item, listing->call->error);
 }
 
 static s3ckpt_status list(struct listing *listing, const char *prefix)

@@ -18,7 +18,6 @@
 #define CREATE_ATTEMPTS 1000
 #define BATCH_SPANS 64
 #define BATCH_BYTES MIB /* so that what was just checksummed is still in the cache */
-#define CLOCK_TOLERANCE_MS 2000
 #define PART_ABSENT UINT64_MAX
 
 struct store_upload {
@@ -34,31 +33,25 @@ struct store_upload {
     int sync_error; /* sticks, since a second fsync would not tell of the pages that the first lost */
 };
 
-/* A file server stamps files by its own clock, and a new file shows how far that is from ours. */
-static void read_clock(struct dir_store *dir, int file, int64_t before_ms)
+/* Creates a file beside `key`, and opens its folder too. */
+static int create_beside(struct dir_store *dir, const char *key, const char *name, int *folder, int *file)
 {
-    struct stat fresh;
-    if (fstat(file, &fresh))
-        return;
-    int64_t stamp = dir_modified_ms(&fresh), after_ms = clock_wall_ms();
-    bool agrees = !stamp || (stamp > before_ms - CLOCK_TOLERANCE_MS && stamp < after_ms + CLOCK_TOLERANCE_MS);
-    atomic_store(&dir->clock_offset_ms, agrees ? 0 : stamp - after_ms);
-}
-
-static int create_draft(struct store_upload *upload)
-{
-    int number = dir_open_folder(upload->dir, upload->key, DIR_CREATE, &upload->folder);
-    if (number)
-        return number;
-    int64_t before_ms = clock_wall_ms();
-    upload->file = descriptor_open(upload->folder, upload->draft, O_WRONLY | O_CREAT | O_EXCL, 0666);
-    if (upload->file < 0) {
+    int number = ENOENT;
+    /* A deleter may remove the folder while it is still empty. */
+    for (int attempt = 0; dir_absent(number) && attempt < CREATE_ATTEMPTS; attempt++) {
+        if ((number = dir_open_folder(dir, key, DIR_CREATE, folder)))
+            continue;
+        int64_t before_ms = clock_wall_ms();
+        *file = descriptor_open(*folder, name, O_WRONLY | O_CREAT | O_EXCL, 0666);
+        if (*file >= 0) {
+            dir_read_clock(dir, *file, before_ms);
+            return 0;
+        }
         number = errno;
-        close(upload->folder);
-        return number;
+        close(*folder);
     }
-    read_clock(upload->dir, upload->file, before_ms);
-    return 0;
+    dir_tidy_folders(dir, key);
+    return number;
 }
 
 s3ckpt_status dir_upload_begin(struct store *store, const char *key, uint64_t part_size,
@@ -77,13 +70,10 @@ s3ckpt_status dir_upload_begin(struct store *store, const char *key, uint64_t pa
     text_print(fresh->key, sizeof fresh->key, "%s", key);
 
     int number = dir_draft_name(fresh->draft, key, id);
-    /* A deleter may remove the folder while it is still empty. */
-    for (int attempt = 1; !number && (number = create_draft(fresh)); attempt++)
-        if (dir_absent(number) && attempt < CREATE_ATTEMPTS)
-            number = 0;
+    if (!number)
+        number = create_beside(dir, key, fresh->draft, &fresh->folder, &fresh->file);
     if (number) {
         free(fresh);
-        dir_tidy_folders(dir, key);
         return dir_fail(dir, "write", key, number, call->error);
     }
     *upload = fresh;
@@ -218,9 +208,29 @@ void dir_upload_end(struct store_upload *upload)
     free(upload);
 }
 
+/* A new, empty file is whole as soon as it exists. So it needs no draft, which a killed writer would leave.
+ */
+static int create_empty(struct dir_store *dir, const char *key)
+{
+    int folder, file, number = create_beside(dir, key, dir_key_name(key), &folder, &file);
+    if (number)
+        return number;
+    number = fsync(file) ? errno : dir_sync_folders(dir, key, folder);
+    close(file);
+    close(folder);
+    return number;
+}
+
 s3ckpt_status dir_put(struct store *store, const char *key, const struct store_body *body,
                       const struct call *call)
 {
+    if (!body->size) {
+        TRY(cancel_check(call->cancel, call->error));
+        TRY(dir_key_check(dir_of(store), key, strlen(key), call->error));
+        int number = create_empty(dir_of(store), key);
+        if (number != EEXIST)
+            return number ? dir_fail(dir_of(store), "write", key, number, call->error) : S3CKPT_OK;
+    }
     struct store_upload *upload;
     s3ckpt_status status = dir_upload_begin(store, key, body->size, &upload, call);
     if (!upload)

@@ -38,6 +38,12 @@ bool store_is_distant(struct store *store)
     return client && s3_quickest_seconds(client) > DISTANT_SECONDS;
 }
 
+void store_check_clock(struct store *store)
+{
+    if (store->ops->check_clock)
+        store->ops->check_clock(store);
+}
+
 bool store_is_full(const s3ckpt_error *error)
 {
     return error->status == S3CKPT_IO_ERROR &&

@@ -71,7 +71,8 @@ struct store_ops {
     s3ckpt_status (*upload_complete)(struct store_upload *, const struct call *);
     /* Frees the upload, after aborting it, within a few seconds, if it was not completed. */
     void (*upload_end)(struct store_upload *);
-    /* Open uploads under `prefix`, whoever began them. In a directory, also files that a put left half done.
+    /* Open uploads under `prefix`, whoever began them. In a directory, also files that a put left half done,
+     * and empty folders, which have `folder` set and are removed by abort_upload.
      */
     s3ckpt_status (*list_uploads)(struct store *, const char *prefix, store_visitor *, void *user,
                                   const struct call *);
@@ -80,6 +81,8 @@ struct store_ops {
 
     /* Milliseconds since 1970 by the store's clock, as far as its replies have shown it. No request. */
     int64_t (*now_ms)(struct store *);
+    /* Brings now_ms up to date without writing an object. NULL where every reply shows the time. */
+    void (*check_clock)(struct store *);
     /* Whether deletes leave old versions behind. False where the store will not say. */
     bool (*keeps_versions)(struct store *, const struct call *);
     void (*close)(struct store *);
@@ -97,6 +100,9 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
 
 /* Whether its replies so far have all been as slow as a cloud store's. No request. */
 bool store_is_distant(struct store *store);
+
+/* Call it before judging ages by now_ms. If the store's time cannot be had, now_ms falls behind it. */
+void store_check_clock(struct store *store);
 
 /* Whether this failure says that the store has no room. */
 bool store_is_full(const s3ckpt_error *error);

@@ -1,6 +1,7 @@
 #include "shelf.h"
 #include "base/fork.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -140,6 +141,9 @@ static s3ckpt_status put(struct store *store, const char *key, const struct stor
                          const struct call *call)
 {
     TRY(begin(store, REQUEST_PUT, key, call));
+    const struct shelf *shelf = shelf_of(store);
+    if (shelf->capacity && shelf->objects.count + shelf->uploads.count >= shelf->capacity)
+        return fail_system(call->error, EDQUOT, "the shelf has no room for \"%s\"", key);
     struct buffer whole = {0};
     for (size_t i = 0; i < body->span_count; i++)
         buffer_append(&whole, body->spans[i].iov_base, body->spans[i].iov_len);

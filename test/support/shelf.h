@@ -24,6 +24,7 @@ struct shelf {
     int64_t now_ms;
     size_t page; /* items in one page of a listing, or keys in one batch of deletes */
     bool keeps_versions;
+    size_t capacity; /* with this many objects and uploads it is full; 0 for no limit */
 };
 
 enum request {
