@@ -163,11 +163,13 @@ static s3ckpt_status set_up(s3ckpt_root *root, const char *url, const s3ckpt_opt
     s3ckpt_options *options = &root->options;
     struct cancel cancel;
     TRY(options_copy(options, sizeof *options, given, "s3ckpt_options", error));
-    root->log = (struct log){PTHREAD_MUTEX_INITIALIZER, options->user, options->log, options->progress};
+    root->log = (struct log){PTHREAD_MUTEX_INITIALIZER, options->user, options->log, options->progress,
+                             &root->watchdog};
     if (!(options->timeout_seconds >= 0))
         return fail(error, S3CKPT_INVALID, "the timeout must not be negative");
     if (options->timeout_seconds == 0)
         options->timeout_seconds = DEFAULT_TIMEOUT;
+    root->watchdog.timeout_seconds = options->timeout_seconds;
     /* The collective comes first, so that a rank which fails further on leaves no other waiting in it. */
     TRY(open_group(root, error));
     TRY(root_enter(root, &cancel, error));
@@ -185,6 +187,7 @@ static s3ckpt_status set_up(s3ckpt_root *root, const char *url, const s3ckpt_opt
     if (!url)
         return fail(error, S3CKPT_INVALID, "the URL is NULL");
     TRY(store_open(&root->store, url, options->s3, &root->log, error));
+    root->store->watchdog = &root->watchdog;
 
     root->devices = devices_new(&root->log);
     root->pool = root->devices ? pool_new(options->memory_budget, root->devices, &root->log) : NULL;
@@ -196,24 +199,38 @@ static s3ckpt_status set_up(s3ckpt_root *root, const char *url, const s3ckpt_opt
     return S3CKPT_OK;
 }
 
-static void tear_down(s3ckpt_root *root)
+/* Waits for the threads that call read callbacks, and frees what they use. */
+static void *free_root(void *argument)
 {
+    s3ckpt_root *root = argument;
     saver_free(root);
-    pulse_free(root->pulse);
-    workers_free(root->compute);
-    workers_free(root->network);
     pool_free(root->pool);
     if (root->devices)
         devices_free(root->devices);
-    if (root->store)
-        root->store->ops->close(root->store);
-    if (root->group)
-        root->group->ops->close(root->group);
     scratches_free(&root->scratches);
     damage_forget_all(root);
     buffer_free(&root->restored_warnings);
     table_free(&root->texts);
     free(root);
+    return NULL;
+}
+
+static void tear_down(s3ckpt_root *root)
+{
+    pulse_free(root->pulse);
+    workers_free(root->compute);
+    workers_free(root->network);
+    if (root->store)
+        root->store->ops->close(root->store);
+    if (root->group)
+        root->group->ops->close(root->group);
+    if (!watchdog_is_inside(&root->watchdog, WATCHED_READ_CALLBACK)) {
+        free_root(root);
+        return;
+    }
+    /* A save gave up on this callback. The memory that it may write is freed if it ever returns. */
+    root->log.message = NULL;
+    workers_run_detached(free_root, root);
 }
 
 s3ckpt_status s3ckpt_open(s3ckpt_root **out, const char *url, const s3ckpt_options *options,

@@ -21,6 +21,7 @@ struct s3ckpt_root {
     int nearby_connections;
     uint64_t process; /* the process_identity of the process that opened it */
     struct log log;
+    struct watchdog watchdog;
     struct store *store;
     struct group *group; /* NULL without a collective */
     struct devices *devices;

@@ -40,6 +40,7 @@ test test-full:
 	    $(foreach suite,$(call chosen,$(pytest_suites)),--pytest $(suite) "$(call pytest_command,$(suite))") \
 	    $(addprefix --skip=,$(call chosen,$(skipped_suites))) -- $(call chosen,$(c_suites))
 
+$(BUILD)/test/test_hangs: EXTRA_LIBS += -Wl,--wrap=pread
 $(BUILD)/test/test_dir_store: EXTRA_LIBS += -Wl,--wrap=fsync,--wrap=renameat,--wrap=pwritev
 ALLOCATORS := malloc calloc realloc aligned_alloc strdup strndup vasprintf mmap pthread_create \
               ZSTD_createCCtx ZSTD_createDCtx curl_easy_init curl_slist_append

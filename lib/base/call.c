@@ -18,6 +18,7 @@ s3ckpt_status cancel_check(struct cancel *cancel, s3ckpt_error *error)
             return fail(error, S3CKPT_CANCELLED, "cancelled");
         if (cancel->deadline > 0 && clock_now() >= cancel->deadline)
             return fail(error, S3CKPT_TIMEOUT, "the deadline passed");
+        TRY(watchdog_check(cancel->watchdog, error));
     }
     return S3CKPT_OK;
 }

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "base/error.h"
+#include "base/watchdog.h"
 
 /* The longest that a wait may go without looking at its cancel. */
 #define CANCEL_POLL_SECONDS 0.05
@@ -15,6 +15,7 @@ struct cancel {
     atomic_bool requested;
     double deadline; /* by clock_now, or 0 */
     struct cancel *parent;
+    struct watchdog *watchdog; /* If set, it fires once the rank has hung. */
     /* Asked only on the thread `owner`. */
     bool (*interrupted)(void *user);
     void *user;

@@ -12,7 +12,9 @@ static void deliver(struct log *log, s3ckpt_log_level level, const char *line)
     if (!log || !log->message)
         return;
     pthread_mutex_lock(&log->lock);
+    watchdog_enter(log->watchdog, WATCHED_LOG_CALLBACK);
     log->message(log->user, level, line);
+    watchdog_leave(log->watchdog, WATCHED_LOG_CALLBACK);
     pthread_mutex_unlock(&log->lock);
 }
 
@@ -44,7 +46,9 @@ void log_progress(struct log *log, uint64_t *done, uint64_t more, uint64_t total
 {
     pthread_mutex_lock(&log->lock);
     *done += more;
+    watchdog_enter(log->watchdog, WATCHED_PROGRESS_CALLBACK);
     if (log->progress)
         log->progress(log->user, *done, total);
+    watchdog_leave(log->watchdog, WATCHED_PROGRESS_CALLBACK);
     pthread_mutex_unlock(&log->lock);
 }

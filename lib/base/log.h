@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "base/buffer.h"
+#include "base/watchdog.h"
 
 /* Silent when zeroed. The lock keeps the caller's callbacks to one at a time. */
 struct log {
@@ -12,6 +13,7 @@ struct log {
     void *user;
     void (*message)(void *user, s3ckpt_log_level level, const char *message);
     void (*progress)(void *user, uint64_t done, uint64_t total);
+    struct watchdog *watchdog;
 };
 
 /* `log` may be NULL. */

@@ -263,6 +263,8 @@ static s3ckpt_status save(struct importer *importer, s3ckpt_root *root, int64_t 
 {
     s3ckpt_status status = s3ckpt_save(root, step, importer->state, NULL, options, job, importer->error);
     while (*job && !s3ckpt_job_captured(*job)) {
+        if (s3ckpt_job_done(*job) && !s3ckpt_job_captured(*job)) /* It gave up on a hung read. */
+            return s3ckpt_job_wait(*job, 0, importer->error);
         if (status != S3CKPT_CANCELLED && cancel_check(&importer->cancel, importer->error) != S3CKPT_OK) {
             status = S3CKPT_CANCELLED;
             s3ckpt_job_cancel(*job);
@@ -281,30 +283,36 @@ s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
 {
     if (job)
         *job = NULL;
-    struct importer importer = {.error = error};
-    TRY(root_enter(root, &importer.cancel, error));
+    struct cancel cancel;
+    TRY(root_enter(root, &cancel, error));
     if (!path || !*path)
         return fail(error, S3CKPT_INVALID, "the path to save is empty");
 
-    importer.log = &root->log;
+    struct importer *importer = malloc(sizeof *importer);
+    if (!importer)
+        return fail_memory(error);
+    *importer = (struct importer){.log = &root->log, .cancel = cancel, .error = error};
     s3ckpt_job *started = NULL;
-    s3ckpt_status status = describe(&importer, root, path);
+    s3ckpt_status status = describe(importer, root, path);
     if (status == S3CKPT_OK)
-        status = save(&importer, root, step, options, &started);
+        status = save(importer, root, step, options, &started);
     if (job)
         *job = started;
     else
         s3ckpt_job_free(started);
 
-    s3ckpt_state_free(importer.state);
-    while (importer.ranges) {
-        struct range *next = importer.ranges->next;
-        free(importer.ranges);
-        importer.ranges = next;
+    s3ckpt_state_free(importer->state);
+    if (status && watchdog_is_inside(&root->watchdog, WATCHED_READ_CALLBACK))
+        return status; // NOLINT(clang-analyzer-unix.Malloc): a hung read may still use the rest
+    while (importer->ranges) {
+        struct range *next = importer->ranges->next;
+        free(importer->ranges);
+        importer->ranges = next;
     }
-    json_decref(importer.model_files);
-    json_decref(importer.tensor_names);
-    buffer_free(&importer.name);
-    tree_free(&importer.tree);
+    json_decref(importer->model_files);
+    json_decref(importer->tensor_names);
+    buffer_free(&importer->name);
+    tree_free(&importer->tree);
+    free(importer);
     return status;
 }

@@ -160,8 +160,9 @@ typedef struct s3ckpt_options {
     int coordinator;
     void *nccl_comm; /* a borrowed ncclComm_t */
     const s3ckpt_collective *collective;
-    const char *run_id;     /* from s3ckpt_new_run_id on one rank, fresh for every open */
-    double timeout_seconds; /* how long a silent rank or GPU is waited for; default 600, equal on all ranks */
+    const char *run_id; /* from s3ckpt_new_run_id on one rank, fresh for every open */
+    double
+        timeout_seconds; /* how long a stalled rank or GPU is waited for; default 600, equal on all ranks */
 
     uint64_t memory_budget; /* most bytes of staging buffers; default: a quarter of this rank's memory */
     uint64_t part_size;     /* default 8 to 64 MiB, by shard and world size */
@@ -250,6 +251,10 @@ enum {
  * Stands in for memory, for data in files or made on the fly. `offset` counts bytes from where `data` would
  * point. Calls come from several threads at once, in any order, until the fence or the end of the read; each
  * covers whole elements, and `write` sees only verified bytes. They return 0 or an errno value.
+ *
+ * If calls are under way and none returns for `timeout_seconds`, a save fails with S3CKPT_TIMEOUT and ends
+ * without them. They may still write to `data`, so keep what they use until they return, or
+ * s3ckpt_job_captured is true.
  */
 typedef struct s3ckpt_io {
     size_t struct_size;

@@ -19,7 +19,7 @@ struct pulse {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     int depth;
-    double due;
+    double due, last_beat;
 };
 
 static double beat_seconds(const s3ckpt_root *root)
@@ -39,11 +39,16 @@ static void beat(struct task *task)
     pthread_mutex_lock(&pulse->lock);
     while (!atomic_load(&pulse->closing.requested)) {
         double left = pulse->depth ? pulse->due - clock_now() : 3600;
+        /* A rank that has been stalled since its last beat sends the next one only when it moves again. */
+        double stalled = watchdog_stalled_seconds(&root->watchdog);
+        if (left <= 0 && stalled > 0 && stalled > clock_now() - pulse->last_beat)
+            left = MIN(beat_seconds(root) / 10, CANCEL_POLL_SECONDS);
         if (left > 0) {
-            clock_wait(&pulse->changed, &pulse->lock, left);
+            clock_wait(&pulse->changed, &pulse->lock, pulse->depth ? MIN(left, 1) : left);
             continue;
         }
-        pulse->due = clock_now() + beat_seconds(root);
+        pulse->last_beat = clock_now();
+        pulse->due = pulse->last_beat + beat_seconds(root);
         pthread_mutex_unlock(&pulse->lock);
         store_put_bytes(root->store, key.text, filler, ++beats % BEAT_SIZES,
                         &(struct call){.cancel = &pulse->closing, .error = &error});

@@ -2,8 +2,9 @@
  * Telling a slow rank from a dead one. A rank that is at work renews a note five times per timeout, and
  * whoever waits for it keeps a vigil over that note.
  *
- * The work has deadlines of its own, so a pulse never outlasts progress for long. Only the coordinator keeps
- * its pulse while it waits, so ranks that wait for each other in different calls still time out.
+ * The note is not renewed while the root's watchdog finds the rank stalled, and all other work has deadlines
+ * of its own, so a pulse never outlasts progress for long. Only the coordinator keeps its pulse while it
+ * waits, so ranks that wait for each other in different calls still time out.
  */
 #ifndef NOTES_PULSE_H
 #define NOTES_PULSE_H

@@ -52,14 +52,27 @@ static void *serve(void *argument)
     return NULL;
 }
 
-/* With the lock held. If it fails, the threads already there do the work. */
-static bool start_thread(struct workers *workers)
+static bool start_without_signals(pthread_t *thread, void *(*run)(void *), void *argument)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(&workers->threads[workers->started], NULL, serve, workers) == 0;
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+void workers_run_detached(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    if (start_without_signals(&thread, run, argument))
+        pthread_detach(thread);
+}
+
+/* With the lock held. If it fails, the threads already there do the work. */
+static bool start_thread(struct workers *workers)
+{
+    bool started = start_without_signals(&workers->threads[workers->started], serve, workers);
     workers->started += started;
     workers->idle += started;
     return started;

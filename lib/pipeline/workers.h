@@ -20,6 +20,8 @@ struct workers *workers_new(const char *name, int limit, bool yielding);
 /* Runs what is queued first. Takes NULL. */
 void workers_free(struct workers *workers);
 void workers_submit(struct workers *workers, struct task *task);
+/* Runs a function on a thread that nobody waits for. If no thread can be started, it does not run. */
+void workers_run_detached(void *(*run)(void *), void *argument);
 
 /*
  * Runs `work` for 0 to count - 1, on the workers and on the calling thread, so a task may call it too. Each

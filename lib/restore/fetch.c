@@ -154,7 +154,10 @@ static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_e
         size_t taken =
             MIN(size, gap ? chunk->offset - receiver->position : chunk->stored_size - receiver->filled);
         if (!gap) {
+            struct watchdog *watchdog = &receiver->fetch->checkpoint->root->watchdog;
+            watchdog_enter(watchdog, WATCHED_MEMORY);
             take_bytes(receiver, chunk, bytes, taken);
+            watchdog_leave(watchdog, WATCHED_MEMORY);
             if (receiver->filled == chunk->stored_size)
                 TRY(end_chunk(receiver, error));
         }

@@ -141,7 +141,11 @@ static s3ckpt_status make_plan(struct restore *restore)
         if (s3ckpt_state_new(&restore->prepared) != S3CKPT_OK)
             return fail_memory(&restore->error);
         error_set(&restore->error, S3CKPT_INVALID, "the prepare callback failed");
-        TRY(options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error));
+        watchdog_enter(&restore->root->watchdog, WATCHED_PREPARE_CALLBACK);
+        s3ckpt_status status =
+            options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error);
+        watchdog_leave(&restore->root->watchdog, WATCHED_PREPARE_CALLBACK);
+        TRY(status);
     }
     TRY(read_plan_make(&restore->plan, restore->checkpoint,
                        options->prepare ? restore->prepared : restore->state, &restore->call));

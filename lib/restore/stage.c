@@ -66,8 +66,8 @@ s3ckpt_status stage_place(struct stage *stage, const struct origin *origin, cons
         TRY(use_device(stage, target->device, error));
     struct moves moves;
     view_moves(&target->view, CHUNK_TO_VIEW, &origin->piece, read->start, read->chunk.raw_size, raw, &moves);
-    s3ckpt_status status =
-        view_move(&target->view, CHUNK_TO_VIEW, &moves, stage->root->devices, target->device, false, error);
+    s3ckpt_status status = view_move(&target->view, CHUNK_TO_VIEW, &moves, stage->root->devices,
+                                     target->device, false, &stage->root->watchdog, NULL, error);
     if (status)
         error_prepend(error, "\"%s\": ", origin->name);
     return status;

@@ -64,6 +64,14 @@ static void copy_ended(struct batch *batch, bool copied)
 {
     s3ckpt_job *job = batch->job;
     pthread_mutex_lock(&job->lock);
+    if (job->detached) {
+        pool_give(job->root->pool, batch->block);
+        job->captured = --job->tasks == 0;
+        pthread_mutex_unlock(&job->lock);
+        job_release(job);
+        return;
+    }
+    batch->with_copiers = false;
     --*copies_under_way(job, batch->plan->phase);
     if (copied && job->holding_back)
         batch->stage = BATCH_HELD_BACK;
@@ -83,7 +91,7 @@ static bool follows(const struct slice *before, const struct slice *next)
 
 static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
 {
-    const s3ckpt_job *job = batch->job;
+    s3ckpt_job *job = batch->job;
     bool in_place = job->blocking && batch->plan->phase == PHASE_HOST;
     struct slice *next = batch->slices, *end = next + batch->plan->slice_count;
     while (next < end) {
@@ -102,7 +110,7 @@ static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
         struct moves moves;
         view_moves(view, VIEW_TO_CHUNK, slice_box(slice), slice->start, size, slice->bytes, &moves);
         s3ckpt_status status = view_move(view, VIEW_TO_CHUNK, &moves, job->root->devices, batch->plan->device,
-                                         !job->blocking, error);
+                                         !job->blocking, &job->root->watchdog, &job->stop, error);
         if (status) {
             error_prepend(error, "\"%s\": ", slice->holding->item.name);
             return status;
@@ -111,15 +119,26 @@ static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
+static void count_memory_reader(struct batch *batch, int change)
+{
+    s3ckpt_job *job = batch->job;
+    pthread_mutex_lock(&job->lock);
+    if (batch->plan->phase != PHASE_CALLBACKS)
+        job->memory_readers += (size_t)change;
+    pthread_mutex_unlock(&job->lock);
+}
+
 static void copy_on_host(struct task *task)
 {
     struct batch *batch = CONTAINER_OF(task, struct batch, task);
     s3ckpt_error error;
+    count_memory_reader(batch, 1);
     bool copied = job_going(batch->job);
     if (copied && copy_slices(batch, &error) != S3CKPT_OK) {
         job_fail(batch->job, &error);
         copied = false;
     }
+    count_memory_reader(batch, -1);
     copy_ended(batch, copied);
 }
 
@@ -205,6 +224,7 @@ static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_
     pthread_mutex_lock(&job->lock);
     ++*copies_under_way(job, batch->plan->phase);
     job->submitted++;
+    batch->with_copiers = !on_device;
     job_submit(job, on_device ? job->saver->landing : job->saver->copiers, &batch->task,
                on_device ? land : copy_on_host);
     note_progress(job);
@@ -290,6 +310,21 @@ s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel
     return order_after(job, all_submitted, job->devices, stream, cancel, error);
 }
 
+bool capture_detach(s3ckpt_job *job)
+{
+    if (watchdog_check(&job->root->watchdog, NULL) == S3CKPT_OK)
+        return false;
+    pthread_mutex_lock(&job->lock);
+    size_t with_copiers = 0;
+    for (size_t i = 0; i < job->batch_count; i++)
+        with_copiers += job->batches[i].with_copiers;
+    bool detached = job->detached = job->tasks && job->tasks == with_copiers && !job->memory_readers;
+    if (detached)
+        atomic_fetch_add(&job->owners, (int)job->tasks);
+    pthread_mutex_unlock(&job->lock);
+    return detached;
+}
+
 void capture_end(s3ckpt_job *job)
 {
     s3ckpt_root *root = job->root;
@@ -299,6 +334,8 @@ void capture_end(s3ckpt_job *job)
             settled &= device_settle(root->devices, device, MIN(root->options.timeout_seconds, 30));
     for (size_t i = 0; i < job->batch_count; i++) {
         struct batch *batch = &job->batches[i];
+        if (batch->with_copiers)
+            continue;
         if (batch->block && !settled && batch->plan->device != DEVICE_HOST)
             pool_forfeit(root->pool);
         else if (batch->block)
@@ -306,7 +343,7 @@ void capture_end(s3ckpt_job *job)
         batch->block = NULL;
     }
     pthread_mutex_lock(&job->lock);
-    job->captured = true;
+    job->captured = !job->tasks;
     pthread_cond_broadcast(&job->changed);
     pthread_mutex_unlock(&job->lock);
 }

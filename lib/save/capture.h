@@ -13,5 +13,11 @@ s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel
 
 /* On the finisher, once every stage is idle: gives back the blocks that are still held. */
 void capture_end(s3ckpt_job *job);
+/*
+ * Lets a failed save end although a read callback has hung, and returns true if it may. That is safe once its
+ * only tasks are copies that are queued or inside a callback, since those keep their blocks and begin no
+ * other callback.
+ */
+bool capture_detach(s3ckpt_job *job);
 
 #endif

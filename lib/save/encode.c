@@ -80,7 +80,9 @@ static void encode(struct task *task)
         struct scratch *scratch = should_compress(job) ? scratch_take(&job->root->scratches) : NULL;
         double began = scratch ? clock_thread_seconds() : 0;
         for (size_t i = 0; i < batch->plan->slice_count; i++) {
+            watchdog_enter(&job->root->watchdog, WATCHED_MEMORY);
             encode_slice(batch, &batch->slices[i], scratch);
+            watchdog_leave(&job->root->watchdog, WATCHED_MEMORY);
             compressed += scratch ? batch->slices[i].chunk.raw_size : 0;
         }
         seconds = scratch ? clock_thread_seconds() - began : 0;

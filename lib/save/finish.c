@@ -201,8 +201,10 @@ static void end(struct finish *finish, double decided, const s3ckpt_error *failu
     report->ranks = job->commit.upload_seconds;
     report->warnings = buffer_text(&job->commit.warnings);
     report->receipt = job->receipt.text;
-    save_plan_free(&job->plan);
-    free(job->batches);
+    if (!job->detached) {
+        save_plan_free(&job->plan);
+        free(job->batches);
+    }
     job->ended = true;
     pthread_cond_broadcast(&job->changed);
     pthread_mutex_unlock(&job->lock);
@@ -226,7 +228,7 @@ void finish_run(struct task *task)
             error.rank = root->options.rank;
         if (job->among_peers)
             peers_fail(&finish.peers, &error);
-        while (!await_stages(job, 1, false)) {
+        while (!await_stages(job, CANCEL_POLL_SECONDS, false) && !capture_detach(job)) {
         }
         capture_end(job);
     }

@@ -11,7 +11,7 @@
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error)
 {
     pthread_mutex_lock(&job->lock);
-    if (!job->error.status)
+    if (!job->error.status && !job->ended)
         job->error = *error;
     cancel_request(&job->stop);
     pthread_cond_broadcast(&job->changed);
@@ -52,7 +52,7 @@ s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struc
     s3ckpt_status status = S3CKPT_OK;
     double began = clock_now(), interrupted = 0;
     bool running = !job->ended;
-    while (!done(job)) {
+    while (!done(job) && !job->ended) {
         s3ckpt_status waited = cancel_wait(status ? NULL : cancel, &job->changed, &job->lock, error);
         if (waited) {
             status = waited;
@@ -81,6 +81,10 @@ void job_release(s3ckpt_job *job)
 {
     if (atomic_fetch_sub(&job->owners, 1) != 1)
         return;
+    if (job->detached) {
+        save_plan_free(&job->plan);
+        free(job->batches);
+    }
     free(job->commit.metadata);
     free(job->receipts.items);
     buffer_free(&job->commit.warnings);

@@ -25,7 +25,8 @@ struct batch {
     char *block;
     struct device_mark *mark;
     enum batch_stage stage;
-    int users; /* the stream, and each part with bytes in it */
+    bool with_copiers; /* It is queued for a copy thread or being copied, or was when the job detached. */
+    int users;         /* the stream, and each part with bytes in it */
 };
 
 /* A root's threads and its saves in flight. The calling thread's. */
@@ -77,6 +78,9 @@ struct s3ckpt_job {
     bool hurry;        /* somebody waits for the capture, so stop pacing it */
     bool holding_back; /* the caller waits for host copies, so encoding leaves them the processors */
     bool captured, ended;
+    size_t memory_readers; /* The number of copy threads that are reading host memory now. */
+    /* The save ended without waiting for a hung read callback. Each task that was left owns the job. */
+    bool detached;
     struct encoding encoding;
     struct stream stream;
     s3ckpt_report report;
@@ -93,7 +97,8 @@ void job_task_ended(s3ckpt_job *job);
 
 /* These two run on the calling thread. Cancels the root's saves before this one. */
 void job_cancel_earlier(const s3ckpt_job *job);
-/* Waits, with the lock held, until `done`. An interrupt cancels the job, and any that hold it up. */
+/* Waits, with the lock held, until `done` or the end. An interrupt cancels the job, and any that hold it up.
+ */
 s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struct cancel *cancel,
                         s3ckpt_error *error);
 bool job_has_ended(const s3ckpt_job *job);

@@ -130,6 +130,7 @@ static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round, const struct cance
                         .process = root->process,
                         .among_peers = true,
                         .started = clock_now(),
+                        .cancel.watchdog = &root->watchdog,
                         .stop.parent = &job->cancel,
                         .owners = 2,
                         .commit = {.root = root, .round = round},

@@ -1,5 +1,7 @@
 #include "state/view.h"
 
+#include <errno.h>
+
 #include "base/size.h"
 
 static bool continues(const struct transfer *first, const struct transfer *second)
@@ -63,37 +65,50 @@ struct io_move {
     const s3ckpt_io *io;
     enum view_direction direction;
     size_t run;
+    struct watchdog *watchdog;
+    const struct cancel *stop;
 };
 
 static int call_io(void *user, uint64_t to, uint64_t from)
 {
     const struct io_move *move = user;
-    return move->direction == VIEW_TO_CHUNK
-               ? move->io->read(move->io->user, from, (void *)(uintptr_t)to, move->run)
-               : move->io->write(move->io->user, to, (void *)(uintptr_t)from, move->run);
+    if (move->stop && atomic_load(&move->stop->requested))
+        return ECANCELED;
+    bool reading = move->direction == VIEW_TO_CHUNK;
+    enum watched kind = reading ? WATCHED_READ_CALLBACK : WATCHED_WRITE_CALLBACK;
+    watchdog_enter(move->watchdog, kind);
+    int number = reading ? move->io->read(move->io->user, from, (void *)(uintptr_t)to, move->run)
+                         : move->io->write(move->io->user, to, (void *)(uintptr_t)from, move->run);
+    watchdog_leave(move->watchdog, kind);
+    return number;
 }
 
 s3ckpt_status view_move(const struct view *view, enum view_direction direction, const struct moves *moves,
-                        struct devices *devices, int device, bool uncached, s3ckpt_error *error)
+                        struct devices *devices, int device, bool uncached, struct watchdog *watchdog,
+                        const struct cancel *stop, s3ckpt_error *error)
 {
-    for (size_t i = 0; i < moves->count; i++) {
+    s3ckpt_status status = S3CKPT_OK;
+    for (size_t i = 0; !status && i < moves->count; i++) {
         const struct transfer *move = &moves->items[i];
         if (view->io.struct_size) {
-            int number =
-                transfer_walk(move, move->ndim, call_io, &(struct io_move){&view->io, direction, move->run});
+            int number = transfer_walk(move, move->ndim, call_io,
+                                       &(struct io_move){&view->io, direction, move->run, watchdog, stop});
             if (number)
                 return fail_system(error, number,
                                    direction == VIEW_TO_CHUNK ? "cannot read it" : "cannot write it");
-        } else if (device != DEVICE_HOST) {
-            TRY(device_copy(devices, device, direction == VIEW_TO_CHUNK ? DEVICE_TO_HOST : HOST_TO_DEVICE,
-                            move, error));
-        } else if (uncached) {
-            transfer_on_host_uncached(move);
-        } else {
-            transfer_on_host(move);
+            continue;
         }
+        watchdog_enter(watchdog, WATCHED_MEMORY);
+        if (device != DEVICE_HOST)
+            status = device_copy(devices, device,
+                                 direction == VIEW_TO_CHUNK ? DEVICE_TO_HOST : HOST_TO_DEVICE, move, error);
+        else if (uncached)
+            transfer_on_host_uncached(move);
+        else
+            transfer_on_host(move);
+        watchdog_leave(watchdog, WATCHED_MEMORY);
     }
-    return S3CKPT_OK;
+    return status;
 }
 
 bool view_span(const struct view *view, uint64_t *span)

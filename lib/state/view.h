@@ -2,6 +2,7 @@
 #ifndef STATE_VIEW_H
 #define STATE_VIEW_H
 
+#include "base/call.h"
 #include "device/device.h"
 #include "format/box.h"
 
@@ -30,9 +31,13 @@ void view_moves(const struct view *view, enum view_direction direction, const st
 /* The same bytes in the view's own memory, if it holds them all in one run; else NULL. */
 void *view_run(const struct view *view, const struct box *piece, int64_t start, size_t size);
 
-/* Does the moves, or for a GPU submits them. `uncached` suits a chunk that will not be read soon. */
+/*
+ * Does the moves, or for a GPU submits them. `uncached` suits a chunk that will not be read soon. No callback
+ * is begun once `stop`, which may be NULL, has been requested.
+ */
 s3ckpt_status view_move(const struct view *view, enum view_direction direction, const struct moves *moves,
-                        struct devices *devices, int device, bool uncached, s3ckpt_error *error);
+                        struct devices *devices, int device, bool uncached, struct watchdog *watchdog,
+                        const struct cancel *stop, s3ckpt_error *error);
 
 /* The bytes from the view's first element to the end of its last. False if that overflows. */
 bool view_span(const struct view *view, uint64_t *span);

@@ -18,6 +18,7 @@ struct object {
     const char *key;
     int file;
     uint64_t size;
+    struct watchdog *watchdog; /* NULL for whole loads, since polling a note is no progress. */
 };
 
 static s3ckpt_status open_object(struct object *object, const struct call *call)
@@ -58,7 +59,9 @@ static s3ckpt_status read_range(const struct object *object, uint64_t offset, ui
     char *block = malloc(MIN(size + 1, READ_BYTES));
     s3ckpt_status status = block ? S3CKPT_OK : fail_memory(call->error);
     while (size && status == S3CKPT_OK && (status = cancel_check(call->cancel, call->error)) == S3CKPT_OK) {
+        watchdog_enter(object->watchdog, WATCHED_FILE);
         ssize_t got = pread(object->file, block, MIN(size, READ_BYTES), (off_t)offset);
+        watchdog_leave(object->watchdog, WATCHED_FILE);
         if (got > 0) {
             status = sink(user, block, (size_t)got, call->error);
             offset += (uint64_t)got;
@@ -76,7 +79,7 @@ static s3ckpt_status read_range(const struct object *object, uint64_t offset, ui
 static s3ckpt_status dir_get(struct store *store, const char *key, uint64_t offset, uint64_t size,
                              store_sink *sink, void *user, const struct call *call)
 {
-    struct object object = {.dir = dir_of(store), .key = key};
+    struct object object = {.dir = dir_of(store), .key = key, .watchdog = store->watchdog};
     TRY(open_object(&object, call));
     s3ckpt_status status = read_range(&object, offset, size, sink, user, call);
     close(object.file);

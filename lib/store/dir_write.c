@@ -120,7 +120,10 @@ static s3ckpt_status write_body(struct store_upload *upload, const struct store_
         }
         if (bytes > body->size - done)
             return fail(call->error, S3CKPT_INVALID, "the body of %s is longer than its size", upload->key);
+        struct watchdog *watchdog = body->bulk ? upload->dir->store.watchdog : NULL;
+        watchdog_enter(watchdog, WATCHED_FILE);
         int number = write_all(upload->file, batch, count, offset + done);
+        watchdog_leave(watchdog, WATCHED_FILE);
         if (number)
             return dir_fail(upload->dir, "write", upload->key, number, call->error);
         done += bytes;

@@ -92,6 +92,7 @@ struct store_ops {
 struct store {
     const struct store_ops *ops;
     const char *url; /* canonical, with no trailing slash: s3://bucket/prefix, or an absolute path */
+    struct watchdog *watchdog; /* The root may set it, to hear of data transfers that have no deadline. */
 };
 
 /* Makes no request and creates nothing. A directory that does not exist lists as empty. */

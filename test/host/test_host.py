@@ -20,7 +20,7 @@ def root(request, tmp_path, bucket):
 
 @pytest.fixture
 def run(build, minio):
-    """run(setup, *words) runs a command after some lines of shell. The endpoint is a name, to be looked up."""
+    """run(setup, *words) runs a command after some shell code, with a host name as the endpoint."""
     named = {"AWS_ENDPOINT_URL": minio.endpoint.replace("127.0.0.1", "localhost")}
 
     def command(setup, *words, env=None):
