@@ -119,6 +119,8 @@ static s3ckpt_status take_limits(s3ckpt_root *root, s3ckpt_error *error)
         return fail(error, S3CKPT_INVALID, "the part size must be from 5 MiB to 5 GiB");
     if ((unsigned)options->compression > S3CKPT_COMPRESS_OFF)
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
+    if ((unsigned)options->differing_replicas > S3CKPT_REPLICAS_FIRST)
+        return fail(error, S3CKPT_INVALID, "the differing_replicas option is out of range");
     if (!options->threads)
         options->threads = MIN(root->cpus, MOST_DEFAULT_THREADS);
     if (!options->memory_budget) {

@@ -107,6 +107,8 @@ static json_t *entry_json(const struct inspection *inspection, const s3ckpt_entr
     put_count(json, "bytes", entry->bytes);
     put_count(json, "stored_bytes", entry->stored_bytes);
     put(json, "per_rank", json_boolean(entry->per_rank));
+    put(json, "differs", json_boolean(entry->differs));
+    put(json, "one_of_differing", json_boolean(entry->one_of_differing));
     put_count(json, "box_count", entry->boxes);
     put(json, "sharded_dims", dims);
     if (cuts.boxes)
@@ -152,12 +154,15 @@ static void add_cells(struct table *table, const s3ckpt_entry *entry, const json
     table_cell(table, "%s", shape ? shape : "");
     table_cell(table, "%s", format_size((double)entry->bytes).text);
     table_cell(table, "%.0f%%", raw > 0 ? 100 * (double)entry->stored_bytes / raw : 100);
+    const char *copies = entry->differs            ? ", differs by rank"
+                         : entry->one_of_differing ? ", one of differing copies"
+                                                   : "";
     if (entry->per_rank)
         table_cell(table, "per rank, on %ju", (uintmax_t)entry->boxes);
     else if (entry->boxes > 1)
-        table_cell(table, "%ju boxes along %s", (uintmax_t)entry->boxes, dims);
+        table_cell(table, "%ju boxes along %s%s", (uintmax_t)entry->boxes, dims, copies);
     else
-        table_cell(table, "whole");
+        table_cell(table, "whole%s", copies);
     if (norms) {
         table_cell(table, "%.7g", norms->norm);
         table_cell(table, "%.7g", norms->sum);

@@ -4,15 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/roster.h"
+#include "commit/replicas.h"
 #include "format/limits.h"
 
-enum { DIFFERENCES_NAMED = 20 };
-
-struct seen_claim {
-    uint64_t box_hash;
-    uint32_t digest;
-    uint32_t rank : 31, strict : 1;
-};
+enum { RANKS_NAMED = 20 };
 
 struct merged {
     struct form form;
@@ -21,7 +17,8 @@ struct merged {
     uint64_t stored_bytes, box_count;
     struct buffer layout;
     struct placed last;
-    ARRAY(struct seen_claim) claims;
+    struct replicas replicas;
+    uint64_t spare_bytes; /* stored of copies that the layout does not list */
 };
 
 static uint32_t rank_of(const struct merge *merge, int64_t writer)
@@ -63,12 +60,12 @@ static s3ckpt_status check_tiling(const struct merge *merge, const char *name, c
     error_set(error, S3CKPT_MISMATCH, "no rank holds element %s of \"%s\", %s", where.text, name,
               form_label(form).text);
     int named = 0;
-    for (int64_t previous = -1; named <= DIFFERENCES_NAMED && layout_next(&boxes); previous = boxes.at.writer)
+    for (int64_t previous = -1; named <= RANKS_NAMED && layout_next(&boxes); previous = boxes.at.writer)
         if (boxes.at.writer != previous)
             error_append(error, "%s%" PRIu32, named++ ? ", " : "; parts of it came from ranks ",
                          rank_of(merge, boxes.at.writer));
     error_append(error, "%s; the boxes must cover it, and every declared replica must take part",
-                 named > DIFFERENCES_NAMED ? ", ..." : "");
+                 named > RANKS_NAMED ? ", ..." : "");
     return S3CKPT_MISMATCH;
 }
 
@@ -97,16 +94,27 @@ static s3ckpt_status find_entry(struct merge *merge, const struct record *record
     return S3CKPT_OK;
 }
 
-static s3ckpt_status add_claims(struct merged *entry, struct record *record, uint32_t rank,
-                                s3ckpt_error *error)
+static s3ckpt_status count_stored(struct piece piece, const struct index_head *head, uint64_t *bytes,
+                                  s3ckpt_error *error)
 {
+    for (struct chunk chunk; index_next_chunk(&piece, &head->summary, &chunk);)
+        *bytes += chunk.stored_size;
+    return wire_verdict(&piece.chunks, error);
+}
+
+static s3ckpt_status add_claims(const struct merge *merge, struct merged *entry, struct record *record,
+                                const struct index_head *head, int64_t writer, s3ckpt_error *error)
+{
+    uint32_t rank = rank_of(merge, writer);
     for (struct claim claim; index_next_claim(record, &claim);) {
-        struct seen_claim *last = entry->claims.count ? &entry->claims.items[entry->claims.count - 1] : NULL;
-        if (last && last->box_hash == claim.box_hash && last->digest == claim.digest &&
-            last->strict == claim.strict)
-            continue;
-        if (!array_push(&entry->claims,
-                        (struct seen_claim){claim.box_hash, claim.digest, rank & INT32_MAX, claim.strict}))
+        if (claim.terms < TERMS_KEEP)
+            return fail(error, S3CKPT_MISMATCH, "rank %" PRIu32 " runs an older s3ckpt; upgrade every rank",
+                        rank);
+        if (writer != rank) /* a copy that is added at the commit is no rank's own */
+            claim.terms = MAX(claim.terms, TERMS_FIRST);
+        if (wire_more(&claim.copy.chunks))
+            TRY(count_stored(claim.copy, head, &entry->spare_bytes, error));
+        if (!replicas_add(&entry->replicas, &record->form, &claim, rank))
             return fail_memory(error);
     }
     return wire_verdict(&record->claims, error);
@@ -116,9 +124,7 @@ static s3ckpt_status add_pieces(struct merged *entry, struct record *record, con
                                 int64_t writer, s3ckpt_error *error)
 {
     for (struct piece piece; index_next_piece(record, &piece);) {
-        for (struct chunk chunk; index_next_chunk(&piece, &head->summary, &chunk);)
-            entry->stored_bytes += chunk.stored_size;
-        TRY(wire_verdict(&piece.chunks, error));
+        TRY(count_stored(piece, head, &entry->stored_bytes, error));
         layout_put(&entry->layout, record->form.ndim, &entry->last, &(struct placed){writer, piece.box});
         entry->box_count++;
     }
@@ -154,7 +160,7 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
     for (struct record record; index_next_record(&block, &record);) {
         struct merged *entry;
         TRY(find_entry(merge, &record, rank, &entry, error));
-        TRY(add_claims(entry, &record, rank, error));
+        TRY(add_claims(merge, entry, &record, head, writer, error));
         if (record.flags & RECORD_PER_RANK) {
             TRY(add_own_copy(merge, entry, &record, head, writer, error));
         } else if (!(entry->flags & record.flags & RECORD_LOOSE)) {
@@ -163,55 +169,66 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
         } else if (!entry->box_count) {
             entry->form = record.form;
             TRY(add_pieces(entry, &record, head, writer, error));
+        } else {
+            for (struct piece piece; index_next_piece(&record, &piece);)
+                TRY(count_stored(piece, head, &entry->spare_bytes, error));
         }
     }
     return wire_verdict(&block, error);
 }
 
-static int compare_claims(const void *left, const void *right)
+/* The entries whose copies differ and meet one fate, for one line of warning. */
+struct differing {
+    const char *first;
+    uint32_t ranks[2];
+    struct roster others;
+};
+
+static void note_differing(struct differing *differing, const char *name, const struct verdict *verdict)
 {
-    const struct seen_claim *a = left, *b = right;
-    return a->box_hash != b->box_hash ? COMPARE(a->box_hash, b->box_hash)
-                                      : COMPARE((int)a->rank, (int)b->rank);
+    if (differing->first)
+        roster_add(&differing->others, name);
+    else
+        *differing = (struct differing){name, {verdict->ranks[0], verdict->ranks[1]}, {{0}, 0, 0, 0}};
 }
 
-/* Finds two claims on one box that differ, and prefers a pair that is strict. */
-static const struct seen_claim *find_difference(struct merged *entry)
+static void warn_of(const struct differing *differing, const char *fate, struct log *log,
+                    struct buffer *warnings)
 {
-    const struct seen_claim *found = NULL;
-    sort_items(entry->claims.items, entry->claims.count, sizeof *entry->claims.items, compare_claims);
-    for (size_t i = 1; i < entry->claims.count; i++) {
-        const struct seen_claim *pair = &entry->claims.items[i - 1];
-        if (pair[0].box_hash != pair[1].box_hash || pair[0].digest == pair[1].digest)
-            continue;
-        if (pair[0].strict || pair[1].strict)
-            return pair;
-        found = found ? found : pair;
-    }
-    return found;
+    char ranks[64];
+    if (!differing->first)
+        return;
+    if (differing->ranks[0] == differing->ranks[1])
+        text_print(ranks, sizeof ranks, "rank %" PRIu32 " and the other writers", differing->ranks[0]);
+    else
+        text_print(ranks, sizeof ranks, "ranks %" PRIu32 " and %" PRIu32, differing->ranks[0],
+                   differing->ranks[1]);
+    log_warn(log, warnings, "\"%.300s\" differs between %s%s%s; %s", differing->first, ranks,
+             differing->others.count ? ", and ranks also differ in " : "", differing->others.text, fate);
 }
 
+/* The catalog's entries are still in the order of the merge's own. */
 static s3ckpt_status check_replicas(struct merge *merge, struct log *log, struct buffer *warnings,
                                     s3ckpt_error *error)
 {
-    size_t differing = 0;
+    struct differing kept = {0}, dropped = {0};
     for (size_t i = 0; i < merge->entries.count; i++) {
-        const char *name = merge->names.keys.items[i].data;
-        const struct seen_claim *pair = find_difference(&merge->entries.items[i]);
-        if (pair && (pair[0].strict || pair[1].strict))
-            return fail(error, S3CKPT_MISMATCH,
-                        "ranks %d and %d are declared as replicas of \"%s\" but hold different data; if "
-                        "these are shards, "
-                        "give each its box (in Python, Shard), or a name of its own (Scoped or PerRank)",
-                        (int)pair[0].rank, (int)pair[1].rank, name);
-        if (pair && ++differing <= DIFFERENCES_NAMED)
-            log_warn(log, warnings,
-                     "\"%s\" differs between ranks %d and %d, and only the first copy is saved; mark it as "
-                     "per rank to keep each",
-                     name, (int)pair[0].rank, (int)pair[1].rank);
+        struct catalog_entry *listed = &merge->catalog.entries.items[i];
+        struct verdict verdict;
+        TRY(replicas_judge(&merge->entries.items[i].replicas, listed->name, &verdict, error));
+        listed->difference = verdict.difference;
+        if (verdict.difference)
+            note_differing(verdict.difference == DIFFERENCE_KEPT ? &kept : &dropped, listed->name, &verdict);
+        if (verdict.difference == DIFFERENCE_KEPT) {
+            listed->stored_bytes += merge->entries.items[i].spare_bytes;
+            merge->features |= FEATURE_BIT(FEATURE_DIFFERING_COPIES);
+        }
     }
-    if (differing > DIFFERENCES_NAMED)
-        log_warn(log, warnings, "%zu more entries differ between ranks", differing - DIFFERENCES_NAMED);
+    warn_of(&kept, "every rank's copy is kept, and another world size will get the lowest rank's", log,
+            warnings);
+    warn_of(&dropped,
+            "only the lowest rank's copy is saved, so mark as per rank what each rank must get back", log,
+            warnings);
     return S3CKPT_OK;
 }
 
@@ -219,7 +236,11 @@ static s3ckpt_status catalogue(struct merge *merge, const char *name, struct mer
                                s3ckpt_error *error)
 {
     struct catalog *catalog = &merge->catalog;
-    struct catalog_entry listed = {name, entry->form, entry->flags & RECORD_PER_RANK, entry->stored_bytes, 0};
+    struct catalog_entry listed = {.name = name,
+                                   .form = entry->form,
+                                   .per_rank = entry->flags & RECORD_PER_RANK,
+                                   .stored_bytes = entry->stored_bytes};
+    TRY(replicas_comparable(&entry->replicas, name, error));
     /* The shape joins the key, so that one check of the tiling serves every entry that shares the layout. */
     size_t size = entry->layout.size;
     int ndim = listed.per_rank ? 0 : entry->form.ndim;
@@ -251,16 +272,17 @@ s3ckpt_status merge_finish(struct merge *merge, struct log *log, struct buffer *
 {
     for (size_t i = 0; i < merge->entries.count; i++)
         TRY(catalogue(merge, merge->names.keys.items[i].data, &merge->entries.items[i], error));
+    TRY(check_replicas(merge, log, warnings, error));
     sort_items(merge->catalog.entries.items, merge->catalog.entries.count, sizeof(struct catalog_entry),
                compare_entries);
-    return check_replicas(merge, log, warnings, error);
+    return S3CKPT_OK;
 }
 
 void merge_free(struct merge *merge)
 {
     for (size_t i = 0; i < merge->entries.count; i++) {
         buffer_free(&merge->entries.items[i].layout);
-        free(merge->entries.items[i].claims.items);
+        replicas_free(&merge->entries.items[i].replicas);
     }
     free(merge->entries.items);
     table_free(&merge->names);

@@ -1,6 +1,6 @@
 /*
  * Makes a catalog of the writers' indexes, one at a time, and checks that they add up: one form for each
- * entry, boxes that tile it, and replicas that are alike. It does no I/O.
+ * entry, boxes that tile it, and replicas that are alike or may differ. It does no I/O.
  */
 #ifndef COMMIT_MERGE_H
 #define COMMIT_MERGE_H

@@ -14,6 +14,7 @@ struct stretch stretch_of_entry(const s3ckpt_entry *entry, int rank)
 {
     struct stretch stretch = {.entry = entry->name,
                               .rank = rank,
+                              .per_rank = entry->per_rank,
                               .kind = entry->kind,
                               .dtype = entry->dtype,
                               .file_dtype = entry->dtype,

@@ -114,7 +114,7 @@ static s3ckpt_status survey(struct planner *planner)
 static void slice_and_convert(struct stretch *stretch, const s3ckpt_export_options *options)
 {
     int dim = options->dim < 0 ? options->dim + stretch->ndim : options->dim;
-    if (options->world_size > 1 && stretch->rank < 0 && dim >= 0 && dim < stretch->ndim) {
+    if (options->world_size > 1 && !stretch->per_rank && dim >= 0 && dim < stretch->ndim) {
         int64_t size = stretch->shape[dim],
                 share = size / options->world_size + (size % options->world_size != 0);
         stretch->offset[dim] = MIN(size, share * options->rank);
@@ -199,6 +199,17 @@ static s3ckpt_status add_copies(struct planner *planner, const s3ckpt_entry *ent
     return S3CKPT_OK;
 }
 
+/* Where copies differed, a slice for the world size that saved takes that rank's, if it held one. */
+static s3ckpt_status add_shared(struct planner *planner, const s3ckpt_entry *entry)
+{
+    s3ckpt_checkpoint *checkpoint = planner->plan->checkpoint;
+    int rank = planner->options->rank;
+    const s3ckpt_entry *copy = NULL;
+    if (entry->differs && s3ckpt_checkpoint_info(checkpoint)->world_size == planner->options->world_size)
+        TRY(s3ckpt_checkpoint_find_rank(checkpoint, entry->name, rank, &copy, planner->error));
+    return add_stretch(planner, copy ? stretch_of_entry(copy, rank) : stretch_of_entry(entry, -1), false);
+}
+
 static bool is_wanted(struct planner *planner, const char *name, bool file)
 {
     return ((file && planner->files_follow) || is_named(planner, name)) && !is_excluded(planner, name);
@@ -217,8 +228,7 @@ static s3ckpt_status add_entry(struct planner *planner, const s3ckpt_entry *entr
         (planner->as_imported && imported_file_of(&planner->imported, entry->name)) ||
         !is_wanted(planner, entry->name, entry->kind == S3CKPT_KIND_FILE))
         return S3CKPT_OK;
-    return entry->per_rank ? add_copies(planner, entry)
-                           : add_stretch(planner, stretch_of_entry(entry, -1), false);
+    return entry->per_rank ? add_copies(planner, entry) : add_shared(planner, entry);
 }
 
 /* An imported model keeps the stem of its name, such as "adapter_model", and its metadata. */

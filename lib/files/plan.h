@@ -9,7 +9,8 @@
 /* One box of an entry, as it lies in a file. */
 struct stretch {
     const char *entry; /* borrowed from the checkpoint */
-    int rank;          /* whose copy of a per-rank entry, or -1 */
+    int rank;          /* whose copy, where ranks have their own; or -1 */
+    bool per_rank;
     s3ckpt_kind kind;
     s3ckpt_dtype dtype, file_dtype;
     int ndim;

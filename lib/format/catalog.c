@@ -35,6 +35,8 @@ s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, s
         wire_put(&content, entry->stored_bytes);
         wire_put(&content, entry->layout);
     }
+    for (size_t i = 0; i < catalog->entries.count; i++)
+        wire_put(&content, catalog->entries.items[i].difference);
     buffer_truncate(out, 0);
     s3ckpt_status status = frame_pack(&content, out, frame, error);
     buffer_free(&content);
@@ -92,6 +94,19 @@ static bool parse_entries(struct wire *in, struct catalog *catalog)
     return true;
 }
 
+/* The first release wrote none. */
+static void parse_differences(struct wire *in, struct catalog *catalog)
+{
+    if (!wire_more(in))
+        return;
+    for (size_t i = 0; i < catalog->entries.count; i++) {
+        struct catalog_entry *entry = &catalog->entries.items[i];
+        entry->difference = (enum difference)wire_get_known(in, DIFFERENCE_DROPPED, "an unknown flag");
+        if (entry->per_rank && entry->difference)
+            wire_refuse(in);
+    }
+}
+
 s3ckpt_status catalog_parse(const void *stored, struct frame frame, struct catalog *catalog,
                             s3ckpt_error *error)
 {
@@ -100,6 +115,7 @@ s3ckpt_status catalog_parse(const void *stored, struct frame frame, struct catal
     struct wire in = wire_over(catalog->content.data, catalog->content.size);
     if (!parse_writers(&in, catalog) || !parse_layouts(&in, catalog) || !parse_entries(&in, catalog))
         return fail_memory(error);
+    parse_differences(&in, catalog);
     return wire_verdict(&in, error);
 }
 

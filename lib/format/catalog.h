@@ -14,12 +14,20 @@ struct catalog_writer {
     size_t first_object, object_count; /* in object_sizes */
 };
 
+/* Whether the ranks' copies of an entry differed, and what became of them. The numbers are stored. */
+enum difference {
+    DIFFERENCE_NONE,
+    DIFFERENCE_KEPT,   /* each rank's copy lies in its own index */
+    DIFFERENCE_DROPPED /* only the copy that the layout gives counts */
+};
+
 struct catalog_entry {
     const char *name;
     struct form form;
     bool per_rank;
     uint64_t stored_bytes;
     size_t layout;
+    enum difference difference;
 };
 
 struct catalog_layout {

@@ -4,6 +4,7 @@
 
 static const char *const names[FEATURE_COUNT] = {
     [FEATURE_PYTHON_TREES] = "python-trees",
+    [FEATURE_DIFFERING_COPIES] = "differing-copies",
 };
 
 const char *feature_name(enum feature feature)

@@ -8,7 +8,7 @@
 #include "base/error.h"
 
 /* The names are stored, and these numbers are not. A set of features is an unsigned of FEATURE_BITs. */
-enum feature { FEATURE_PYTHON_TREES, FEATURE_COUNT };
+enum feature { FEATURE_PYTHON_TREES, FEATURE_DIFFERING_COPIES, FEATURE_COUNT };
 #define FEATURE_BIT(feature) (1U << (feature))
 
 const char *feature_name(enum feature feature);

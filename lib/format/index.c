@@ -26,21 +26,28 @@ void index_add_chunk(struct index_builder *builder, const struct chunk *chunk)
     builder->chunk_end = chunk->offset + chunk->stored_size;
 }
 
-void index_add_piece(struct index_builder *builder, int ndim, const struct box *box)
+static void put_piece(struct index_builder *builder, struct buffer *out, int ndim, const struct box *box)
 {
     for (int d = 0; d < ndim; d++) {
-        wire_put(&builder->pieces, (uint64_t)box->offset[d]);
-        wire_put(&builder->pieces, (uint64_t)box->extent[d]);
+        wire_put(out, (uint64_t)box->offset[d]);
+        wire_put(out, (uint64_t)box->extent[d]);
     }
-    move_bytes(&builder->pieces, &builder->chunks);
+    move_bytes(out, &builder->chunks);
     builder->chunk_end = 0;
 }
 
-void index_add_claim(struct index_builder *builder, const struct claim *claim)
+void index_add_piece(struct index_builder *builder, int ndim, const struct box *box)
 {
-    wire_put(&builder->claims, claim->box_hash);
+    put_piece(builder, &builder->pieces, ndim, box);
+}
+
+void index_add_claim(struct index_builder *builder, int ndim, const struct claim *claim)
+{
     wire_put(&builder->claims, claim->digest);
-    wire_put(&builder->claims, claim->strict);
+    wire_put(&builder->claims, claim->samples);
+    wire_put(&builder->claims, claim->terms);
+    wire_put(&builder->claims, claim->stored_bytes);
+    put_piece(builder, &builder->claims, ndim, &claim->copy.box);
 }
 
 static s3ckpt_status close_block(struct index_builder *builder, s3ckpt_error *error)
@@ -167,34 +174,39 @@ bool index_next_record(struct wire *block, struct record *record)
     return !block->bad;
 }
 
+static bool get_piece(struct wire *in, const struct form *form, struct piece *piece)
+{
+    *piece = (struct piece){.item_size = s3ckpt_dtype_size(form->dtype)};
+    for (int d = 0; d < form->ndim; d++) {
+        piece->box.offset[d] = (int64_t)wire_get(in, INT64_MAX);
+        piece->box.extent[d] = (int64_t)wire_get(in, INT64_MAX);
+    }
+    piece->chunks = wire_get_bytes(in);
+    if (!form_holds(form, &piece->box))
+        wire_refuse(in);
+    if (in->bad)
+        return false;
+    piece->bytes_left = (uint64_t)box_elements(form->ndim, &piece->box) * piece->item_size;
+    return true;
+}
+
 bool index_next_claim(struct record *record, struct claim *claim)
 {
     struct wire *in = &record->claims;
     if (!wire_more(in))
         return false;
-    claim->box_hash = wire_get(in, UINT64_MAX);
-    claim->digest = (uint32_t)wire_get(in, UINT32_MAX);
-    claim->strict = wire_get_known(in, 1, "an unknown flag");
-    return !in->bad;
+    *claim = (struct claim){.digest = wire_get(in, UINT64_MAX)};
+    claim->samples = wire_get(in, UINT64_MAX);
+    claim->terms = (enum terms)wire_get_known(in, TERMS_MUST_MATCH, "an unknown flag");
+    if (claim->terms < TERMS_KEEP)
+        return !in->bad;
+    claim->stored_bytes = wire_get(in, LIMIT_ENTRY_BYTES);
+    return get_piece(in, &record->form, &claim->copy);
 }
 
 bool index_next_piece(struct record *record, struct piece *piece)
 {
-    struct wire *in = &record->pieces;
-    if (!wire_more(in))
-        return false;
-    *piece = (struct piece){.item_size = s3ckpt_dtype_size(record->form.dtype)};
-    for (int d = 0; d < record->form.ndim; d++) {
-        piece->box.offset[d] = (int64_t)wire_get(in, INT64_MAX);
-        piece->box.extent[d] = (int64_t)wire_get(in, INT64_MAX);
-    }
-    piece->chunks = wire_get_bytes(in);
-    if (!form_holds(&record->form, &piece->box))
-        wire_refuse(in);
-    if (in->bad)
-        return false;
-    piece->bytes_left = (uint64_t)box_elements(record->form.ndim, &piece->box) * piece->item_size;
-    return true;
+    return wire_more(&record->pieces) && get_piece(&record->pieces, &record->form, piece);
 }
 
 static bool chunk_fits(const struct chunk *chunk, const struct index_summary *summary)

@@ -18,16 +18,33 @@ struct chunk {
     enum codec codec;
 };
 
-/* A writer's word that it holds a replica of a box, with a checksum of samples of it. */
+/* A stored box, with its chunks that are yet to be read. */
+struct piece {
+    struct box box;
+    uint64_t bytes_left, chunk_end;
+    size_t item_size;
+    struct wire chunks;
+};
+
+/* What becomes of copies of a box that differ. The numbers are stored, and each is stricter than the last. */
+enum terms {
+    TERMS_KEEP = 2,  /* each is kept; 0 and 1 mark the claims of the first release, which say no more */
+    TERMS_FIRST,     /* only replica 0 is kept */
+    TERMS_FAIL,      /* the save fails, which a setting can change */
+    TERMS_MUST_MATCH /* the save fails */
+};
+
+/* A writer's word that it holds a copy of a box that other ranks may hold too. */
 struct claim {
-    uint64_t box_hash;
-    uint32_t digest;
-    bool strict; /* a difference fails the save */
+    uint64_t digest, samples; /* checksums of all its bytes and of samples of them, or 0 if not taken */
+    enum terms terms;
+    uint64_t stored_bytes; /* of the box, that lie in this writer's pieces */
+    struct piece copy;     /* the box, which has chunks only if the writer stored its copy with the claim */
 };
 
 enum {
     RECORD_PER_RANK = 1,
-    RECORD_LOOSE = 2 /* not a tensor, and copies may differ even in length: the first one stored counts */
+    RECORD_LOOSE = 2 /* not a tensor, and copies may differ even in length: the catalog lists the first */
 };
 
 struct record {
@@ -45,10 +62,13 @@ struct index_builder {
     uint64_t block_count, chunk_end;
 };
 
-/* Add a piece's chunks, then the piece; a record's claims and pieces, then the record. Names must ascend. */
+/*
+ * Add chunks, then the piece or claim that they belong to; a record's claims and pieces, then the record.
+ * Names must ascend.
+ */
 void index_add_chunk(struct index_builder *builder, const struct chunk *chunk);
 void index_add_piece(struct index_builder *builder, int ndim, const struct box *box);
-void index_add_claim(struct index_builder *builder, const struct claim *claim);
+void index_add_claim(struct index_builder *builder, int ndim, const struct claim *claim);
 s3ckpt_status index_add_record(struct index_builder *builder, const char *name, const struct form *form,
                                unsigned flags, s3ckpt_error *error);
 
@@ -90,14 +110,6 @@ const struct index_block *index_head_find(const struct index_head *head, const c
 /* Each is false at the end of its input, and at a fault, which sets `bad` there. */
 bool index_next_record(struct wire *block, struct record *record);
 bool index_next_claim(struct record *record, struct claim *claim);
-
-struct piece {
-    struct box box;
-    uint64_t bytes_left, chunk_end;
-    size_t item_size;
-    struct wire chunks;
-};
-
 bool index_next_piece(struct record *record, struct piece *piece);
 /* A piece's chunks hold whole elements and add up to its box, and each lies within its object. */
 bool index_next_chunk(struct piece *piece, const struct index_summary *summary, struct chunk *chunk);

@@ -94,6 +94,12 @@ typedef enum s3ckpt_compression {
     S3CKPT_COMPRESS_OFF
 } s3ckpt_compression;
 
+/* What a save does where replicas of a box of over 64 KiB differ. */
+typedef enum s3ckpt_differing_replicas {
+    S3CKPT_REPLICAS_FAIL,
+    S3CKPT_REPLICAS_FIRST /* warn; replica 0 writes such boxes whole, without the others' help */
+} s3ckpt_differing_replicas;
+
 typedef enum s3ckpt_addressing {
     S3CKPT_ADDRESSING_AUTO,
     S3CKPT_ADDRESSING_PATH,
@@ -179,6 +185,8 @@ typedef struct s3ckpt_options {
      * it was waiting for is cancelled too, unless the call was s3ckpt_job_wait or s3ckpt_flush.
      */
     bool (*interrupted)(void *user);
+
+    s3ckpt_differing_replicas differing_replicas; /* equal on all ranks */
 } s3ckpt_options;
 #define S3CKPT_OPTIONS(...) ((s3ckpt_options){.struct_size = sizeof(s3ckpt_options), __VA_ARGS__})
 
@@ -240,11 +248,11 @@ typedef enum s3ckpt_kind {
 
 enum {
     S3CKPT_PER_RANK = 1 << 0,    /* each rank has its own; restores only on the same world size */
-    S3CKPT_FROM_RANK = 1 << 1,   /* restore: take the per-rank copy of `from_rank`, on any world size */
+    S3CKPT_FROM_RANK = 1 << 1,   /* restore: take the copy of `from_rank`, on any world size */
     S3CKPT_OPTIONAL = 1 << 2,    /* restore: left as it is when the checkpoint has no copy for this rank */
     S3CKPT_CAPTURE_NOW = 1 << 3, /* GPU memory that changes before the fence, such as batch-norm statistics */
     S3CKPT_MUST_MATCH = 1 << 4,  /* replicas that differ fail the save, however small */
-    S3CKPT_MAY_DIFFER = 1 << 5   /* replica 0 is saved whole and a difference only warns, however large */
+    S3CKPT_MAY_DIFFER = 1 << 5   /* large replicas that differ only warn, and replica 0 is saved whole */
 };
 
 /*
@@ -282,7 +290,11 @@ typedef struct s3ckpt_tensor {
     const int64_t *extent;          /* of the box; default: from the offset to the end */
     const int64_t *strides;         /* of the memory, in elements; default: row-major */
     const s3ckpt_range *flat;       /* `data` holds only these elements of the box; default: all */
-    /* This is copy `replica` of `replicas`. Those of over 64 KiB share the writing, and must match. */
+    /*
+     * This is copy `replica` of `replicas`, counted from the lowest rank. Copies of up to 64 KiB that differ
+     * are all kept, with a warning. Larger ones share the writing, must match, and must be all in GPU memory
+     * or all outside it; `differing_replicas` and S3CKPT_MAY_DIFFER lift both rules.
+     */
     int replica;
     int replicas;
     unsigned flags;
@@ -292,8 +304,9 @@ typedef struct s3ckpt_tensor {
 #define S3CKPT_DIMS(...) ((const int64_t[]){__VA_ARGS__})
 
 /*
- * A blob, value or file. Without `replicas`, every rank that holds it writes it, the lowest rank's copy
- * counts, and a difference warns. A restore needs the stored length, which s3ckpt_checkpoint_find tells.
+ * A blob, value or file. Without `replicas`, every rank that holds it writes it, and copies that differ are
+ * all kept, at any size, with a warning. A restore needs the stored length, which s3ckpt_checkpoint_find
+ * tells.
  */
 typedef struct s3ckpt_blob {
     size_t struct_size;
@@ -499,6 +512,12 @@ typedef struct s3ckpt_entry {
     uint64_t bytes;
     uint64_t stored_bytes; /* of all ranks */
     uint64_t boxes;        /* that it was saved in; for a per-rank entry, the ranks that have it */
+    /*
+     * The ranks' copies differed, and each is kept. A root of the same world size reads its rank's copy, and
+     * shape and bytes are that copy's. Any other root, or a rank that held none, gets the lowest rank's.
+     */
+    bool differs;
+    bool one_of_differing; /* the ranks' copies differed, and only the lowest rank's is kept */
 } s3ckpt_entry;
 
 /* Opens `name` if that is given, else `step` or S3CKPT_LATEST. Close it before its root. */
@@ -512,7 +531,10 @@ S3CKPT_API size_t s3ckpt_checkpoint_count(const s3ckpt_checkpoint *checkpoint);
 S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_entry(const s3ckpt_checkpoint *checkpoint, size_t index);
 S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, const char *name);
 
-/* One rank's copy of a per-rank entry, or NULL if it has none. It is borrowed until the next such call. */
+/*
+ * One rank's copy of an entry that is per rank or `differs`, or NULL if it has none. It is borrowed until the
+ * next such call.
+ */
 S3CKPT_API s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name,
                                                      int rank, const s3ckpt_entry **entry,
                                                      s3ckpt_error *error);

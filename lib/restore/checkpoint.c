@@ -56,6 +56,41 @@ static void describe_form(s3ckpt_entry *entry, const struct form *form)
     entry->bytes = form_bytes(form);
 }
 
+static s3ckpt_status describe_copies(s3ckpt_checkpoint *checkpoint, struct record_want *wants, size_t count,
+                                     const struct call *call)
+{
+    TRY(checkpoint_fetch_records(checkpoint, wants, count, call));
+    for (size_t i = 0; i < count; i++) {
+        const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, wants[i].name);
+        struct record record;
+        bool held;
+        TRY(checkpoint_own_record(checkpoint, listed, wants[i].writer, &record, &held, call->error));
+        if (held)
+            describe_form(&checkpoint->entries[listed - checkpoint->catalog.entries.items], &record.form);
+    }
+    return S3CKPT_OK;
+}
+
+/* Callers size their buffers by the entries, so each has the length of the copy that this rank would read. */
+static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const struct call *call)
+{
+    const s3ckpt_options *options = &checkpoint->root->options;
+    if (options->world_size != checkpoint->manifest.world_size)
+        return S3CKPT_OK;
+    ARRAY(struct record_want) wants = {0};
+    s3ckpt_status status = S3CKPT_OK;
+    for (size_t i = 0; !status && i < checkpoint->catalog.entries.count; i++) {
+        const s3ckpt_entry *entry = &checkpoint->entries[i];
+        if (entry->differs && entry->kind != S3CKPT_KIND_TENSOR &&
+            !array_push(&wants, (struct record_want){(size_t)options->rank, entry->name}))
+            status = fail_memory(call->error);
+    }
+    if (!status && wants.count)
+        status = describe_copies(checkpoint, wants.items, wants.count, call);
+    free(wants.items);
+    return status;
+}
+
 static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
 {
     struct store *store = checkpoint->root->store;
@@ -67,17 +102,20 @@ static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head
     checkpoint->info = manifest_info(&checkpoint->manifest);
     checkpoint->entries = calloc(catalog->entries.count + 1, sizeof *checkpoint->entries);
     checkpoint->indexes = calloc(catalog->writers.count, sizeof *checkpoint->indexes);
-    if (!checkpoint->entries || !checkpoint->indexes)
+    checkpoint->warned = calloc(catalog->entries.count + 1, sizeof *checkpoint->warned);
+    if (!checkpoint->entries || !checkpoint->indexes || !checkpoint->warned)
         return fail_memory(call->error);
     for (size_t i = 0; i < catalog->entries.count; i++) {
         const struct catalog_entry *listed = &catalog->entries.items[i];
         checkpoint->entries[i] = (s3ckpt_entry){.name = listed->name,
                                                 .per_rank = listed->per_rank,
                                                 .stored_bytes = listed->stored_bytes,
-                                                .boxes = catalog->layouts.items[listed->layout].box_count};
+                                                .boxes = catalog->layouts.items[listed->layout].box_count,
+                                                .differs = listed->difference == DIFFERENCE_KEPT,
+                                                .one_of_differing = listed->difference == DIFFERENCE_DROPPED};
         describe_form(&checkpoint->entries[i], &listed->form);
     }
-    return S3CKPT_OK;
+    return describe_own_lengths(checkpoint, call);
 }
 
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
@@ -119,6 +157,7 @@ void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint)
     buffer_free(&checkpoint->warnings);
     free(checkpoint->indexes);
     free(checkpoint->entries);
+    free(checkpoint->warned);
     catalog_free(&checkpoint->catalog);
     manifest_free(&checkpoint->manifest);
     free(checkpoint);
@@ -148,6 +187,10 @@ const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, 
 bool checkpoint_writer_of(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry, int rank,
                           size_t *writer)
 {
+    if (!entry->per_rank) {
+        *writer = (size_t)rank;
+        return entry->difference == DIFFERENCE_KEPT && rank >= 0 && rank < checkpoint->manifest.world_size;
+    }
     for (struct layout_cursor boxes = catalog_boxes(&checkpoint->catalog, entry); layout_next(&boxes);) {
         *writer = (size_t)boxes.at.writer;
         if (checkpoint->catalog.writers.items[*writer].id.rank == (uint32_t)rank)
@@ -165,11 +208,14 @@ s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const c
     TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
     const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, name);
     struct record_want want = {.name = name};
-    if (!listed || !listed->per_rank || !checkpoint_writer_of(checkpoint, listed, rank, &want.writer))
+    if (!listed || !checkpoint_writer_of(checkpoint, listed, rank, &want.writer))
         return S3CKPT_OK;
     struct record record;
+    bool held;
     TRY(checkpoint_explain(checkpoint, checkpoint_fetch_records(checkpoint, &want, 1, &call), &call));
-    TRY(checkpoint_record(checkpoint, want, &record, error));
+    TRY(checkpoint_own_record(checkpoint, listed, want.writer, &record, &held, error));
+    if (!held)
+        return S3CKPT_OK;
     checkpoint->rank_entry = *s3ckpt_checkpoint_find(checkpoint, name);
     describe_form(&checkpoint->rank_entry, &record.form);
     *entry = &checkpoint->rank_entry;

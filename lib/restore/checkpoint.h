@@ -15,6 +15,7 @@ struct s3ckpt_checkpoint {
     struct catalog catalog;
     s3ckpt_entry *entries;        /* one for each of the catalog's */
     struct loaded_index *indexes; /* one for each writer, loaded as needed */
+    bool *warned;                 /* one for each entry: a read has told that it got another rank's copy */
     s3ckpt_entry rank_entry;
 
     /* Over all its reads. */
@@ -55,15 +56,21 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
                                        const struct call *call);
 s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct record_want want,
                                 struct record *record, s3ckpt_error *error);
-/*
- * For an index that passed its checksum but contradicts itself or the catalog, or is too new. `fault` is the
- * part of it that could not be read, or NULL.
- */
+/* For an index that passed its checksum but contradicts itself or the catalog. */
 s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
-                                   const struct wire *fault, s3ckpt_error *error);
+                                   s3ckpt_error *error);
+/* Tells a fault in this part of a record as damage, or as something too new. */
+s3ckpt_status checkpoint_check_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
+                                     const struct wire *part, s3ckpt_error *error);
 
-/* The writer of this rank's copy of a per-rank entry. */
+/*
+ * The writer whose index has this rank's copy of an entry that is per rank or whose copies are kept. For the
+ * second kind, only the index can tell that the rank held none.
+ */
 bool checkpoint_writer_of(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry, int rank,
                           size_t *writer);
+/* Once that record has been fetched. *held is false if the rank held none. */
+s3ckpt_status checkpoint_own_record(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry,
+                                    size_t writer, struct record *record, bool *held, s3ckpt_error *error);
 
 #endif

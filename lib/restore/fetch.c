@@ -54,7 +54,7 @@ static bool same_object(const struct read *a, const struct read *b)
 static bool same_chunk(const struct read *a, const struct read *b)
 {
     const struct chunk *x = &a->chunk, *y = &b->chunk;
-    return !is_zeros(a) && same_object(a, b) && x->offset == y->offset && x->stored_size == y->stored_size &&
+    return same_object(a, b) && x->offset == y->offset && x->stored_size == y->stored_size &&
            x->raw_size == y->raw_size && x->crc32c == y->crc32c && x->codec == y->codec;
 }
 

@@ -70,18 +70,28 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
     return status;
 }
 
-s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
-                                   const struct wire *fault, s3ckpt_error *error)
+static s3ckpt_status blame_index(const s3ckpt_checkpoint *checkpoint, size_t writer, s3ckpt_status status,
+                                 s3ckpt_error *error)
 {
     struct key key;
     checkpoint_index_source(checkpoint, writer, &key);
-    s3ckpt_status status = fault && fault->unknown ? S3CKPT_TOO_NEW : S3CKPT_DAMAGED;
-    if (status == S3CKPT_TOO_NEW)
-        wire_verdict(fault, error);
-    else
-        error_set(error, status, "its record of \"%s\" is missing or does not add up", name);
     record_blame(checkpoint->root->store, key.text, status, error);
     return status;
+}
+
+s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
+                                   s3ckpt_error *error)
+{
+    error_set(error, S3CKPT_DAMAGED, "its record of \"%s\" is missing or does not add up", name);
+    return blame_index(checkpoint, writer, S3CKPT_DAMAGED, error);
+}
+
+s3ckpt_status checkpoint_check_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,
+                                     const struct wire *part, s3ckpt_error *error)
+{
+    if (part->unknown)
+        return blame_index(checkpoint, writer, wire_verdict(part, error), error);
+    return part->bad ? checkpoint_bad_index(checkpoint, writer, name, error) : S3CKPT_OK;
 }
 
 s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct record_want want,
@@ -89,5 +99,13 @@ s3ckpt_status checkpoint_record(const s3ckpt_checkpoint *checkpoint, struct reco
 {
     return index_find(&checkpoint->indexes[want.writer], want.name, record)
                ? S3CKPT_OK
-               : checkpoint_bad_index(checkpoint, want.writer, want.name, NULL, error);
+               : checkpoint_bad_index(checkpoint, want.writer, want.name, error);
+}
+
+s3ckpt_status checkpoint_own_record(const s3ckpt_checkpoint *checkpoint, const struct catalog_entry *entry,
+                                    size_t writer, struct record *record, bool *held, s3ckpt_error *error)
+{
+    *held = index_find(&checkpoint->indexes[writer], entry->name, record);
+    bool sound = *held ? record->form.kind == entry->form.kind : !entry->per_rank;
+    return sound ? S3CKPT_OK : checkpoint_bad_index(checkpoint, writer, entry->name, error);
 }

@@ -31,8 +31,8 @@ static int compare_chunks(const void *left, const void *right)
 
 bool read_is_replicated(const struct read_plan *plan, const struct read *read)
 {
-    const struct item *item = plan->origins.items[read->origin].target->item;
-    return item->replicas > 1 && !(item->flags & S3CKPT_PER_RANK) && read->chunk.codec != CODEC_ZEROS;
+    const struct target *target = plan->origins.items[read->origin].target;
+    return target->item->replicas > 1 && target->rank < 0 && read->chunk.codec != CODEC_ZEROS;
 }
 
 bool parcels_pack(struct parcels *parcels, const struct read_plan *plan, size_t capacity)

@@ -5,17 +5,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "format/tiling.h"
+#include "base/roster.h"
+#include "restore/cover.h"
 #include "restore/fetch.h"
 
 /* What does not fit in the message is counted. */
 #define PROBLEM_TEXT_LIMIT 3400
 
+/* A demand, and the records that can meet it. */
+struct order {
+    struct demand demand;
+    bool has_own; /* the index of `own_writer` may have the copy of the demand's rank */
+    size_t own_writer;
+    size_t first_want, want_count; /* the writers in the entry's layout that it needs */
+    bool borrowed;                 /* some of it comes from the copy of another rank */
+};
+
 struct planner {
     struct read_plan *plan;
     s3ckpt_checkpoint *checkpoint;
-    ARRAY(struct record_want) wants; /* each target's, one after another */
-    size_t *want_ends;
+    ARRAY(struct target *) sorted; /* the targets that the checkpoint has an entry for */
+    ARRAY(struct order) orders;
+    ARRAY(struct record_want) wants;
     struct buffer problems;
     size_t problem_count, untold;
     const struct item *last_problem;
@@ -58,56 +69,20 @@ static void match_form(struct planner *planner, struct target *target, const str
                 item->scalar ? "a number" : form_label(&item->form).text);
 }
 
-static bool want_own_copy(struct planner *planner, struct target *target, const struct catalog_entry *entry)
+/* The rank whose copy the item asks for, or -1 if that depends on a world size that has changed. */
+static int rank_asked_for(const struct planner *planner, const struct item *item)
 {
-    const struct item *item = target->item;
     const s3ckpt_options *options = &planner->checkpoint->root->options;
-    int saved_by = planner->checkpoint->manifest.world_size;
-    int rank = item->flags & S3CKPT_FROM_RANK ? item->from_rank : options->rank;
-    bool other_world = !(item->flags & S3CKPT_FROM_RANK) && saved_by != options->world_size;
-    struct record_want want = {.name = entry->name};
-    if (!other_world && checkpoint_writer_of(planner->checkpoint, entry, rank, &want.writer))
-        return array_push(&planner->wants, want);
-    if (item->flags & S3CKPT_OPTIONAL) {
-        target->wanted = false;
-        if (other_world)
-            log_warn(&planner->checkpoint->root->log, &planner->checkpoint->warnings,
-                     "\"%s\" was saved per rank by %d ranks, so it is not restored on %d", item->name,
-                     saved_by, options->world_size);
-    } else if (other_world) {
-        problem(planner, target,
-                "was saved per rank by %d ranks, and there are now %d; mark it optional, or read an old "
-                "rank's copy by number",
-                saved_by, options->world_size);
-    } else {
-        problem(planner, target, "is per rank, and rank %d saved none", rank);
-    }
-    return true;
-}
-
-static s3ckpt_status want_boxes(struct planner *planner, const struct target *target,
-                                const struct catalog_entry *entry, s3ckpt_error *error)
-{
-    int64_t last = -1;
-    struct layout_cursor boxes = catalog_boxes(&planner->checkpoint->catalog, entry);
-    for (struct box common; layout_next(&boxes);) {
-        if (boxes.at.writer == last ||
-            !box_intersect(entry->form.ndim, &boxes.at.box, &target->view.box, &common))
-            continue;
-        last = boxes.at.writer;
-        if (!array_push(&planner->wants, (struct record_want){(size_t)last, entry->name}))
-            return fail_memory(error);
-    }
-    if (boxes.in.bad)
-        return fail(error, S3CKPT_DAMAGED, "the catalog of %s has a malformed layout for \"%s\"",
-                    planner->checkpoint->name, entry->name);
-    return S3CKPT_OK;
+    if (item->flags & S3CKPT_FROM_RANK)
+        return item->from_rank;
+    return planner->checkpoint->manifest.world_size == options->world_size ? options->rank : -1;
 }
 
 static s3ckpt_status aim(struct planner *planner, struct target *target, const struct item *item,
                          s3ckpt_error *error)
 {
-    *target = (struct target){.item = item, .view = item->view, .device = DEVICE_HOST, .wanted = true};
+    *target =
+        (struct target){.item = item, .view = item->view, .device = DEVICE_HOST, .rank = -1, .wanted = true};
     if (item->view.io.struct_size && !item->view.io.write)
         return fail(error, S3CKPT_INVALID, "\"%s\" has no write callback", item->name);
     if (!item->empty)
@@ -121,83 +96,125 @@ static s3ckpt_status aim(struct planner *planner, struct target *target, const s
         target->wanted = false;
     else if (!entry)
         problem(planner, target, "is missing");
-    else if (entry->per_rank != !!(item->flags & S3CKPT_PER_RANK))
+    else if (entry->per_rank != !!(item->flags & S3CKPT_PER_RANK) && !(item->flags & S3CKPT_FROM_RANK))
         problem(planner, target,
                 entry->per_rank ? "is stored per rank, but not asked for so"
                                 : "is asked for per rank, but not stored so");
-    else if (entry->per_rank)
-        return want_own_copy(planner, target, entry) ? S3CKPT_OK : fail_memory(error);
-    else
-        match_form(planner, target, &entry->form);
-    return entry && target->wanted && !item->empty ? want_boxes(planner, target, entry, error) : S3CKPT_OK;
+    else if (entry->per_rank || entry->difference == DIFFERENCE_KEPT)
+        target->rank = rank_asked_for(planner, item);
+    return !target->wanted || array_push(&planner->sorted, target) ? S3CKPT_OK : fail_memory(error);
 }
 
-static bool overlaps(const struct view *view, const struct box *piece, int64_t start, int64_t count)
+static void lack_own_copy(struct planner *planner, struct target *target)
 {
-    for (int64_t done = 0; done < count;) {
-        struct box part, common;
-        done += box_take(view->ndim, piece, start + done, count - done, &part);
-        if (box_intersect(view->ndim, &part, &view->box, &common))
-            return true;
+    const struct item *item = target->item;
+    int saved_by = planner->checkpoint->manifest.world_size,
+        now = planner->checkpoint->root->options.world_size;
+    if (item->flags & S3CKPT_OPTIONAL) {
+        target->wanted = false;
+        if (target->rank < 0)
+            log_warn(&planner->checkpoint->root->log, &planner->checkpoint->warnings,
+                     "\"%s\" was saved per rank by %d ranks, so it is not restored on %d", item->name,
+                     saved_by, now);
+    } else if (target->rank < 0) {
+        problem(planner, target,
+                "was saved per rank by %d ranks, and there are now %d; mark it optional, or read an old "
+                "rank's copy by number",
+                saved_by, now);
+    } else {
+        problem(planner, target, "is per rank, and rank %d saved none", target->rank);
     }
-    return false;
 }
 
-s3ckpt_status read_plan_add(struct read_plan *plan, const s3ckpt_checkpoint *checkpoint, size_t writer,
-                            struct record record, const struct target *target, struct tiling *tiling,
-                            s3ckpt_error *error)
+/* Whether a rank's record has the form of its own copy, rather than the catalog's. */
+static bool has_own_form(const struct order *order)
 {
-    const struct index_summary *summary = &checkpoint->indexes[writer].head.summary;
-    for (struct piece piece; index_next_piece(&record, &piece);) {
-        if (tiling && !tiling_add(tiling, &piece.box))
+    const struct catalog_entry *entry = order->demand.entry;
+    return order->has_own && (entry->per_rank || entry->form.kind != S3CKPT_KIND_TENSOR);
+}
+
+static void match_forms(struct planner *planner, const struct demand *demand, const struct form *stored)
+{
+    for (size_t i = 0; i < demand->count; i++)
+        match_form(planner, demand->targets[i], stored);
+}
+
+/* Wants the writers whose boxes overlap the tree's, or with NULL all of them. */
+static s3ckpt_status want_writers(struct planner *planner, struct order *order, struct box_tree *tree,
+                                  s3ckpt_error *error)
+{
+    const struct catalog_entry *entry = order->demand.entry;
+    int64_t last = -1;
+    struct layout_cursor boxes = catalog_boxes(&planner->checkpoint->catalog, entry);
+    order->first_want = planner->wants.count;
+    while (layout_next(&boxes)) {
+        if (boxes.at.writer == last || (tree && !box_tree_search(tree, &boxes.at.box)))
             continue;
-        struct read read = {.writer = (uint32_t)writer, .origin = (uint32_t)plan->origins.count};
-        if (plan->origins.count == UINT32_MAX ||
-            !array_push(&plan->origins, (struct origin){target, record.name, piece.box}))
+        last = boxes.at.writer;
+        if (!array_push(&planner->wants, (struct record_want){(size_t)last, entry->name}))
             return fail_memory(error);
-        while (index_next_chunk(&piece, summary, &read.chunk)) {
-            int64_t count = (int64_t)(read.chunk.raw_size / piece.item_size);
-            if ((!target || overlaps(&target->view, &piece.box, read.start, count)) &&
-                !array_push(&plan->reads, read))
-                return fail_memory(error);
-            read.start += count;
-        }
-        if (piece.chunks.bad)
-            return checkpoint_bad_index(checkpoint, writer, record.name, &piece.chunks, error);
+        order->want_count++;
     }
-    return record.pieces.bad ? checkpoint_bad_index(checkpoint, writer, record.name, &record.pieces, error)
-                             : S3CKPT_OK;
+    if (boxes.in.bad)
+        return fail(error, S3CKPT_DAMAGED, "the catalog of %s has a malformed layout for \"%s\"",
+                    planner->checkpoint->name, entry->name);
+    return S3CKPT_OK;
 }
 
-/* The pieces come from the indexes, so it is they, not the catalog's word, that must cover the target. */
-static s3ckpt_status cover(struct planner *planner, struct target *target, size_t first_want, size_t end_want,
-                           s3ckpt_error *error)
+static s3ckpt_status want_records(struct planner *planner, struct order *order, s3ckpt_error *error)
 {
-    const s3ckpt_checkpoint *checkpoint = planner->checkpoint;
-    const struct catalog_entry *entry = catalog_find(&checkpoint->catalog, target->item->name);
-    struct tiling tiling;
-    tiling_begin(&tiling, target->view.ndim, &target->view.box);
-    for (size_t i = first_want; i < end_want; i++) {
-        struct record_want want = planner->wants.items[i];
-        struct record record;
-        TRY(checkpoint_record(checkpoint, want, &record, error));
-        if (entry->per_rank)
-            match_form(planner, target, &record.form);
-        else if (!form_equal(&record.form, &entry->form))
-            return checkpoint_bad_index(checkpoint, want.writer, want.name, NULL, error);
-        if (!target->wanted || target->item->empty)
-            return S3CKPT_OK;
-        TRY(read_plan_add(planner->plan, checkpoint, want.writer, record, target, &tiling, error));
-    }
-    if (target->item->empty)
+    const struct demand *demand = &order->demand;
+    order->has_own =
+        checkpoint_writer_of(planner->checkpoint, demand->entry, demand->rank, &order->own_writer);
+    if (order->has_own &&
+        !array_push(&planner->wants, (struct record_want){order->own_writer, demand->entry->name}))
+        return fail_memory(error);
+    if (demand->entry->per_rank) {
+        for (size_t i = 0; !order->has_own && i < demand->count; i++)
+            lack_own_copy(planner, demand->targets[i]);
         return S3CKPT_OK;
-    if (!tiling_exact(&tiling))
-        return fail(error, S3CKPT_DAMAGED,
-                    "the stored boxes of \"%s\" in %s do not cover what is asked for exactly once",
-                    entry->name, checkpoint->name);
-    planner->plan->bytes +=
-        (uint64_t)box_elements(target->view.ndim, &target->view.box) * target->view.item_size;
-    planner->plan->devices |= target->device == DEVICE_HOST ? 0 : UINT64_C(1) << target->device;
+    }
+    if (has_own_form(order))
+        return want_writers(planner, order, NULL, error);
+    match_forms(planner, demand, &demand->entry->form);
+    struct box_tree tree;
+    s3ckpt_status status = demand_tree(demand, &tree, error);
+    if (!status)
+        status = want_writers(planner, order, &tree, error);
+    box_tree_free(&tree);
+    return status;
+}
+
+static int compare_demands(const struct target *a, const struct target *b)
+{
+    int order = strcmp(a->item->name, b->item->name);
+    return order                ? order
+           : a->rank != b->rank ? COMPARE(a->rank, b->rank)
+                                : COMPARE(a->item->scalar, b->item->scalar);
+}
+
+static int compare_targets(const void *left, const void *right)
+{
+    const struct target *a = *(const struct target *const *)left, *b = *(const struct target *const *)right;
+    int order = compare_demands(a, b);
+    return order ? order : COMPARE(a, b);
+}
+
+/* The boxes of one tensor are planned together, so that its layout and records are walked only once. */
+static s3ckpt_status make_orders(struct planner *planner, s3ckpt_error *error)
+{
+    struct target **sorted = planner->sorted.items;
+    sort_items(sorted, planner->sorted.count, sizeof(struct target *), compare_targets);
+    for (size_t first = 0, end; first < planner->sorted.count; first = end) {
+        for (end = first + 1; end < planner->sorted.count && !compare_demands(sorted[first], sorted[end]);)
+            end++;
+        struct order order = {
+            .demand = {catalog_find(&planner->checkpoint->catalog, sorted[first]->item->name),
+                       sorted[first]->rank, sorted + first, end - first}};
+        TRY(want_records(planner, &order, error));
+        if (!array_push(&planner->orders, order))
+            return fail_memory(error);
+    }
     return S3CKPT_OK;
 }
 
@@ -214,14 +231,60 @@ static s3ckpt_status fetch_wants(struct planner *planner, const struct call *cal
     return status;
 }
 
+static s3ckpt_status cover(struct planner *planner, struct order *order, s3ckpt_error *error)
+{
+    const struct demand *demand = &order->demand;
+    struct record own;
+    bool held = false;
+    if (order->has_own)
+        TRY(checkpoint_own_record(planner->checkpoint, demand->entry, order->own_writer, &own, &held, error));
+    if (has_own_form(order)) {
+        match_forms(planner, demand, held ? &own.form : &demand->entry->form);
+        if (held)
+            return cover_from_record(planner->plan, planner->checkpoint, demand, order->own_writer, own,
+                                     error);
+    }
+    order->borrowed = !held;
+    return cover_from_layout(planner->plan, planner->checkpoint, demand,
+                             order->want_count ? &planner->wants.items[order->first_want] : NULL,
+                             order->want_count, held ? &own : NULL, &order->borrowed, error);
+}
+
 static s3ckpt_status cover_all(struct planner *planner, bool scalars, s3ckpt_error *error)
 {
-    for (size_t i = 0; i < planner->plan->targets.count; i++) {
-        struct target *target = &planner->plan->targets.items[i];
-        if (target->wanted && (target->item->scalar != SCALAR_NONE) == scalars)
-            TRY(cover(planner, target, planner->want_ends[i], planner->want_ends[i + 1], error));
+    for (size_t i = 0; i < planner->orders.count; i++) {
+        struct order *order = &planner->orders.items[i];
+        if ((order->demand.targets[0]->item->scalar != SCALAR_NONE) == scalars)
+            TRY(cover(planner, order, error));
     }
     return S3CKPT_OK;
+}
+
+/* Each entry is named once, however many reads the checkpoint serves. */
+static void warn_of_other_copies(const struct planner *planner)
+{
+    s3ckpt_checkpoint *checkpoint = planner->checkpoint;
+    struct roster dropped = {0}, borrowed = {0};
+    for (size_t i = 0; i < planner->orders.count; i++) {
+        const struct order *order = &planner->orders.items[i];
+        const struct catalog_entry *entry = order->demand.entry;
+        bool *warned = &checkpoint->warned[entry - checkpoint->catalog.entries.items];
+        bool own = entry->difference == DIFFERENCE_KEPT && !order->borrowed;
+        if (*warned || !entry->difference || own)
+            continue;
+        roster_add(entry->difference == DIFFERENCE_KEPT ? &borrowed : &dropped, entry->name);
+        *warned = true;
+    }
+    if (dropped.count)
+        log_warn(&checkpoint->root->log, &checkpoint->warnings,
+                 "%s differed between the ranks that saved %s, and only the lowest rank's copy was kept",
+                 dropped.text, checkpoint->name);
+    if (borrowed.count)
+        log_warn(
+            &checkpoint->root->log, &checkpoint->warnings,
+            "%s differed between the %d ranks that saved %s; this reader has no copy of its own there, so it "
+            "gets the lowest rank's",
+            borrowed.text, checkpoint->manifest.world_size, checkpoint->name);
 }
 
 /* Only its text tells whether a value fits a C variable. */
@@ -246,18 +309,18 @@ static s3ckpt_status make(struct planner *planner, const s3ckpt_state *state, co
 {
     struct read_plan *plan = planner->plan;
     size_t count = state->items.count;
-    planner->want_ends = calloc(count + 1, sizeof *planner->want_ends);
-    if (!planner->want_ends || !array_reserve(&plan->targets, count))
+    if (!array_reserve(&plan->targets, count))
         return fail_memory(call->error);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         TRY(aim(planner, &plan->targets.items[plan->targets.count++], &state->items.items[i], call->error));
-        planner->want_ends[i + 1] = planner->wants.count;
-    }
+    TRY(make_orders(planner, call->error));
     TRY(fetch_wants(planner, call));
     TRY(read_numbers(planner, call));
     TRY(cover_all(planner, false, call->error));
-    if (!planner->problem_count)
+    if (!planner->problem_count) {
+        warn_of_other_copies(planner);
         return S3CKPT_OK;
+    }
     error_set(call->error, S3CKPT_MISMATCH, "the state does not fit %s, in %zu %s:%s",
               planner->checkpoint->name, planner->problem_count,
               planner->problem_count == 1 ? "entry" : "entries", buffer_text(&planner->problems));
@@ -274,7 +337,8 @@ s3ckpt_status read_plan_make(struct read_plan *plan, s3ckpt_checkpoint *checkpoi
     struct planner planner = {.plan = plan, .checkpoint = checkpoint};
     s3ckpt_status status = make(&planner, state, call);
     free(planner.wants.items);
-    free(planner.want_ends);
+    free(planner.orders.items);
+    free((void *)planner.sorted.items);
     buffer_free(&planner.problems);
     return checkpoint_explain(checkpoint, status, call);
 }

@@ -15,6 +15,7 @@ struct target {
         double real;
     } number;
     int device;
+    int rank; /* whose copy it gets, where ranks have their own; else -1 */
     bool wanted;
 };
 
@@ -27,8 +28,8 @@ struct origin {
 
 struct read {
     uint32_t writer, origin;
-    int64_t start; /* the chunk's first element in its piece */
-    struct chunk chunk;
+    int64_t start;      /* the chunk's first element in its piece */
+    struct chunk chunk; /* zeros lie nowhere, so their offset is a number that tells such chunks apart */
 };
 
 /* Empty when zeroed. */
@@ -47,11 +48,5 @@ struct read_plan {
 s3ckpt_status read_plan_make(struct read_plan *plan, s3ckpt_checkpoint *checkpoint, const s3ckpt_state *state,
                              const struct call *call);
 void read_plan_free(struct read_plan *plan);
-
-/* Adds the record's chunks that overlap the target, or with NULL all of them. `tiling` may be NULL. */
-struct tiling;
-s3ckpt_status read_plan_add(struct read_plan *plan, const s3ckpt_checkpoint *checkpoint, size_t writer,
-                            struct record record, const struct target *target, struct tiling *tiling,
-                            s3ckpt_error *error);
 
 #endif

@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "restore/cover.h"
 #include "restore/fetch.h"
 #include "retain/damage.h"
 #include "survey/folder.h"
@@ -107,7 +108,7 @@ static s3ckpt_status plan_writer(struct verify *verify, size_t writer, s3ckpt_er
     for (size_t i = 0; i < index->head.blocks.count; i++) {
         struct wire block = wire_over(index->blocks[i].content.data, index->blocks[i].content.size);
         for (struct record record; index_next_record(&block, &record);)
-            TRY(read_plan_add(&verify->plan, verify->checkpoint, writer, record, NULL, NULL, error));
+            TRY(cover_for_check(&verify->plan, verify->checkpoint, writer, record, error));
     }
     return S3CKPT_OK;
 }
@@ -147,7 +148,7 @@ static s3ckpt_status check_chunks(struct verify *verify, const struct call *call
     bool *damaged = calloc(plan->reads.count + 1, sizeof *damaged);
     if (!damaged)
         return fail_memory(call->error);
-    /* Copies of values that did not count are read too, though the manifest's sum leaves them out. */
+    /* Every rank's copies are read too, though the manifest's sum leaves them out. */
     uint64_t reach = verify->progress.done;
     for (size_t i = 0; i < plan->reads.count; i++)
         reach += plan->reads.items[i].chunk.raw_size;

@@ -1,6 +1,7 @@
 #include "save/capture.h"
 
 #include "base/clock.h"
+#include "codec/crc64.h"
 #include "pipeline/pool.h"
 
 /* Copies in one direction queue across streams, so more at once would stall the trainer's own small ones. */
@@ -60,15 +61,21 @@ static size_t *copies_under_way(s3ckpt_job *job, enum phase phase)
 
 /* ---- The stages ---- */
 
+/* Ends a task that its job did not wait for, and unlocks. */
+static void leave_detached(s3ckpt_job *job)
+{
+    job->captured = --job->tasks == 0;
+    pthread_mutex_unlock(&job->lock);
+    job_release(job);
+}
+
 static void copy_ended(struct batch *batch, bool copied)
 {
     s3ckpt_job *job = batch->job;
     pthread_mutex_lock(&job->lock);
     if (job->detached) {
         pool_give(job->root->pool, batch->block);
-        job->captured = --job->tasks == 0;
-        pthread_mutex_unlock(&job->lock);
-        job_release(job);
+        leave_detached(job);
         return;
     }
     batch->with_copiers = false;
@@ -86,7 +93,43 @@ static void copy_ended(struct batch *batch, bool copied)
  */
 static bool follows(const struct slice *before, const struct slice *next)
 {
-    return next->holding == before->holding && !next->sample && !before->sample;
+    return next->holding == before->holding && !next->probe && !before->probe;
+}
+
+static s3ckpt_status run_moves(s3ckpt_job *job, const struct holding *holding, const struct moves *moves,
+                               bool uncached, s3ckpt_error *error)
+{
+    s3ckpt_status status = view_move(&holding->item.view, VIEW_TO_CHUNK, moves, job->root->devices,
+                                     holding->device, uncached, &job->root->watchdog, &job->stop, error);
+    if (status)
+        error_prepend(error, "\"%s\": ", holding->item.name);
+    return status;
+}
+
+/* The runs of a dense box come in one strided copy. */
+static s3ckpt_status copy_probe(s3ckpt_job *job, const struct slice *slice, s3ckpt_error *error)
+{
+    const struct view *view = &slice->holding->item.view;
+    const struct probe *probe = &slice->holding->role.probe;
+    int64_t item_size = (int64_t)view->item_size, size = probe->length * item_size;
+    struct moves moves;
+    if (view_is_dense(view)) {
+        moves.count = 1;
+        moves.items[0] = (struct transfer){.to = (uintptr_t)slice->bytes,
+                                           .from = view->address,
+                                           .run = (size_t)size,
+                                           .ndim = 1,
+                                           .count = {probe->count},
+                                           .to_stride = {size},
+                                           .from_stride = {probe->spacing * item_size}};
+        return run_moves(job, slice->holding, &moves, false, error);
+    }
+    for (int64_t i = 0; i < probe->count; i++) {
+        view_moves(view, VIEW_TO_CHUNK, &view->box, i * probe->spacing, (size_t)size, slice->bytes + i * size,
+                   &moves);
+        TRY(run_moves(job, slice->holding, &moves, false, error));
+    }
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
@@ -97,34 +140,82 @@ static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
     while (next < end) {
         struct slice *slice = next++;
         const struct view *view = &slice->holding->item.view;
+        const struct box *piece = &slice->holding->role.piece;
         size_t size = slice->chunk.raw_size;
-        slice->bytes = in_place ? view_run(view, slice_box(slice), slice->start, size) : NULL;
+        slice->bytes = in_place && !slice->probe ? view_run(view, piece, slice->start, size) : NULL;
         if (slice->bytes)
             continue;
         slice->bytes = batch->block + slice->block_offset;
+        if (slice->probe) {
+            TRY(copy_probe(job, slice, error));
+            continue;
+        }
         /* A GPU's queue has room for only so many copies, and each has a fixed cost. */
         for (; batch->plan->device != DEVICE_HOST && next < end && follows(next - 1, next); next++) {
             next->bytes = slice->bytes + size;
             size += next->chunk.raw_size;
         }
         struct moves moves;
-        view_moves(view, VIEW_TO_CHUNK, slice_box(slice), slice->start, size, slice->bytes, &moves);
-        s3ckpt_status status = view_move(view, VIEW_TO_CHUNK, &moves, job->root->devices, batch->plan->device,
-                                         !job->blocking, &job->root->watchdog, &job->stop, error);
-        if (status) {
-            error_prepend(error, "\"%s\": ", slice->holding->item.name);
-            return status;
-        }
+        view_moves(view, VIEW_TO_CHUNK, piece, slice->start, size, slice->bytes, &moves);
+        TRY(run_moves(job, slice->holding, &moves, !job->blocking, error));
     }
     return S3CKPT_OK;
 }
 
-static void count_memory_reader(struct batch *batch, int change)
+static void count_memory_reader(s3ckpt_job *job, enum phase phase, int change)
 {
-    s3ckpt_job *job = batch->job;
     pthread_mutex_lock(&job->lock);
-    if (batch->plan->phase != PHASE_CALLBACKS)
+    if (phase != PHASE_CALLBACKS)
         job->memory_readers += (size_t)change;
+    pthread_mutex_unlock(&job->lock);
+}
+
+/* For bytes that are strided or come from a callback. */
+static s3ckpt_status scan_by_copying(struct scan *scan, s3ckpt_error *error)
+{
+    const struct view *view = &scan->holding->item.view;
+    struct scratch *scratch = scratch_take(&scan->job->root->scratches);
+    s3ckpt_status status = scratch ? S3CKPT_OK : fail_memory(error);
+    for (size_t done = 0; !status && done < scan->size; done += CHUNK_MAX) {
+        size_t size = MIN(scan->size - done, CHUNK_MAX);
+        struct moves moves;
+        view_moves(view, VIEW_TO_CHUNK, &view->box, scan->start + (int64_t)(done / view->item_size), size,
+                   scratch->raw, &moves);
+        status = run_moves(scan->job, scan->holding, &moves, false, error);
+        if (!status)
+            scan->crc64 = crc64(scan->crc64, scratch->raw, size);
+    }
+    scratch_give(&scan->job->root->scratches, scratch);
+    return status;
+}
+
+static void run_scan(struct task *task)
+{
+    struct scan *scan = CONTAINER_OF(task, struct scan, task);
+    s3ckpt_job *job = scan->job;
+    const struct view *view = &scan->holding->item.view;
+    count_memory_reader(job, scan->holding->phase, 1);
+    if (job_going(job)) {
+        s3ckpt_error error;
+        const void *run = view_run(view, &view->box, scan->start, scan->size);
+        if (run) {
+            watchdog_enter(&job->root->watchdog, WATCHED_MEMORY);
+            scan->crc64 = crc64(0, run, scan->size);
+            watchdog_leave(&job->root->watchdog, WATCHED_MEMORY);
+        } else if (scan_by_copying(scan, &error) != S3CKPT_OK) {
+            job_fail(job, &error);
+        }
+    }
+    count_memory_reader(job, scan->holding->phase, -1);
+    pthread_mutex_lock(&job->lock);
+    if (job->detached) {
+        leave_detached(job);
+        return;
+    }
+    job->scans_with_copiers--;
+    --*copies_under_way(job, scan->holding->phase);
+    note_progress(job);
+    job_task_ended(job);
     pthread_mutex_unlock(&job->lock);
 }
 
@@ -132,13 +223,13 @@ static void copy_on_host(struct task *task)
 {
     struct batch *batch = CONTAINER_OF(task, struct batch, task);
     s3ckpt_error error;
-    count_memory_reader(batch, 1);
+    count_memory_reader(batch->job, batch->plan->phase, 1);
     bool copied = job_going(batch->job);
     if (copied && copy_slices(batch, &error) != S3CKPT_OK) {
         job_fail(batch->job, &error);
         copied = false;
     }
-    count_memory_reader(batch, -1);
+    count_memory_reader(batch->job, batch->plan->phase, -1);
     copy_ended(batch, copied);
 }
 
@@ -232,16 +323,32 @@ static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_
     return S3CKPT_OK;
 }
 
+/* Submits the scans from *next on that come before this batch. */
+static void submit_scans(s3ckpt_job *job, size_t *next, size_t batch)
+{
+    for (; *next < job->scan_count && job->plan.scans.items[*next].before_batch <= batch; ++*next) {
+        struct scan *scan = &job->plan.scans.items[*next];
+        scan->job = job;
+        pthread_mutex_lock(&job->lock);
+        job->scans_with_copiers++;
+        job_submit(job, job->saver->copiers, &scan->task, run_scan);
+        pthread_mutex_unlock(&job->lock);
+    }
+}
+
 static void capture_run(struct task *task)
 {
     s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, capture_task);
     s3ckpt_error error;
+    size_t next_scan = 0;
     for (size_t i = 0; i < job->batch_count; i++) {
+        submit_scans(job, &next_scan, i);
         if (capture_batch(job, &job->batches[i], &error) != S3CKPT_OK) {
             job_fail(job, &error);
             break;
         }
     }
+    submit_scans(job, &next_scan, SIZE_MAX);
     pthread_mutex_lock(&job->lock);
     job->submitted = job->batch_count;
     note_progress(job);
@@ -292,6 +399,8 @@ s3ckpt_status capture_start(s3ckpt_job *job, void *stream, struct cancel *cancel
     pthread_mutex_lock(&job->lock);
     job->hurry = job->blocking;
     job->holding_back = !job->blocking;
+    for (size_t i = 0; i < job->scan_count; i++)
+        ++*copies_under_way(job, job->plan.scans.items[i].holding->phase);
     encode_aim(job);
     job_submit(job, job->saver->capture, &job->capture_task, capture_run);
     pthread_mutex_unlock(&job->lock);
@@ -315,7 +424,7 @@ bool capture_detach(s3ckpt_job *job)
     if (watchdog_check(&job->root->watchdog, NULL) == S3CKPT_OK)
         return false;
     pthread_mutex_lock(&job->lock);
-    size_t with_copiers = 0;
+    size_t with_copiers = job->scans_with_copiers;
     for (size_t i = 0; i < job->batch_count; i++)
         with_copiers += job->batches[i].with_copiers;
     bool detached = job->detached = job->tasks && job->tasks == with_copiers && !job->memory_readers;

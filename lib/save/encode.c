@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "codec/crc32c.h"
+#include "codec/crc64.h"
 #include "pipeline/machine.h"
 #include "pipeline/pool.h"
 #include "save/job.h"
@@ -49,9 +50,13 @@ static bool should_compress(s3ckpt_job *job)
 static void encode_slice(const struct batch *batch, struct slice *slice, struct scratch *scratch)
 {
     struct chunk *chunk = &slice->chunk;
+    if (slice->probe || slice->holding->role.digesting == DIGESTS_CHUNKS)
+        slice->crc64 = crc64(0, slice->bytes, chunk->raw_size);
+    if (slice->probe)
+        return;
     chunk->crc32c = slice->stored_crc32c = crc32c_uncached(slice->bytes, chunk->raw_size);
-    chunk->stored_size = slice->sample ? 0 : chunk->raw_size;
-    if (slice->sample || batch->job->root->options.compression == S3CKPT_COMPRESS_OFF)
+    chunk->stored_size = chunk->raw_size;
+    if (batch->job->root->options.compression == S3CKPT_COMPRESS_OFF)
         return;
     /* Zeros are cheaper to find than to send, however fast the network. */
     if (!scratch && !codec_is_zeros(slice->bytes, chunk->raw_size))

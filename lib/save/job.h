@@ -1,7 +1,7 @@
 /*
  * One save on one rank. Each batch of its plan passes through these stages, which overlap:
  *
- *     capture.c   takes a block and copies the batch into it, from the GPU or the host
+ *     capture.c   takes a block and copies the batch into it, from the GPU or the host; runs the scans
  *     encode.c    checksums its slices, and compresses those for which that pays
  *     stream.c    lays the batches end to end in order, cuts that into parts and uploads them
  *
@@ -46,7 +46,7 @@ struct s3ckpt_job {
     bool blocking, rewind, skip, upload_only;
     bool among_peers; /* the ranks meet in the store, rather than through the caller */
     uint64_t devices;
-    size_t batch_count, early_batches, pool_blocks;
+    size_t batch_count, early_batches, scan_count, pool_blocks;
     double started;
     s3ckpt_job *next;
     struct task capture_task, finish_task;
@@ -74,11 +74,12 @@ struct s3ckpt_job {
     size_t tasks;                                       /* queued or running in any stage */
     size_t submitted;                                   /* batches that capture has dealt with */
     size_t window;                                      /* the most blocks that it holds; never shrinks */
-    size_t host_copies, callback_copies, device_copies; /* batches under way */
+    size_t host_copies, callback_copies, device_copies; /* batches under way, and scans not yet ended */
     bool hurry;        /* somebody waits for the capture, so stop pacing it */
     bool holding_back; /* the caller waits for host copies, so encoding leaves them the processors */
     bool captured, ended;
-    size_t memory_readers; /* The number of copy threads that are reading host memory now. */
+    size_t scans_with_copiers; /* queued for a copy thread, or running */
+    size_t memory_readers;     /* The number of copy threads that are reading host memory now. */
     /* The save ended without waiting for a hung read callback. Each task that was left owns the job. */
     bool detached;
     struct encoding encoding;

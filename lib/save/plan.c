@@ -3,49 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_SHARERS = 16, SAMPLES = 4, SAMPLE_BYTES = 1024 };
-
-static uint64_t held_bytes(const struct item *item)
-{
-    return item->empty ? 0 : (uint64_t)box_elements(item->view.ndim, &item->view.box) * item->view.item_size;
-}
-
-/* Cuts along the outermost dimension that divides about evenly, so that a share is usually one run of memory.
- */
-static bool take_share(const struct view *view, int replica, int sharers, struct box *share)
-{
-    int along = 0;
-    for (int d = 0; d < view->ndim; d++) {
-        int64_t extent = view->box.extent[d];
-        bool even = extent % sharers == 0 || extent >= INT64_C(16) * sharers;
-        if (even || extent > view->box.extent[along])
-            along = d;
-        if (even)
-            break;
-    }
-    int64_t each = view->box.extent[along] / sharers, spare = view->box.extent[along] % sharers;
-    *share = view->box;
-    share->offset[along] += each * replica + MIN(replica, spare);
-    share->extent[along] = each + (replica < spare);
-    return replica < sharers && share->extent[along] > 0;
-}
-
-static void choose_role(struct holding *holding, int world_size)
-{
-    const struct item *item = &holding->item;
-    bool tensor = item->form.kind == S3CKPT_KIND_TENSOR, strict = item->flags & S3CKPT_MUST_MATCH;
-    holding->piece = item->view.box;
-    holding->loose = !tensor && !(item->flags & S3CKPT_PER_RANK) && !(strict && item->replicas > 1);
-    holding->claims = holding->loose ? world_size > 1 : item->replicas > 1 && !item->empty;
-    if (item->replicas > 1 && strict && held_bytes(item) > SMALL_REPLICA)
-        holding->stores =
-            take_share(&item->view, item->replica, MIN(item->replicas, MOST_SHARERS), &holding->piece);
-    else
-        holding->stores = item->replica == 0 && (!item->empty || holding->loose);
-}
+#define SCAN_BYTES (4 * MIB)
 
 static s3ckpt_status hold(struct holding *holding, const struct item *given, struct devices *devices,
-                          int world_size, s3ckpt_error *error)
+                          const s3ckpt_options *options, s3ckpt_error *error)
 {
     struct item *item = &holding->item;
     *holding = (struct holding){.item = *given, .device = DEVICE_HOST};
@@ -71,7 +32,7 @@ static s3ckpt_status hold(struct holding *holding, const struct item *given, str
         holding->phase = item->flags & S3CKPT_CAPTURE_NOW ? PHASE_DEVICE_NOW : PHASE_DEVICE;
     else
         holding->phase = item->view.io.struct_size ? PHASE_CALLBACKS : PHASE_HOST;
-    choose_role(holding, world_size);
+    holding->role = role_choose(item, holding->device != DEVICE_HOST, options);
     return S3CKPT_OK;
 }
 
@@ -97,7 +58,7 @@ static s3ckpt_status check_namesakes(const struct item *a, const struct item *b,
 }
 
 static s3ckpt_status hold_all(struct save_plan *plan, const s3ckpt_state *state, struct devices *devices,
-                              int world_size, s3ckpt_error *error)
+                              const s3ckpt_options *options, s3ckpt_error *error)
 {
     size_t count = state->items.count;
     const struct item **sorted = calloc(count + 1, sizeof(struct item *));
@@ -109,65 +70,88 @@ static s3ckpt_status hold_all(struct save_plan *plan, const s3ckpt_state *state,
     for (size_t i = 0; !status && i < count; i++) {
         status = i ? check_namesakes(sorted[i - 1], sorted[i], error) : S3CKPT_OK;
         if (!status)
-            status =
-                hold(&plan->holdings.items[plan->holdings.count++], sorted[i], devices, world_size, error);
+            status = hold(&plan->holdings.items[plan->holdings.count++], sorted[i], devices, options, error);
     }
     free(sorted);
     return status;
 }
 
-/* Appends slices for `size` bytes from element `start`, cut to fill each block. False if memory runs out. */
-static bool pack(struct save_plan *plan, const struct holding *holding, bool sample, int64_t start,
-                 uint64_t size, size_t block_size)
+/* The functions that return bool do so to tell that memory sufficed. */
+
+/* The last batch if it suits the holding and has room for `size` bytes, else a new one, or NULL. */
+static struct batch_plan *batch_with_room(struct save_plan *plan, const struct holding *holding, size_t size,
+                                          size_t block_size)
+{
+    const struct batch_plan *last =
+        plan->batches.count ? &plan->batches.items[plan->batches.count - 1] : NULL;
+    bool suits = last && last->phase == holding->phase && last->device == holding->device &&
+                 block_size - last->size >= size;
+    if (!suits && !array_push(&plan->batches,
+                              (struct batch_plan){plan->slices.count, 0, 0, holding->device, holding->phase}))
+        return NULL;
+    return &plan->batches.items[plan->batches.count - 1];
+}
+
+static bool add_slice(struct save_plan *plan, struct batch_plan *batch, struct slice slice, size_t size)
+{
+    slice.block_offset = batch->size;
+    slice.chunk.raw_size = (uint32_t)size;
+    batch->slice_count++;
+    batch->size += size;
+    return array_push(&plan->slices, slice);
+}
+
+static bool pack_probe(struct save_plan *plan, const struct holding *holding, size_t block_size)
+{
+    const struct probe *probe = &holding->role.probe;
+    size_t size = (size_t)(probe->count * probe->length) * holding->item.view.item_size;
+    struct batch_plan *batch = batch_with_room(plan, holding, size, block_size);
+    return batch && add_slice(plan, batch, (struct slice){.holding = holding, .probe = true}, size);
+}
+
+/* Chunks are cut to fill each block. */
+static bool pack_chunks(struct save_plan *plan, const struct holding *holding, size_t block_size)
 {
     size_t item_size = holding->item.view.item_size;
-    while (size) {
-        struct batch_plan *batch = plan->batches.count ? &plan->batches.items[plan->batches.count - 1] : NULL;
-        if (!batch || batch->phase != holding->phase || batch->device != holding->device ||
-            block_size - batch->size < item_size) {
-            if (!array_push(&plan->batches,
-                            (struct batch_plan){plan->slices.count, 0, 0, holding->device, holding->phase}))
-                return false;
-            continue;
-        }
-        size_t taken = MIN(MIN(size, CHUNK_MAX), (block_size - batch->size) / item_size * item_size);
-        if (!array_push(
-                &plan->slices,
-                (struct slice){holding, sample, start, batch->size, {.raw_size = (uint32_t)taken}, NULL, 0}))
+    uint64_t bytes = (uint64_t)box_elements(holding->item.view.ndim, &holding->role.piece) * item_size;
+    for (uint64_t done = 0, size; done < bytes; done += size) {
+        struct batch_plan *batch = batch_with_room(plan, holding, item_size, block_size);
+        if (!batch)
             return false;
-        batch->slice_count++;
-        batch->size += taken;
-        start += (int64_t)(taken / item_size);
-        size -= taken;
+        size = MIN(MIN(bytes - done, CHUNK_MAX), (block_size - batch->size) / item_size * item_size);
+        if (!add_slice(plan, batch, (struct slice){.holding = holding, .start = (int64_t)(done / item_size)},
+                       size))
+            return false;
     }
+    plan->bytes += bytes;
     return true;
 }
 
-static bool pack_samples(struct save_plan *plan, const struct holding *holding, size_t block_size)
+static bool add_scans(struct save_plan *plan, const struct holding *holding)
 {
-    uint64_t bytes = held_bytes(&holding->item);
-    if (bytes <= SMALL_REPLICA)
-        return pack(plan, holding, true, 0, bytes, block_size);
-    int64_t spacing = (int64_t)((bytes - SAMPLE_BYTES) / holding->item.view.item_size / (SAMPLES - 1));
-    for (int i = 0; i < SAMPLES; i++)
-        if (!pack(plan, holding, true, i * spacing, SAMPLE_BYTES, block_size))
+    const struct view *view = &holding->item.view;
+    uint64_t bytes = (uint64_t)box_elements(view->ndim, &view->box) * view->item_size;
+    for (uint64_t done = 0; done < bytes; done += SCAN_BYTES)
+        if (!array_push(&plan->scans, (struct scan){.holding = holding,
+                                                    .start = (int64_t)(done / view->item_size),
+                                                    .size = MIN(bytes - done, SCAN_BYTES),
+                                                    .before_batch = plan->batches.count}))
             return false;
     return true;
 }
 
 static bool pack_holding(struct save_plan *plan, struct holding *holding, size_t block_size)
 {
-    const struct view *view = &holding->item.view;
-    uint64_t bytes =
-        holding->stores ? (uint64_t)box_elements(view->ndim, &holding->piece) * view->item_size : 0;
-    holding->first_slice = plan->slices.count;
-    if (holding->claims && !pack_samples(plan, holding, block_size))
+    const struct role *role = &holding->role;
+    if (role->probe.count && !pack_probe(plan, holding, block_size))
         return false;
-    holding->sample_count = plan->slices.count - holding->first_slice;
-    if (!pack(plan, holding, false, 0, bytes, block_size))
+    holding->first_chunk = plan->slices.count;
+    holding->first_scan = plan->scans.count;
+    if ((role->storing && !pack_chunks(plan, holding, block_size)) ||
+        (role->digesting == DIGESTS_SCAN && !add_scans(plan, holding)))
         return false;
-    holding->chunk_count = plan->slices.count - holding->first_slice - holding->sample_count;
-    plan->bytes += bytes;
+    holding->chunk_count = plan->slices.count - holding->first_chunk;
+    holding->scan_count = plan->scans.count - holding->first_scan;
     return true;
 }
 
@@ -182,12 +166,12 @@ static bool pack_phase(struct save_plan *plan, enum phase phase, int device, siz
 }
 
 s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, struct devices *devices,
-                             int world_size, size_t block_size, s3ckpt_error *error)
+                             const s3ckpt_options *options, size_t block_size, s3ckpt_error *error)
 {
     *plan = (struct save_plan){0};
     TRY(state_check(state, error));
     plan->features = state->features;
-    TRY(hold_all(plan, state, devices, world_size, error));
+    TRY(hold_all(plan, state, devices, options, error));
     for (size_t i = 0; i < plan->holdings.count; i++) {
         const struct holding *holding = &plan->holdings.items[i];
         uint64_t bit = holding->device == DEVICE_HOST ? 0 : UINT64_C(1) << holding->device;
@@ -212,10 +196,6 @@ void save_plan_free(struct save_plan *plan)
     free(plan->holdings.items);
     free(plan->slices.items);
     free(plan->batches.items);
+    free(plan->scans.items);
     *plan = (struct save_plan){0};
-}
-
-const struct box *slice_box(const struct slice *slice)
-{
-    return slice->sample ? &slice->holding->item.view.box : &slice->holding->piece;
 }

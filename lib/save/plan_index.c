@@ -1,25 +1,47 @@
 #include <string.h>
 
-#include "base/random.h"
-#include "codec/crc32c.h"
+#include "codec/crc64.h"
 #include "save/plan.h"
+
+/* Takes in the shape, since copies of a blob may differ in length. In a claim, 0 means no checksum. */
+static uint64_t seal(uint64_t crc, const struct form *form)
+{
+    crc = crc64(crc, form->shape, (size_t)form->ndim * sizeof *form->shape);
+    return crc ? crc : 1;
+}
+
+static uint64_t probe_crc(const struct save_plan *plan, const struct holding *holding)
+{
+    return plan->slices.items[holding->first_chunk - 1].crc64;
+}
+
+/* It does not depend on how the bytes were cut, so ranks with different roles can compare theirs. */
+static uint64_t digest_of(const struct save_plan *plan, const struct holding *holding)
+{
+    enum digesting digesting = holding->role.digesting;
+    uint64_t crc = digesting == DIGESTS_PROBE ? probe_crc(plan, holding) : 0;
+    for (size_t i = 0; digesting == DIGESTS_CHUNKS && i < holding->chunk_count; i++) {
+        const struct slice *slice = &plan->slices.items[holding->first_chunk + i];
+        crc = crc64_join(crc, slice->crc64, slice->chunk.raw_size);
+    }
+    for (size_t i = 0; i < holding->scan_count; i++) {
+        const struct scan *scan = &plan->scans.items[holding->first_scan + i];
+        crc = crc64_join(crc, scan->crc64, scan->size);
+    }
+    return seal(crc, &holding->item.form);
+}
 
 static struct claim claim_of(const struct save_plan *plan, const struct holding *holding)
 {
-    const struct item *item = &holding->item;
-    struct claim claim = {.strict = item->flags & S3CKPT_MUST_MATCH};
-    for (size_t i = 0; i < holding->sample_count; i++) {
-        const struct chunk *sample = &plan->slices.items[holding->first_slice + i].chunk;
-        claim.digest = crc32c_join(claim.digest, sample->crc32c, sample->raw_size);
-    }
-    /* Copies of what is no tensor are compared whatever their lengths. */
-    if (item->form.kind != S3CKPT_KIND_TENSOR) {
-        claim.digest = crc32c(claim.digest, item->form.shape, sizeof(int64_t));
-        return claim;
-    }
-    size_t size = (size_t)item->view.ndim * sizeof(int64_t);
-    claim.box_hash =
-        hash_bytes(hash_bytes(HASH_START, item->view.box.offset, size), item->view.box.extent, size);
+    const struct role *role = &holding->role;
+    const struct view *view = &holding->item.view;
+    struct claim claim = {.terms = role->terms, .copy.box = view->box};
+    if (role->digesting)
+        claim.digest = digest_of(plan, holding);
+    if (role->probe.count && role->digesting != DIGESTS_PROBE)
+        claim.samples = seal(probe_crc(plan, holding), &holding->item.form);
+    if (role->storing == STORES_PIECE)
+        claim.stored_bytes = (uint64_t)box_elements(view->ndim, &role->piece) * view->item_size;
     return claim;
 }
 
@@ -28,18 +50,18 @@ static s3ckpt_status add_holding(const struct save_plan *plan, size_t number, st
 {
     const struct holding *holding = &plan->holdings.items[number];
     const struct item *item = &holding->item;
-    if (holding->claims) {
-        struct claim claim = claim_of(plan, holding);
-        index_add_claim(builder, &claim);
-    }
     for (size_t i = 0; i < holding->chunk_count; i++)
-        index_add_chunk(builder, &plan->slices.items[holding->first_slice + holding->sample_count + i].chunk);
-    if (holding->stores)
-        index_add_piece(builder, item->view.ndim, &holding->piece);
+        index_add_chunk(builder, &plan->slices.items[holding->first_chunk + i].chunk);
+    if (holding->role.storing == STORES_PIECE)
+        index_add_piece(builder, item->view.ndim, &holding->role.piece);
+    if (holding->role.claims) {
+        struct claim claim = claim_of(plan, holding);
+        index_add_claim(builder, item->view.ndim, &claim);
+    }
     if (number + 1 < plan->holdings.count && strcmp(item->name, holding[1].item.name) == 0)
         return S3CKPT_OK;
     unsigned flags =
-        (item->flags & S3CKPT_PER_RANK ? RECORD_PER_RANK : 0U) | (holding->loose ? RECORD_LOOSE : 0U);
+        (item->flags & S3CKPT_PER_RANK ? RECORD_PER_RANK : 0U) | (holding->role.loose ? RECORD_LOOSE : 0U);
     return index_add_record(builder, item->name, &item->form, flags, error);
 }
 

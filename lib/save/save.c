@@ -98,8 +98,7 @@ static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *s
 {
     s3ckpt_root *root = job->root;
     struct save_plan *plan = &job->plan;
-    TRY(save_plan_make(plan, state, root->devices, root->options.world_size, pool_block_size(root->pool),
-                       error));
+    TRY(save_plan_make(plan, state, root->devices, &root->options, pool_block_size(root->pool), error));
     TRY(reserve(root, plan, job->blocking, &job->pool_blocks, &job->commit.warnings, error));
     job->stream.part_size = stream_part_size(root, plan->bytes);
     job->batches = calloc(plan->batches.count + 1, sizeof *job->batches);
@@ -114,6 +113,7 @@ static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *s
     TRY(capture_follow(job, stream, error));
     job->batch_count = plan->batches.count;
     job->early_batches = plan->early_batches;
+    job->scan_count = plan->scans.count;
     return S3CKPT_OK;
 }
 
@@ -205,8 +205,8 @@ s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckp
     struct save_plan plan;
     struct buffer warnings = {0};
     size_t blocks;
-    s3ckpt_status status = save_plan_make(&plan, state, root->devices, root->options.world_size,
-                                          pool_block_size(root->pool), error);
+    s3ckpt_status status =
+        save_plan_make(&plan, state, root->devices, &root->options, pool_block_size(root->pool), error);
     if (!status)
         status = reserve(root, &plan, false, &blocks, &warnings, error);
     buffer_free(&warnings);

@@ -152,9 +152,7 @@ static s3ckpt_status add(s3ckpt_state *state, const char *name, const s3ckpt_ten
     item.empty = count == 0;
     if (!item.empty && !tensor->data && !tensor->io)
         return invalid(error, "its data is NULL");
-    if (item.replicas > 1 && (uint64_t)count * item.view.item_size > SMALL_REPLICA &&
-        !(item.flags & S3CKPT_MAY_DIFFER))
-        item.flags |= S3CKPT_MUST_MATCH;
+    item.large = (uint64_t)count * item.view.item_size > SMALL_REPLICA;
     return flat && count ? push_range(state, name, item, flat->start, count, error)
                          : push(state, name, item, error);
 }

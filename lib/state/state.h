@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "state/view.h"
 
-/* Replicas of up to this many bytes are small: one is saved whole, and a difference only warns. */
+/* Replicas of up to this many bytes are small: every rank stores its copy, so they may differ. */
 #define SMALL_REPLICA (64 * KIB)
 
 /* A C variable that stands for a JSON number. */
@@ -17,6 +17,7 @@ struct item {
     struct form form; /* a scalar's length is not known here */
     struct view view;
     bool empty;
+    bool large; /* the box or flat range that was added has over SMALL_REPLICA bytes */
     enum scalar scalar;
     int replica, replicas; /* 0 replicas where none were declared */
     unsigned flags;

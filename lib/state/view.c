@@ -61,6 +61,16 @@ void *view_run(const struct view *view, const struct box *piece, int64_t start, 
     return whole ? (void *)(uintptr_t)moves.items[0].from : NULL;
 }
 
+bool view_is_dense(const struct view *view)
+{
+    int64_t dense[S3CKPT_MAX_DIMS];
+    box_strides(view->ndim, &view->box, view->item_size, dense);
+    for (int d = 0; d < view->ndim; d++)
+        if (view->box.extent[d] > 1 && view->strides[d] != dense[d])
+            return false;
+    return true;
+}
+
 struct io_move {
     const s3ckpt_io *io;
     enum view_direction direction;

@@ -31,6 +31,9 @@ void view_moves(const struct view *view, enum view_direction direction, const st
 /* The same bytes in the view's own memory, if it holds them all in one run; else NULL. */
 void *view_run(const struct view *view, const struct box *piece, int64_t start, size_t size);
 
+/* Whether the view's elements lie one after another in row-major order. */
+bool view_is_dense(const struct view *view);
+
 /*
  * Does the moves, or for a GPU submits them. `uncached` suits a chunk that will not be read soon. No callback
  * is begun once `stop`, which may be NULL, has been requested.

@@ -52,10 +52,10 @@ class Checkpoint:
             return [Entry.from_c(lib.s3ckpt_checkpoint_entry(self._handle, index)) for index in range(count)]
 
     def find(self, name: str, rank: int | None = None) -> Entry | None:
-        """With `rank`, that rank's copy of a per-rank entry."""
+        """With `rank`, that rank's copy of an entry that is per rank or differs, or None if it held none."""
         with self._owner.lock:
             entry = lib.s3ckpt_checkpoint_find(self._handle, string(name))
-            if entry and entry.per_rank and rank is not None:
+            if entry and (entry.per_rank or entry.differs) and rank is not None:
                 found = ffi.new("s3ckpt_entry **")
                 call(lib.s3ckpt_checkpoint_find_rank, self._handle, string(name), rank, found)
                 entry = found[0]
@@ -84,14 +84,14 @@ class Checkpoint:
             call(lib.s3ckpt_checkpoint_read, self._handle, state.handle, address(stream))
 
     def read_bytes(self, entries: Iterable[Entry], rank: int | None = None) -> dict[str, bytearray]:
-        """Reads blobs, files and values, undecoded. Per-rank entries are `rank`'s, from `find`."""
+        """Reads blobs, files and values, undecoded. Where ranks have their own, `find` gives `rank`'s entries."""
         state, found = State(), {}
         for entry in entries:
             data = found[entry.name] = bytearray(entry.bytes)
             if entry.per_rank:
                 state.add_blob(entry.name, data, entry.kind, flags=Flags.PER_RANK, from_rank=rank)
             else:
-                state.add_blob(entry.name, data, entry.kind)
+                state.add_blob(entry.name, data, entry.kind, from_rank=rank)
         if found:
             self.read(state)
         return found

@@ -66,6 +66,7 @@ class RootOptions(TypedDict, total=False):
     connections: int | None
     threads: int | None
     compression: Literal["auto", "on", "off"]
+    differing_replicas: Literal["fail", "first"]
 
 
 class Collective(Protocol):

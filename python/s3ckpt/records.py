@@ -144,6 +144,10 @@ class Entry:
     bytes: int
     stored_bytes: int
     boxes: int
+    #: The ranks' copies differed, and each is kept.
+    differs: bool = False
+    #: The ranks' copies differed, and only the lowest rank's is kept.
+    one_of_differing: bool = False
 
     @staticmethod
     def from_c(entry: Any) -> "Entry":

@@ -134,6 +134,7 @@ class Root:
         connections: int | None = None,
         threads: int | None = None,
         compression: Literal["auto", "on", "off"] = "auto",
+        differing_replicas: Literal["fail", "first"] = "fail",
         collective: Collective | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -168,6 +169,12 @@ class Root:
                 off=lib.S3CKPT_COMPRESS_OFF,
             ),
             interrupted=interrupted,
+            differing_replicas=choice(
+                "differing_replicas",
+                differing_replicas,
+                fail=lib.S3CKPT_REPLICAS_FAIL,
+                first=lib.S3CKPT_REPLICAS_FIRST,
+            ),
         )
         opened = ffi.new("s3ckpt_root **")
         call(lib.s3ckpt_open, opened, string(url), options.pointer)

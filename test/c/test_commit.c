@@ -4,26 +4,15 @@
 #include "base/size.h"
 #include "test/support/scene.h"
 
-static float large[2][64 * 1024];
+static float rows[10 * 4];
 
 static void add_rows(struct scene *scene, int rank, s3ckpt_dtype dtype, int64_t columns, int64_t first,
                      int64_t count)
 {
     OK(s3ckpt_add_tensor(scene->states[rank], "w",
-                         &S3CKPT_TENSOR(.data = large, .dtype = dtype, .ndim = 2, .shape = {10, columns},
+                         &S3CKPT_TENSOR(.data = rows, .dtype = dtype, .ndim = 2, .shape = {10, columns},
                                         .offset = S3CKPT_DIMS(first, 0),
                                         .extent = S3CKPT_DIMS(count, columns))));
-}
-
-static void add_replicas(struct scene *scene, int64_t count, unsigned flags)
-{
-    scene_launch(scene, 2, S3CKPT_OPTIONS());
-    fill_noise(large, sizeof large, 1);
-    for (int rank = 0; rank < 2; rank++)
-        OK(s3ckpt_add_tensor(scene->states[rank], "w",
-                             &S3CKPT_TENSOR(.data = large[rank], .dtype = S3CKPT_F32, .ndim = 1,
-                                            .shape = {count}, .replica = rank, .replicas = 2,
-                                            .flags = flags)));
 }
 
 static void refused(struct scene *scene, const char *reason)
@@ -90,47 +79,6 @@ static void a_bad_state_fails_every_rank_and_the_next_save_works(void **state)
     s3ckpt_state_free(scene->states[1]);
     OK(s3ckpt_state_new(&scene->states[1]));
     OK(scene_save(scene, 1, NULL));
-}
-
-static void shards_mistaken_for_replicas_never_commit(void **state)
-{
-    struct scene *scene = *state;
-    add_replicas(scene, COUNT_OF(large[0]), 0);
-    refused(scene, "ranks 0 and 1 are declared as replicas of \"w\" but hold different data");
-    add_replicas(scene, 8, S3CKPT_MUST_MATCH);
-    refused(scene, "hold different data");
-}
-
-static void replicas_that_may_drift_come_whole_from_the_first(void **state)
-{
-    struct scene *scene = *state;
-    for (int is_large = 0; is_large < 2; is_large++) {
-        int64_t count = is_large ? (int64_t)COUNT_OF(large[0]) : 8;
-        add_replicas(scene, count, is_large ? S3CKPT_MAY_DIFFER : 0);
-        OK(scene_save(scene, is_large, NULL));
-        for (int rank = 0; rank < 2; rank++)
-            assert_says(s3ckpt_job_report(scene->jobs[rank])->warnings,
-                        "\"w\" differs between ranks 0 and 1");
-        OK(scene_read(scene, 1));
-        assert_memory_equal(large[0], large[1], (size_t)count * sizeof(float));
-    }
-}
-
-static void values_that_differ_warn_and_the_lowest_rank_counts(void **state)
-{
-    struct scene *scene = *state;
-    int64_t tokens[] = {0, 5, 123456789}, same[] = {4, 4, 4};
-    scene_launch(scene, 3, S3CKPT_OPTIONS());
-    for (int rank = 1; rank < 3; rank++) {
-        OK(s3ckpt_add_int(scene->states[rank], "tokens", &tokens[rank]));
-        OK(s3ckpt_add_int(scene->states[rank], "same", &same[rank]));
-    }
-    OK(scene_save(scene, 1, NULL));
-    const char *warnings = s3ckpt_job_report(scene->jobs[0])->warnings;
-    assert_says(warnings, "\"tokens\" differs between ranks 1 and 2");
-    assert_null(strstr(warnings, "same"));
-    OK(scene_read(scene, 2));
-    assert_int_equal(tokens[2], 5);
 }
 
 static void per_rank_entries_keep_each_copy(void **state)
@@ -254,9 +202,6 @@ int main(void)
         scene_test(an_empty_shard_may_lie_anywhere),
         scene_test(ranks_that_disagree_on_the_step_are_told),
         scene_test(a_bad_state_fails_every_rank_and_the_next_save_works),
-        scene_test(shards_mistaken_for_replicas_never_commit),
-        scene_test(replicas_that_may_drift_come_whole_from_the_first),
-        scene_test(values_that_differ_warn_and_the_lowest_rank_counts),
         scene_test(per_rank_entries_keep_each_copy),
         scene_test(the_caller_can_bring_the_receipts_together),
         scene_test(only_the_last_outcome_stays_of_the_notes),

@@ -4,6 +4,7 @@
  * libnccl.so.2.
  */
 #include <glob.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "test/support/gpu_model.h"
@@ -22,6 +23,7 @@ static struct cast {
     uint64_t budget;
     int groups;       /* of replicas, each holding other rows of the weights */
     int odd_rank;     /* if not 0, it asks for no bias */
+    bool drift;       /* each rank's bias is its own */
     double downloads; /* of the weights, over all ranks */
 } cast;
 
@@ -68,11 +70,16 @@ static void end(struct trainer *t)
     assert_driver_clean(t->before);
 }
 
+static uint32_t bias_version(const struct trainer *t, uint32_t version)
+{
+    return version + (cast.drift ? 100 * (uint32_t)t->rank->rank : 0);
+}
+
 static void set(struct trainer *t, uint32_t version)
 {
     gpu_fill(t->weights, SIZE, version, t->stream);
     gpu_fill(t->shard, SHARD, version + 100 * (uint32_t)t->rank->rank, t->stream);
-    host_fill(t->bias, BIAS, version);
+    host_fill(t->bias, BIAS, bias_version(t, version));
     t->step = version;
 }
 
@@ -129,7 +136,7 @@ static s3ckpt_status restore(struct trainer *t, bool fallback, uint32_t expected
     assert_true(gpu_is_filled(t->weights + first, (size_t)t->rows * COLUMNS * 4, FILL_WORD(expected, first),
                               t->stream));
     assert_true(gpu_is_filled(t->shard, SHARD, expected + 100 * (uint32_t)t->rank->rank, t->stream));
-    assert_true(host_is_filled(t->bias, BIAS, with_bias ? expected : STALE));
+    assert_true(host_is_filled(t->bias, BIAS, bias_version(t, with_bias ? expected : STALE)));
     return status;
 }
 
@@ -197,13 +204,23 @@ TEST(a_rank_whose_state_differs_reads_for_itself)
     play((struct cast){3, OVER_NCCL, .odd_rank = 1, .downloads = 2}, round_trip);
 }
 
-static void flip_a_stored_byte(int writer)
+TEST(each_rank_gets_its_own_small_copy_and_the_rest_is_still_shared)
+{
+    play((struct cast){3, OVER_CALLBACKS, .drift = true, .downloads = 1}, round_trip);
+}
+
+/* In the first data object that is large enough to hold the weights. */
+static void flip_a_stored_byte(void)
 {
     char pattern[4096];
     glob_t found;
-    text_print(pattern, sizeof pattern, "%s/2steps/*/data/%05d-*", url, writer);
+    text_print(pattern, sizeof pattern, "%s/2steps/*/data/*", url);
     assert_int_equal(glob(pattern, 0, NULL, &found), 0);
-    FILE *file = fopen(found.gl_pathv[0], "r+b");
+    char **path = found.gl_pathv;
+    for (struct stat about; *path && stat(*path, &about) == 0 && about.st_size < SIZE / 4;)
+        path++;
+    assert_non_null(*path);
+    FILE *file = fopen(*path, "r+b");
     assert_int_equal(fseek(file, -(long)MIB, SEEK_END), 0);
     int byte = fgetc(file);
     assert_int_equal(fseek(file, -1, SEEK_CUR), 0);
@@ -219,7 +236,7 @@ static void meet_damage(struct rank *rank)
     save(&t, 1);
     save(&t, 2);
     if (rank->rank == 0)
-        flip_a_stored_byte(2);
+        flip_a_stored_byte();
     ranks_meet();
     expect_message(S3CKPT_DAMAGED, "\"weights\"", restore(&t, false, 2));
     ok(restore(&t, true, 1));
@@ -330,6 +347,7 @@ int main(void)
         cmocka_unit_test(each_group_of_replicas_fetches_its_rows_once),
         cmocka_unit_test(groups_too_small_for_a_broadcast_read_for_themselves),
         cmocka_unit_test(a_rank_whose_state_differs_reads_for_itself),
+        cmocka_unit_test(each_rank_gets_its_own_small_copy_and_the_rest_is_still_shared),
         cmocka_unit_test(damage_that_one_rank_meets_fails_all_and_all_fall_back),
         cmocka_unit_test(a_driver_failure_on_one_rank_fails_all_and_leaves_them_in_step),
         cmocka_unit_test(bytes_that_change_between_ranks_are_caught),

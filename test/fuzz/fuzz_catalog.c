@@ -20,7 +20,10 @@ void fuzz_seeds(void)
     struct catalog_layout layouts[] = {{wire_over(grid.data, grid.size), 4},
                                        {wire_over(ranks.data, ranks.size), 2}};
     struct catalog_entry entries[] = {
-        {.name = "model/w", .form = {S3CKPT_KIND_TENSOR, S3CKPT_BF16, 2, {6, 10}}, .stored_bytes = 120},
+        {.name = "model/w",
+         .form = {S3CKPT_KIND_TENSOR, S3CKPT_BF16, 2, {6, 10}},
+         .stored_bytes = 120,
+         .difference = DIFFERENCE_KEPT},
         {.name = "rng", .form = {S3CKPT_KIND_BLOB, S3CKPT_U8, 1, {16}}, .per_rank = true, .layout = 1}};
     struct catalog catalog = {.writers = {writers, 2, 2},
                               .object_sizes = {(uint64_t[]){100, 1 << 30, 20}, 3, 3},
@@ -51,6 +54,7 @@ static void check_entry(const struct catalog *catalog, const struct catalog_entr
 {
     REQUIRE(form_valid(&entry->form) && catalog_find(catalog, entry->name) == entry);
     REQUIRE(form_bytes(&entry->form) <= LIMIT_ENTRY_BYTES && *form_label(&entry->form).text);
+    REQUIRE(entry->difference <= (entry->per_rank ? DIFFERENCE_NONE : DIFFERENCE_DROPPED));
     struct layout_cursor start = catalog_boxes(catalog, entry), boxes = start;
     while (layout_next(&boxes))
         REQUIRE((size_t)boxes.at.writer < catalog->writers.count && form_holds(&boxes.form, &boxes.at.box));

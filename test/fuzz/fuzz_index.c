@@ -20,6 +20,7 @@ static void seed_head(void)
         wire_put_string(&head, i ? "optimizer" : "model");
         wire_put_frame(&head, (struct frame){BLOCK_BYTES / 2, 1});
     }
+    wire_put_string(&head, feature_name(FEATURE_PYTHON_TREES));
     fuzz_seed(head.data, head.size);
     buffer_free(&head);
 }
@@ -32,7 +33,9 @@ void fuzz_seeds(void)
         index_add_chunk(&builder, &(struct chunk){UINT64_C(100) * codec, codec % 2, stored, 16, 5, codec});
     }
     index_add_piece(&builder, 2, &(struct box){{2, 0}, {2, 8}});
-    index_add_claim(&builder, &(struct claim){1234, 56, true});
+    index_add_claim(&builder, 2, &(struct claim){1234, 56, TERMS_FAIL, 64, {.box = {{0, 0}, {4, 8}}}});
+    index_add_chunk(&builder, &(struct chunk){0, 0, 8, 8, 5, CODEC_RAW});
+    index_add_claim(&builder, 2, &(struct claim){1234, 0, TERMS_KEEP, 0, {.box = {{0, 0}, {1, 2}}}});
     struct form tensor = {S3CKPT_KIND_TENSOR, S3CKPT_F32, 2, {4, 8}}, blob = {.dtype = S3CKPT_U8, .ndim = 1};
     REQUIRE(index_add_record(&builder, "model/w", &tensor, 0, NULL) == S3CKPT_OK);
     REQUIRE(index_add_record(&builder, "rng", &blob, RECORD_PER_RANK, NULL) == S3CKPT_OK);
@@ -80,7 +83,8 @@ void fuzz_one(const char *data, size_t size, const char *text)
     for (struct record record; index_next_record(&block, &record);) {
         REQUIRE(form_valid(&record.form));
         for (struct claim claim; index_next_claim(&record, &claim);)
-            continue;
+            if (wire_more(&claim.copy.chunks))
+                read_piece(&record.form, &claim.copy);
         for (struct piece piece; index_next_piece(&record, &piece);)
             read_piece(&record.form, &piece);
     }

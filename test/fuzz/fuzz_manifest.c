@@ -24,6 +24,7 @@ void fuzz_seeds(void)
     strcpy(manifest.name, "run-1000steps");
     strcpy(manifest.name_template, "run-{step}steps");
     manifest.step = 1000;
+    manifest.features = FEATURE_BIT(FEATURE_COUNT) - 1;
     manifest.id.timeline = manifest.id.generation = 2;
     manifest.metadata = "{\"loss\": 2.5e-3, \"tags\": [\"a\\u00e9\", null, true, {\"b\": [[1]]}]}";
     seed_manifest(&manifest);
@@ -41,6 +42,7 @@ static void check_rewrite(const struct manifest *manifest)
     REQUIRE(manifest_parse(text.data, text.size, &again, NULL) == S3CKPT_OK);
     REQUIRE(!strcmp(again.name, manifest->name) && !strcmp(again.metadata, manifest->metadata));
     REQUIRE(!commit_id_compare(&again.id, &manifest->id) && again.step == manifest->step);
+    REQUIRE(again.features == manifest->features);
     manifest_free(&again);
     buffer_free(&text);
 }

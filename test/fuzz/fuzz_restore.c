@@ -91,6 +91,10 @@ static s3ckpt_state *describe(int rank, bool ragged)
                       &S3CKPT_TENSOR(.data = floats, .dtype = S3CKPT_I16, .ndim = 3, .shape = {3, 3, 3},
                                      .flat = S3CKPT_RANGE(14L * rank, 14)));
     s3ckpt_add_bytes(state, "own", words, sizeof words >> rank, S3CKPT_PER_RANK);
+    s3ckpt_add_bytes(state, "differing", words, 20U >> rank, 0);
+    s3ckpt_add_tensor(state, "drifted",
+                      &S3CKPT_TENSOR(.data = floats + rank, .dtype = S3CKPT_F32, .ndim = 1, .shape = {4},
+                                     .replica = rank, .replicas = RANKS));
     s3ckpt_add_bytes(state, "zeros", zeros, sizeof zeros, 0);
     return state;
 }
@@ -228,7 +232,7 @@ static struct want ask(s3ckpt_state *state, const s3ckpt_entry *entry, int rank)
         want.size *= (size_t)extent[d];
     }
     REQUIRE(want.data = malloc(want.size));
-    unsigned flags = entry->per_rank ? S3CKPT_PER_RANK | S3CKPT_FROM_RANK : 0;
+    unsigned flags = rank ? S3CKPT_FROM_RANK : 0;
     s3ckpt_tensor tensor =
         S3CKPT_TENSOR(.data = want.data, .dtype = entry->dtype, .ndim = entry->ndim, .offset = offset,
                       .extent = extent, .flags = flags, .from_rank = rank);
@@ -283,8 +287,10 @@ static bool restore(void)
     const s3ckpt_entry *entry;
     for (size_t i = 0; (entry = s3ckpt_checkpoint_entry(checkpoint, i)); i++) {
         s3ckpt_checkpoint_boxes(checkpoint, entry, see_box, (void *)entry);
-        int rank = entry->per_rank ? RANKS - 1 : 0;
-        if (entry->per_rank)
+        if (entry->differs)
+            whole &= read_entry(checkpoint, entry, 0);
+        int rank = entry->per_rank || entry->differs ? RANKS - 1 : 0;
+        if (rank)
             s3ckpt_checkpoint_find_rank(checkpoint, entry->name, rank, &entry, &error);
         whole &= entry && read_entry(checkpoint, entry, rank);
     }

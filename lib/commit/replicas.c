@@ -1,0 +1,162 @@
+#include "commit/replicas.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+
+/* The sum of the claims on one box. */
+struct tally {
+    uint64_t box_hash, digest, samples;
+    uint64_t bytes, stored_bytes;
+    uint32_t rank;       /* the lowest */
+    uint32_t other_rank; /* one at odds with it, if any is */
+    enum terms terms;    /* the strictest */
+    bool differs;
+    bool all_digested, all_sampled;
+};
+
+static bool comparable(const struct tally *tally)
+{
+    return tally->all_digested || tally->all_sampled;
+}
+
+static bool at_odds(const struct tally *tally)
+{
+    return tally->differs || !comparable(tally);
+}
+
+static bool disagree(uint64_t a, uint64_t b)
+{
+    return a && b && a != b;
+}
+
+static void fold(struct tally *sum, const struct tally *later)
+{
+    bool was_at_odds = at_odds(sum);
+    bool clash = disagree(sum->digest, later->digest) || disagree(sum->samples, later->samples);
+    sum->differs |= clash || later->differs;
+    sum->all_digested &= later->all_digested;
+    sum->all_sampled &= later->all_sampled;
+    if (!was_at_odds)
+        sum->other_rank = !clash && at_odds(later) ? later->other_rank : later->rank;
+    sum->digest = sum->digest ? sum->digest : later->digest;
+    sum->samples = sum->samples ? sum->samples : later->samples;
+    sum->stored_bytes = MIN(sum->bytes, sum->stored_bytes + later->stored_bytes);
+    sum->terms = MAX(sum->terms, later->terms);
+}
+
+static int compare_tallies(const void *left, const void *right)
+{
+    const struct tally *a = left, *b = right;
+    return a->box_hash != b->box_hash ? COMPARE(a->box_hash, b->box_hash) : COMPARE(a->rank, b->rank);
+}
+
+/* Leaves one tally for each box. */
+static void compact(struct replicas *replicas)
+{
+    struct tally *boxes = replicas->boxes.items;
+    size_t kept = 0;
+    sort_items(boxes, replicas->boxes.count, sizeof *boxes, compare_tallies);
+    for (size_t i = 0; i < replicas->boxes.count; i++) {
+        if (kept && boxes[kept - 1].box_hash == boxes[i].box_hash)
+            fold(&boxes[kept - 1], &boxes[i]);
+        else
+            boxes[kept++] = boxes[i];
+    }
+    replicas->boxes.count = kept;
+}
+
+/* What is no tensor is one box, whatever its length. */
+static uint64_t box_hash(const struct form *form, const struct box *box)
+{
+    uint64_t hash = 0;
+    for (int d = 0; form->kind == S3CKPT_KIND_TENSOR && d < form->ndim; d++)
+        hash = hash_mix(hash_mix(hash + (uint64_t)box->offset[d] + 1) + (uint64_t)box->extent[d]);
+    return hash;
+}
+
+bool replicas_add(struct replicas *replicas, const struct form *form, const struct claim *claim,
+                  uint32_t rank)
+{
+    if (replicas->boxes.count == replicas->boxes.capacity) {
+        compact(replicas);
+        if (!array_reserve(&replicas->boxes, replicas->boxes.count / 2 + 1))
+            return false;
+    }
+    replicas->boxes.items[replicas->boxes.count++] = (struct tally){
+        .box_hash = box_hash(form, &claim->copy.box),
+        .digest = claim->digest,
+        .samples = claim->samples,
+        .bytes = (uint64_t)box_elements(form->ndim, &claim->copy.box) * s3ckpt_dtype_size(form->dtype),
+        .stored_bytes = claim->stored_bytes,
+        .rank = rank,
+        .other_rank = rank,
+        .terms = claim->terms,
+        .all_digested = claim->digest != 0,
+        .all_sampled = claim->samples != 0};
+    return true;
+}
+
+s3ckpt_status replicas_comparable(struct replicas *replicas, const char *name, s3ckpt_error *error)
+{
+    compact(replicas);
+    for (size_t i = 0; i < replicas->boxes.count; i++) {
+        const struct tally *box = &replicas->boxes.items[i];
+        if (!comparable(box) && box->terms >= TERMS_FAIL)
+            return fail(
+                error, S3CKPT_MISMATCH,
+                "ranks %" PRIu32 " and %" PRIu32
+                " hold replicas of \"%s\" that cannot be compared, since only one is in GPU memory or "
+                "their settings differ; keep them in one kind of memory, or set differing_replicas to "
+                "\"first\" on every rank",
+                box->rank, box->other_rank, name);
+    }
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status refuse(const struct tally *box, const char *name, s3ckpt_error *error)
+{
+    if (!box->differs)
+        return fail(error, S3CKPT_MISMATCH,
+                    "rank %" PRIu32
+                    " holds a replica of a box of \"%s\" that the other replicas cut in another "
+                    "way, so they cannot be compared; every replica must add the same boxes",
+                    box->rank, name);
+    return fail(error, S3CKPT_MISMATCH,
+                "ranks %" PRIu32 " and %" PRIu32
+                " are declared as replicas of \"%s\" but hold different data; if these are shards, give each "
+                "its box (in Python, Shard), or a name of its own (Scoped or PerRank)%s",
+                box->rank, box->other_rank, name,
+                box->terms == TERMS_MUST_MATCH
+                    ? ""
+                    : "; to store the lowest rank's copy whole, set differing_replicas to \"first\" (in C, "
+                      "S3CKPT_REPLICAS_FIRST)");
+}
+
+s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name, struct verdict *verdict,
+                             s3ckpt_error *error)
+{
+    *verdict = (struct verdict){DIFFERENCE_NONE, {0, 0}};
+    for (size_t i = 0; i < replicas->boxes.count; i++) {
+        const struct tally *box = &replicas->boxes.items[i];
+        /* Otherwise some of it is stored by ranks that cut it differently, and so were never compared. */
+        bool stored_by_holders = box->stored_bytes >= box->bytes;
+        if (stored_by_holders && !at_odds(box))
+            continue;
+        if (box->terms >= TERMS_FAIL)
+            return refuse(box, name, error);
+        /* With one box lost, a rank's own copies of the others would make a tensor that no rank held. */
+        enum difference difference =
+            stored_by_holders && box->terms == TERMS_KEEP ? DIFFERENCE_KEPT : DIFFERENCE_DROPPED;
+        if (difference > verdict->difference)
+            *verdict = (struct verdict){difference, {box->rank, box->other_rank}};
+    }
+    return S3CKPT_OK;
+}
+
+void replicas_free(struct replicas *replicas)
+{
+    free(replicas->boxes.items);
+    *replicas = (struct replicas){0};
+}
