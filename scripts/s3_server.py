@@ -21,7 +21,15 @@ from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-PROGRAMS = {"minio": "minio", "seaweedfs": "weed", "garage": "garage", "moto": "moto_server"}
+from ceph_cluster import Cluster
+
+PROGRAMS = {
+    "minio": "minio",
+    "seaweedfs": "weed",
+    "garage": "garage",
+    "ceph": "radosgw",
+    "moto": "moto_server",
+}
 HOST = "127.0.0.1"
 REGION = "us-east-1"
 BUCKET = "s3ckpt"
@@ -45,7 +53,9 @@ def setup(*arguments: str) -> Path:
     command = [str(Path(__file__).with_name("setup")), *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode == 3:
-        raise UnavailableError(f"{arguments[-1]} needs micromamba, mamba or conda")
+        raise UnavailableError(
+            f"{arguments[-1]} needs {'apt-get' if 'radosgw' in arguments else 'micromamba, mamba or conda'}"
+        )
     done.check_returncode()
     return Path(done.stdout.strip())
 
@@ -103,7 +113,8 @@ class Server:
     """One server on loopback, with the bucket `BUCKET`. As a context manager it starts and stops.
 
     After `kill`, `start` brings it back with the same port, keys and data. So does a new Server on the same
-    `folder`. With no folder, it uses a temporary one that `stop` removes.
+    `folder`. With no folder, it uses a temporary one that `stop` removes. Ceph keeps its data in memory, in a
+    `cluster` that outlasts `kill` but not `stop`.
     """
 
     def __init__(self, kind: str = "minio", *, tls: bool = False, folder: Path | None = None) -> None:
@@ -126,6 +137,8 @@ class Server:
         self.ca_bundle = self.folder / "certs" / "public.crt"
         self.log = self.folder / "server.log"
         self.process: subprocess.Popen[Any] | None = None
+        if kind == "ceph":
+            self.cluster = Cluster(Path(self.program).parents[2], self.folder / "data", HOST, self._ports)
 
     @property
     def env(self) -> dict[str, str]:
@@ -153,19 +166,22 @@ class Server:
         self.client.create_bucket(Bucket=name)
         return name
 
-    def start(self) -> None:
-        command, variables = getattr(self, f"_{self.kind}_command")()
+    def _spawn(self, command: list[str], variables: Mapping[str, str]) -> "subprocess.Popen[Any]":
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("MINIO_", "LD_PRELOAD"))}
         isolate(environment)
         with self.log.open("ab") as log:
-            self.process = spawn(
-                [self.program, *command],
-                env=environment | variables,
+            return spawn(
+                command,
+                env={**environment, **variables},
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
+
+    def start(self) -> None:
+        command, variables = getattr(self, f"_{self.kind}_command")()
+        self.process = self._spawn([self.program, *command], variables)
         deadline = time.monotonic() + START_SECONDS
         while not self._ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -187,6 +203,8 @@ class Server:
 
     def stop(self) -> None:
         self.kill()
+        if self.kind == "ceph":
+            self.cluster.stop()
         if self._temporary:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -271,6 +289,10 @@ class Server:
             garage("layout apply --version 1")
             garage(f"key import --yes {self.access_key} {self.secret_key}")
         return garage(allow).returncode == 0
+
+    def _ceph_command(self) -> tuple[list[str], Mapping[str, str]]:
+        self.cluster.start(self._spawn, self.access_key, self.secret_key)
+        return ["-f"], self.cluster.variables
 
     def _moto_command(self) -> tuple[list[str], Mapping[str, str]]:
         return ["--host", HOST, "--port", str(self.port)], {}

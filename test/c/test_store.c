@@ -73,7 +73,7 @@ static void spans_are_stored_end_to_end(void **state)
 static void a_wrong_checksum_stores_nothing(void **state)
 {
     struct probe *probe = probe_of(state);
-    if (server_is(probe, "moto") || server_is(probe, "seaweedfs"))
+    if (server_is(probe, "moto") || server_is(probe, "seaweedfs") || server_is(probe, "ceph"))
         skip(); /* they do not check */
     struct store_body body = {&(struct iovec){noise, 100}, 1, 100, crc32c(0, noise, 100) ^ 1, true};
     assert_int_not_equal(STORE(put, "wrong", &body), S3CKPT_OK);

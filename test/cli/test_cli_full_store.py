@@ -71,3 +71,30 @@ def test_prune_and_rm_free_a_bucket_over_its_quota(cli, start_server, tmp_path):
     assert "The store is full" in refused and "the next save may fit" in refused
     assert run.folders() == {"1steps", "4steps"}
     assert run.latest() == 4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scope", ["bucket", "user"])
+def test_prune_and_rm_make_room_under_a_ceph_quota(cli, start_server, tmp_path, scope):
+    server = start_server("ceph")
+    run = Run(cli, server, server.new_bucket(), tmp_path)
+    run.save(1, 2, 3, 4, 5, 6)
+    run("pin", "--step", 1)
+    # There is room for four checkpoints, so at first not even an empty object is taken.
+    which = f"--quota-scope {scope}" + f" --bucket {run.bucket}" * (scope == "bucket")
+    for words in ("user stats --sync-stats", f"quota set {which} --max-size 520000", f"quota enable {which}"):
+        server.cluster.admin(words)
+    server.restart()  # The gateway caches what a user has stored.
+    with pytest.raises(ClientError, match="QuotaExceeded"):
+        server.client.put_object(Bucket=run.bucket, Key="empty")
+
+    refused = run.save(7, status=1).stderr
+    assert "403 QuotaExceeded" in refused and "The store is full" in refused and "credentials" not in refused
+    run("rm", "--step", 6, "--yes")
+    run("prune", "--keep", 2)
+    assert run.folders() == {"1steps", "4steps", "5steps"}
+    run.save(7)
+    assert "the next save may fit" in run.save(8, flags=["--keep", 1], status=1).stderr
+    run.save(8, 9, flags=["--keep", 1])
+    assert run.folders() == {"1steps", "9steps"}
+    assert run.latest() == 9

@@ -140,7 +140,8 @@ def leave_dead_save(run, step):
 
 @pytest.mark.real_s3
 @pytest.mark.parametrize(
-    "kind", ["minio", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("seaweedfs", "garage"))]
+    "kind",
+    ["minio", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("seaweedfs", "garage", "ceph"))],
 )
 def test_dead_saves_and_their_uploads_go_by_the_stores_clock(kind, cli, minio, start_server, tmp_path):
     server = minio if kind == "minio" else start_server(kind)

@@ -60,7 +60,11 @@ def steps(cli, root, env=None):
 
 @pytest.mark.parametrize(
     ("kind", "tls"),
-    [("minio", True), ("garage", False), pytest.param("seaweedfs", False, marks=pytest.mark.full)],
+    [
+        ("minio", True),
+        ("garage", False),
+        *(pytest.param(kind, False, marks=pytest.mark.full) for kind in ("seaweedfs", "ceph")),
+    ],
 )
 def test_each_store(cli, build, start_server, model, restores, kind, tls):
     server = start_server(kind, tls=tls)
@@ -76,7 +80,9 @@ def test_each_store(cli, build, start_server, model, restores, kind, tls):
     verdicts = {
         check["name"]: check["verdict"] for check in json.loads(cli("doctor", root, "--json", env=env).stdout)
     }
-    assert [name for name in verdicts if verdicts[name] != "ok"] == ["checksums"] * (kind == "seaweedfs")
+    assert [name for name in verdicts if verdicts[name] != "ok"] == ["checksums"] * (
+        kind in ("seaweedfs", "ceph")
+    )
     for step in (9, 10, 100):
         cli("save", folder, root, "--step", step, *PARTS, env=env)
     cli("prune", root, "--keep", 2, env=env)
