@@ -4,4 +4,4 @@
 freeze:
 	@PYTHONPATH=python $$(scripts/setup python)/bin/python test/release/interface.py
 
-TEST_NEEDS_release += examples
+TEST_NEEDS_release += examples $(PYTHON_BUILT)

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "scripts"), *sorted({str(path.parent) for path in ROOT.glob("test/*/*.py")})]
 
+import release_build  # noqa: E402
 import s3_server  # noqa: E402
 
 s3_server.isolate(os.environ)
@@ -81,6 +82,15 @@ def program():
 def gpt2():
     """A shared folder, not to be changed, with openai-community/gpt2's model.safetensors and config.json."""
     return s3_server.setup("gpt2")
+
+
+@pytest.fixture(scope="session")
+def released():
+    """The release, built from git history, as a release_build.Release: .build, .env, .cli() and .python()."""
+    try:
+        return release_build.Release(s3_server.setup("released"))
+    except s3_server.UnavailableError:
+        pytest.skip("the released commit is not in this checkout's git history")
 
 
 @pytest.fixture

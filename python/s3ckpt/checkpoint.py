@@ -84,7 +84,7 @@ class Checkpoint:
             call(lib.s3ckpt_checkpoint_read, self._handle, state.handle, address(stream))
 
     def read_bytes(self, entries: Iterable[Entry], rank: int | None = None) -> dict[str, bytearray]:
-        """Reads blobs, files and values, undecoded. Where ranks have their own, `find` gives `rank`'s entries."""
+        """Reads blobs, files and values, undecoded. To read `rank`'s copies, take entries from `find`."""
         state, found = State(), {}
         for entry in entries:
             data = found[entry.name] = bytearray(entry.bytes)

@@ -10,9 +10,12 @@ import numpy as np
 import zstandard
 
 Form = namedtuple("Form", "kind dtype shape")
-Entry = namedtuple("Entry", "form per_rank writers")
+Entry = namedtuple("Entry", "form per_rank writers difference")
 Writer = namedtuple("Writer", "name head")
 SEAL = 27
+FEATURES = {"differing-copies", "python-trees"}
+ALIKE, ALL_KEPT, ONE_KEPT = range(3)
+TENSOR = 3
 
 
 class Cursor:
@@ -48,6 +51,22 @@ class Cursor:
     def bytes(self):
         return Cursor(self.take(self.uint()))
 
+    def pieces(self, form):
+        while self:
+            yield self.piece(form)
+
+    def piece(self, form):
+        return tuple(self.uints(2) for _ in form.shape), self.bytes()
+
+    def copies(self, form):
+        """The pieces that lie with these claims."""
+        while self:
+            if self.uints(3)[2] >= 2:
+                self.uint()
+                box, chunks = self.piece(form)
+                if chunks:
+                    yield box, chunks
+
     def form(self):
         return Form(self.uint(), self.uint(), self.uints(self.uint()))
 
@@ -71,7 +90,8 @@ class Checkpoint:
         text = max((int(parts[1]), parts[3], path) for parts, path in keys)[2].read_bytes()
         assert text[-SEAL:] == b',\n  "crc32c": "%08x"\n}\n' % google_crc32c.value(text[:-SEAL])
         self.manifest = json.loads(text)
-        assert (self.manifest["format"], self.manifest["requires"]) == (1, [])
+        assert self.manifest["format"] == 1
+        assert set(self.manifest["requires"]) <= FEATURES
         self.folder = folder / self.manifest["save"]
         about = self.manifest["catalog"]
         catalog = unframe((self.folder / f"catalog-{about['nonce']:08x}").read_bytes(), about["crc32c"])
@@ -90,27 +110,35 @@ class Checkpoint:
                 writer += boxes.int()
                 writers.add(writer)
                 boxes.uints(0 if per_rank else 2 * len(form.shape))
-            self.entries[name.decode()] = Entry(form, bool(per_rank), sorted(writers))
+            self.entries[name.decode()] = Entry(form, bool(per_rank), sorted(writers), ALIKE)
+        if catalog:
+            self.entries = {
+                name: each._replace(difference=catalog.uint()) for name, each in self.entries.items()
+            }
 
     def read(self, name, rank=None):
-        """The entry's form and bytes. A per-rank one needs the rank."""
-        entry = self.entries[name]
-        assert entry.per_rank == (rank in entry.writers)
-        records = [
-            self._record(writer, name.encode()) for writer in ([rank] if entry.per_rank else entry.writers)
-        ]
-        form = records[0][1] if entry.per_rank else entry.form
+        """The form and bytes of the entry, or of that rank's copy. A per-rank one needs the rank."""
+        form, pieces = self._pieces(name, rank)
         whole = np.zeros((*form.shape, form.dtype >> 11), np.uint8)
         covered = np.zeros(form.shape, int)
-        for writer, _, pieces in records:
-            while pieces:
-                box = [pieces.uints(2) for _ in form.shape]
-                region = tuple(slice(offset, offset + extent) for offset, extent in box)
-                raw = np.frombuffer(self._chunks(writer, pieces.bytes()), np.uint8)
-                whole[region] = raw.reshape(whole[region].shape)
-                covered[region] += 1
+        for box, (writer, chunks) in pieces:
+            region = tuple(slice(offset, offset + extent) for offset, extent in box)
+            raw = np.frombuffer(self._chunks(self.writers[writer], chunks), np.uint8)
+            whole[region] = raw.reshape(whole[region].shape)
+            covered[region] += 1
         assert (covered == 1).all()
         return form, whole.tobytes()
+
+    def _pieces(self, name, rank):
+        entry, copies = self.entries[name], {}
+        assert not entry.per_rank or rank in entry.writers
+        has_own = rank is not None and (entry.per_rank or entry.difference == ALL_KEPT)
+        if has_own and (own := self._record(rank, name.encode())):
+            form, copies, pieces = own
+            if entry.per_rank or form.kind != TENSOR:
+                return form, [*pieces, *copies.items()]
+        pieces = [piece for writer in entry.writers for piece in self._record(writer, name.encode())[2]]
+        return entry.form, [(box, copies.get(box, source)) for box, source in pieces]
 
     def _record(self, number, name):
         writer = self.writers[number]
@@ -120,19 +148,16 @@ class Checkpoint:
         head.uint()
         head.uints(head.uint())
         blocks = [(head.string(), index.take(head.uint()), head.uint()) for _ in range(head.uint())]
-        place = max(at for at, (first, _, _) in enumerate(blocks) if first <= name)
+        place = max((at for at, (first, _, _) in enumerate(blocks) if first <= name), default=0)
         self.seen[f"block {place}"] += 1
         block = unframe(*blocks[place][1:])
-        while True:
-            found, form, _flags, _claims, pieces = (
-                block.string(),
-                block.form(),
-                block.uint(),
-                block.bytes(),
-                block.bytes(),
-            )
+        while block:
+            found, form, _flags = block.string(), block.form(), block.uint()
+            claims, pieces = block.bytes(), block.bytes()
             if found == name:
-                return writer, form, pieces
+                copies = {box: (number, chunks) for box, chunks in claims.copies(form)}
+                return form, copies, [(box, (number, chunks)) for box, chunks in pieces.pieces(form)]
+        return None
 
     def _chunks(self, writer, chunks):
         parts, end = [], 0

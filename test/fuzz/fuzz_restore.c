@@ -204,7 +204,7 @@ static s3ckpt_status list(struct store *store, const char *prefix, bool shallow,
 static s3ckpt_root *the_root(void)
 {
     static const struct store_ops ops = {.get = get, .load = load, .list = list};
-    static struct store store = {&ops, "/fuzz"};
+    static struct store store = {.ops = &ops, .url = "/fuzz"};
     static s3ckpt_root *root;
     if (!root) {
         REQUIRE(!s3ckpt_open(&root, store.url, &S3CKPT_OPTIONS(.connections = 1, .threads = 1), NULL));
