@@ -59,6 +59,8 @@ static s3ckpt_state *describe(enum layout layout, int rank, int ranks, int tenso
             tensor.offset = tensor.extent = NULL;
             tensor.flat = &range;
         } else if (memory == noise) {
+            /* A real model's shards are large. Without this, every replica would store these narrow ones. */
+            tensor.flags = S3CKPT_MUST_MATCH;
             tensor.replica = rank / shards;
             tensor.replicas = (ranks - shard + shards - 1) / shards;
         }
