@@ -31,10 +31,10 @@ struct s3ckpt_root {
     struct scratches scratches;
     struct pulse *pulse; /* NULL with one rank */
 
-    /* Set by restores and commits. */
-    atomic_int_least64_t timeline;     /* 0 until one is restored from or committed to */
+    /* Set by restores and saves, which never run at once. */
+    atomic_int_least64_t timeline;     /* that its saves go to; it only rises, and is 0 until one is chosen */
     atomic_int_least64_t highest_step; /* this root's last commit, if that was the latest checkpoint */
-    atomic_bool rewinding;             /* the next commit starts a new timeline */
+    atomic_int_least64_t rewind_asked_ms; /* when a save asked for a timeline that is not yet claimed, or 0 */
 
     _Atomic(struct unwritten_flag *) unwritten_flags; /* see retain/damage.h */
 

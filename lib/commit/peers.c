@@ -123,7 +123,7 @@ static s3ckpt_status post_success(struct peers *peers, const struct call *call)
 {
     const struct commit *commit = peers->commit;
     struct buffer data = {0};
-    wire_put(&data, (uint64_t)commit->timeline);
+    wire_put(&data, (uint64_t)commit->place.timeline);
     wire_put_bytes(&data, &commit->upload_seconds, sizeof commit->upload_seconds);
     wire_put_bytes(&data, commit->warnings.data, commit->warnings.size);
     for (int rank = 0; rank < peers->vigil.count; rank++)
@@ -172,7 +172,7 @@ static s3ckpt_status accept_outcome(struct peers *peers, const struct note *note
     if (note->verdict.status)
         return error_copy(error, &note->verdict);
     struct wire in = wire_over(note->data.data, note->data.size);
-    commit->timeline = (int64_t)wire_get(&in, INT64_MAX / 2);
+    commit->place.timeline = (int64_t)wire_get(&in, INT64_MAX / 2);
     struct wire spread = wire_get_bytes(&in), warnings = wire_get_bytes(&in);
     uint64_t nonce = 0;
     for (int i = 0; i <= rank; i++)

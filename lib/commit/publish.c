@@ -5,7 +5,7 @@
 #include "commit/gather.h"
 #include "notes/notes.h"
 #include "survey/folder.h"
-#include "survey/series.h"
+#include "survey/records.h"
 
 /* How long a deleter's mark on a fresh commit is given to go away. */
 #define MARK_SECONDS 30.0
@@ -14,10 +14,10 @@ struct publication {
     struct commit *commit;
     struct store *store;
     struct merge merge;
-    struct placement place;
     struct manifest manifest;
     struct folder folder;
     struct buffer bytes;
+    bool unlisted; /* the listing after the manifest failed */
 };
 
 static s3ckpt_status put_catalog(struct publication *p, const struct call *call)
@@ -31,12 +31,13 @@ static s3ckpt_status put_catalog(struct publication *p, const struct call *call)
 
 /*
  * Above every manifest here, and above any that another save with objects here may yet land: such a save
- * chose its generation in the same way, before this one had objects to count.
+ * chose its generation in the same way, before this one had objects to count. Starting from the timeline lets
+ * the later rewind win where two launches commit one step at the same moment.
  */
-static int64_t next_generation(const struct folder *folder)
+static int64_t next_generation(const struct folder *folder, int64_t timeline)
 {
     const struct folder_object *head = folder_head(folder);
-    int64_t generation = head ? head->id.generation : 0;
+    int64_t generation = MAX(head ? head->id.generation : 0, MAX(timeline - 1, 0));
     const char *previous = head ? head->id.save : "";
     for (size_t i = 0; i < folder->objects.count; i++) {
         const struct folder_object *object = &folder->objects.items[i];
@@ -86,28 +87,49 @@ static s3ckpt_status check_before(struct publication *p, const struct call *call
     TRY(check_alone(p, call->error));
     const struct folder_object *head = folder_head(&p->folder);
     if (head)
-        TRY(admit_over(commit, &p->place, &head->id, folder_find(&p->folder, key_pin(commit->name).text),
-                       call->error));
+        TRY(admit_over(commit, &head->id, folder_find(&p->folder, key_pin(commit->name).text), call->error));
     return whole(p) && !folder_marked(&p->folder, commit->save) ? S3CKPT_OK : swept(call->error);
+}
+
+static s3ckpt_status check_landed(struct publication *p, const struct call *call)
+{
+    struct commit *commit = p->commit;
+    TRY(folder_list(p->store, commit->name, &p->folder, call));
+    const struct folder_object *head = folder_head(&p->folder);
+    if (!head || strcmp(head->id.save, commit->save) != 0 || folder_marked(&p->folder, commit->save))
+        return S3CKPT_IN_DOUBT;
+    TRY(manifest_load(p->store, commit->name, &head->id, &p->manifest, call));
+    TRY(catalog_load(p->store, commit->name, &p->manifest, &p->merge.catalog, call));
+    commit->place.timeline = head->id.timeline;
+    return whole(p) ? S3CKPT_OK : S3CKPT_IN_DOUBT;
 }
 
 bool commit_landed(struct commit *commit)
 {
-    struct cancel cancel = {.deadline = clock_now() + LAST_WORDS_SECONDS};
+    struct publication publication = {.commit = commit, .store = commit->root->store};
+    struct cancel brief = {.deadline = clock_now() + LAST_WORDS_SECONDS};
+    s3ckpt_error error;
+    s3ckpt_status status = check_landed(&publication, &(struct call){.cancel = &brief, .error = &error});
+    manifest_free(&publication.manifest);
+    catalog_free(&publication.merge.catalog);
+    folder_free(&publication.folder);
+    return !status;
+}
+
+static bool manifest_landed(const struct commit *commit)
+{
+    struct cancel brief = {.deadline = clock_now() + LAST_WORDS_SECONDS};
     s3ckpt_error error;
     struct head head;
-    if (series_head(commit->root, commit->name, &head, &(struct call){.cancel = &cancel, .error = &error}) !=
-            S3CKPT_OK ||
-        strcmp(head.id.save, commit->save) != 0)
-        return false;
-    commit->timeline = head.id.timeline;
-    return true;
+    return !series_head(commit->root, commit->name, &head,
+                        &(struct call){.cancel = &brief, .error = &error}) &&
+           strcmp(head.id.save, commit->save) == 0;
 }
 
 static s3ckpt_status put_manifest(struct publication *p, const struct call *call)
 {
     struct commit *commit = p->commit;
-    p->manifest.id.generation = next_generation(&p->folder);
+    p->manifest.id.generation = next_generation(&p->folder, commit->place.timeline);
     p->manifest.committed_ms = p->store->ops->now_ms(p->store);
     TRY(manifest_write(&p->manifest, &p->bytes, call->error));
     TRY(cancel_check(call->cancel, call->error));
@@ -119,7 +141,7 @@ static s3ckpt_status put_manifest(struct publication *p, const struct call *call
                         p->bytes.size, &(struct call){call->cancel, &traffic, call->error});
     atomic_fetch_add(&call->traffic->requests, traffic.requests);
     atomic_fetch_add(&call->traffic->retries, traffic.retries);
-    if (!status || commit_landed(commit))
+    if (!status || manifest_landed(commit))
         return S3CKPT_OK;
     if (status == S3CKPT_DENIED && !traffic.retries)
         return status;
@@ -143,15 +165,10 @@ static s3ckpt_status check_after(struct publication *p, const struct call *call)
 {
     struct commit *commit = p->commit;
     double pause = 0, give_up = clock_now() + MARK_SECONDS;
-    for (bool marked = false;; marked = true) {
-        if (folder_list(p->store, commit->name, &p->folder, call) != S3CKPT_OK) {
-            if (marked)
-                break;
-            log_warn(&commit->root->log, &commit->warnings,
-                     "%s is committed, but could not be listed again: %s", commit->name,
-                     call->error->message);
-            return S3CKPT_OK;
-        }
+    for (;;) {
+        p->unlisted = folder_list(p->store, commit->name, &p->folder, call) != S3CKPT_OK;
+        if (p->unlisted)
+            return S3CKPT_IN_DOUBT;
         const struct folder_object *head = folder_head(&p->folder);
         if (head && commit_id_compare(&head->id, &p->manifest.id) > 0)
             return fail_overtaken(commit, call->error);
@@ -169,6 +186,22 @@ static s3ckpt_status check_after(struct publication *p, const struct call *call)
                 "a pruner has marked it for deletion; give pruners a longer grace period");
 }
 
+/* A manifest proves nothing until the listing after it. So that gets a last try, even in a cancelled save. */
+static s3ckpt_status confirm(struct publication *p, const struct call *call)
+{
+    s3ckpt_status status = check_after(p, call);
+    if (!p->unlisted)
+        return status;
+    struct cancel brief = {.deadline = clock_now() + LAST_WORDS_SECONDS};
+    s3ckpt_error error;
+    if (check_after(p, &(struct call){&brief, call->traffic, &error}) == S3CKPT_OK)
+        return S3CKPT_OK;
+    if (!p->unlisted)
+        error_append(call->error, "; %s", error.message);
+    error_prepend(call->error, "the manifest was written, but the checkpoint could not be confirmed: ");
+    return call->error->status = S3CKPT_IN_DOUBT;
+}
+
 static s3ckpt_status publish(struct publication *p, const struct receipt *receipts, size_t count,
                              const struct call *call)
 {
@@ -176,10 +209,7 @@ static s3ckpt_status publish(struct publication *p, const struct receipt *receip
     s3ckpt_root *root = commit->root;
     struct manifest *manifest = &p->manifest;
     TRY(gather_indexes(commit, receipts, count, &p->merge, call));
-    TRY(admit_place(commit, &p->place, call));
-    commit->timeline = p->place.timeline;
-
-    *manifest = (struct manifest){.id.timeline = commit->timeline,
+    *manifest = (struct manifest){.id.timeline = commit->place.timeline,
                                   .step = commit->step,
                                   .world_size = root->options.world_size,
                                   .features = p->merge.features,
@@ -195,14 +225,8 @@ static s3ckpt_status publish(struct publication *p, const struct receipt *receip
     TRY(put_catalog(p, call));
     TRY(check_before(p, call));
     TRY(put_manifest(p, call));
-    TRY(check_after(p, call));
-    if (p->place.latest)
-        atomic_store(&root->highest_step, commit->step);
-    else if (!commit->named)
-        log_warn(&root->log, &commit->warnings,
-                 "%s is saved behind %s, which stays the latest checkpoint; to roll back to it, save or "
-                 "restore with rewind",
-                 commit->name, p->place.behind);
+    TRY(confirm(p, call));
+    admit_report(commit, call);
     return S3CKPT_OK;
 }
 

@@ -10,6 +10,7 @@
 #include "restore/choose.h"
 #include "restore/share.h"
 #include "save/saver.h"
+#include "survey/timeline.h"
 
 struct vote {
     int64_t status;
@@ -28,6 +29,9 @@ struct restore {
     double *times;
     bool chosen;
     struct head head;
+    int64_t asked_ms; /* by clock_wall_ms */
+    int64_t timeline; /* that the root moves to if the restore succeeds, or 0 */
+    bool rewound;     /* that timeline is a new one */
     struct buffer warnings;
     struct table written; /* the names of the entries that a read has begun to fill */
 
@@ -68,20 +72,46 @@ static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
     return error_copy(&restore->error, &failure);
 }
 
+/*
+ * A rewind claims its timeline before the data is read, since a successor may start at any time from here on.
+ * Otherwise a root joins the latest timeline at its first restore, also if that takes an older step, as for a
+ * teacher model.
+ */
+static s3ckpt_status choose_timeline(const struct restore *restore, int64_t step, bool rewinds,
+                                     const struct head *head, int64_t *timeline, const struct call *call)
+{
+    s3ckpt_root *root = restore->root;
+    if (rewinds)
+        return restore->rewound ? S3CKPT_OK : timeline_claim(root, restore->asked_ms, timeline, call);
+    *timeline = atomic_load(&root->timeline);
+    if (*timeline || head->step == S3CKPT_NO_STEP || (step == S3CKPT_LATEST && !restore->options.name))
+        return S3CKPT_OK;
+    struct head top;
+    TRY(series_top(root, &top, call));
+    *timeline = top.id.timeline;
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
 {
     s3ckpt_root *root = restore->root;
     struct {
         s3ckpt_error error;
         struct head head;
+        int64_t timeline;
     } choice;
+    bool rewinds = older || restore->options.rewind;
     memset(&choice, 0, sizeof choice);
     if (root_coordinates(root)) {
         struct call call = {restore->call.cancel, NULL, &choice.error};
         choice.head = restore->head;
+        choice.timeline = restore->timeline;
         pulse_start(root->pulse);
         choice.error.status = older ? choose_older(root, &choice.head, &call)
                                     : choose_first(root, step, restore->options.name, &choice.head, &call);
+        if (!choice.error.status)
+            choice.error.status =
+                choose_timeline(restore, step, rewinds, &choice.head, &choice.timeline, &call);
         pulse_stop(root->pulse);
     }
     TRY(meet_share(root, &choice, sizeof choice, root->options.coordinator, &restore->call));
@@ -90,6 +120,8 @@ static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
         return error_copy(&restore->error, &choice.error);
     choice.head.name[NAME_SIZE - 1] = choice.head.id.save[SAVE_ID_SIZE - 1] = '\0';
     restore->head = choice.head;
+    restore->timeline = choice.timeline;
+    restore->rewound = rewinds;
     restore->chosen = true;
     return S3CKPT_OK;
 }
@@ -186,15 +218,18 @@ static void end_try(struct restore *restore)
     restore->checkpoint = NULL;
 }
 
-static void record_success(struct restore *restore, bool fell_back)
+static void record_success(struct restore *restore)
 {
     s3ckpt_root *root = restore->root;
     const s3ckpt_checkpoint *checkpoint = restore->checkpoint;
     bool in_series =
         restore->head.step != S3CKPT_NO_STEP && strcmp(checkpoint->manifest.name, checkpoint->name) == 0;
-    atomic_store(&root->timeline, in_series ? checkpoint->manifest.id.timeline : 0);
+    /* A rewind that stalled may have read a successor's checkpoint, and must still not share its timeline. */
+    int64_t restored_from = in_series && !restore->rewound ? checkpoint->manifest.id.timeline : 0;
+    timeline_join(root, MAX(restore->timeline, restored_from));
     atomic_store(&root->highest_step, S3CKPT_NO_STEP);
-    atomic_store(&root->rewinding, restore->options.rewind || fell_back);
+    if (restore->rewound)
+        atomic_store(&root->rewind_asked_ms, 0);
 
     uint64_t metadata = checkpoint->manifest.catalog.size;
     for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
@@ -229,7 +264,7 @@ static s3ckpt_status run(struct restore *restore, int64_t step)
     for (bool fell_back = false;; fell_back = true) {
         s3ckpt_status status = try_chosen(restore, fell_back ? S3CKPT_LATEST : step);
         if (!status)
-            record_success(restore, fell_back);
+            record_success(restore);
         /* The rank that met the damage may have failed to flag it, and it is the coordinator that prunes. */
         if (status == S3CKPT_DAMAGED && restore->checkpoint && root_coordinates(restore->root) &&
             restore->error.rank != restore->root->options.rank)
@@ -262,6 +297,7 @@ static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3
     struct restore restore = {
         .root = root, .state = state, .stream = stream, .call = {&cancel, NULL, &restore.error}};
     TRY(options_copy(&restore.options, sizeof restore.options, options, "s3ckpt_restore_options", error));
+    restore.asked_ms = clock_wall_ms();
     TRY(saver_drain(root, &cancel, error)); /* they may read this memory, and may commit the latest */
     restore.started = clock_now();
     restore.votes = calloc((size_t)root->options.world_size, sizeof *restore.votes);

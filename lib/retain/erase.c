@@ -175,6 +175,8 @@ static bool may_yet_commit(const struct eraser *eraser, const struct target *tar
 {
     if (save->soundness != SAVE_UNFINISHED || save->verdict == DROP_ASKED || save->verdict == DROP_ABANDONED)
         return false;
+    if (!holds(&target->folder, save, KEY_OBJECT)) /* only a mark is left, which landed late */
+        return false;
     int64_t changed_ms = save->changed_ms;
     for (size_t i = 0; i < target->folder.objects.count; i++) {
         const struct folder_object *object = &target->folder.objects.items[i];

@@ -5,6 +5,7 @@
 #include "notes/notes.h"
 #include "retain/retain.h"
 #include "save/capture.h"
+#include "survey/timeline.h"
 
 #define MAKE_ROOM_SECONDS 60.0
 
@@ -68,9 +69,10 @@ static s3ckpt_status put_index(struct finish *finish, const uint64_t *sizes, str
 static s3ckpt_status upload(struct finish *finish, struct receipt *receipt, const struct call *call)
 {
     s3ckpt_job *job = finish->job;
+    if (job->rewind_asked_ms)
+        atomic_store(&job->root->rewind_asked_ms, job->rewind_asked_ms);
     TRY(job_status(job, call->error));
-    if (job->rewind)
-        atomic_store(&job->root->rewinding, true);
+    job->commit.publishes = job->among_peers ? root_coordinates(job->root) : !job->upload_only;
     if (job->among_peers)
         TRY(peers_begin(&finish->peers, call->error));
     TRY(commit_precheck(&job->commit, call));
@@ -162,12 +164,11 @@ static void committed(struct finish *finish, const struct call *call)
     s3ckpt_root *root = job->root;
     struct commit *commit = &job->commit;
     if (!commit->named) {
-        atomic_store(&root->timeline, commit->timeline);
-        atomic_store(&root->rewinding, false);
+        timeline_join(root, commit->place.timeline);
+        atomic_store(&root->rewind_asked_ms, 0);
     }
     log_print(&root->log, S3CKPT_LOG_INFO, "committed %s/%s", root->store->url, commit->name);
-    if ((root_coordinates(root) || !job->among_peers) &&
-        retain_after_commit(root, commit->name, &commit->warnings, call) != S3CKPT_OK)
+    if (commit->publishes && retain_after_commit(root, commit->name, &commit->warnings, call) != S3CKPT_OK)
         log_warn(&root->log, &commit->warnings,
                  "%s is committed, but pruning failed; the next prune will catch up: %s", commit->name,
                  call->error->message);

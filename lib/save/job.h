@@ -43,8 +43,9 @@ struct s3ckpt_job {
     bool (*interrupted)(void *user);
     void *user;
     uint64_t process;
-    bool blocking, rewind, skip, upload_only;
-    bool among_peers; /* the ranks meet in the store, rather than through the caller */
+    bool blocking, skip, upload_only;
+    int64_t rewind_asked_ms; /* the time of the call if it rewinds, or 0 */
+    bool among_peers;        /* the ranks meet in the store, rather than through the caller */
     uint64_t devices;
     size_t batch_count, early_batches, scan_count, pool_blocks;
     double started;

@@ -1,6 +1,11 @@
 #include "survey/series.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "base/clock.h"
+
+enum { CAREFUL_PASSES = 4 };
 
 static s3ckpt_status see_manifest(void *user, const struct store_item *item, s3ckpt_error *error)
 {
@@ -34,25 +39,21 @@ s3ckpt_status series_head(s3ckpt_root *root, const char *name, struct head *head
     return S3CKPT_OK;
 }
 
-struct scan {
+/* One pass over the series: its folders in the order of their steps, and what each was seen to hold. */
+struct pass {
     s3ckpt_root *root;
-    head_list *heads;
+    head_list folders;
+    struct head top; /* the last of the series, or one with timeline 0 */
 };
 
 static s3ckpt_status see_folder(void *user, const struct store_item *item, s3ckpt_error *error)
 {
-    struct scan *scan = user;
+    struct pass *pass = user;
     struct head head = {0};
     if (!item->folder || !text_print(head.name, NAME_SIZE, "%.*s", (int)strlen(item->key) - 1, item->key) ||
-        !name_to_step(scan->root->name_template, head.name, &head.step))
+        !name_to_step(pass->root->name_template, head.name, &head.step))
         return S3CKPT_OK;
-    return array_push(scan->heads, head) ? S3CKPT_OK : fail_memory(error);
-}
-
-static s3ckpt_status scan_folder(void *user, size_t index, const struct call *call)
-{
-    struct scan *scan = user;
-    return find_manifest(scan->root->store, &scan->heads->items[index], call);
+    return array_push(&pass->folders, head) ? S3CKPT_OK : fail_memory(error);
 }
 
 static int compare_heads(const void *left, const void *right)
@@ -62,31 +63,110 @@ static int compare_heads(const void *left, const void *right)
                                             : COMPARE(a->step, b->step);
 }
 
-static s3ckpt_status list_folders(struct scan *scan, const struct call *call)
+static int compare_steps(const void *left, const void *right)
 {
-    struct store *store = scan->root->store;
-    scan->heads->count = 0;
-    return store->ops->list(store, "", true, see_folder, scan, call);
+    return COMPARE(((const struct head *)left)->step, ((const struct head *)right)->step);
+}
+
+static s3ckpt_status list_folders(struct pass *pass, const struct call *call)
+{
+    struct store *store = pass->root->store;
+    pass->folders.count = 0;
+    TRY(store->ops->list(store, "", true, see_folder, pass, call));
+    sort_items(pass->folders.items, pass->folders.count, sizeof(struct head), compare_steps);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status look_into_folder(void *user, size_t index, const struct call *call)
+{
+    struct pass *pass = user;
+    return find_manifest(pass->root->store, &pass->folders.items[index], call);
+}
+
+static s3ckpt_status look_into_folders(struct pass *pass, const struct call *call)
+{
+    TRY(workers_each(pass->root->network, pass->folders.count, look_into_folder, pass, call));
+    pass->top = (struct head){0};
+    for (size_t i = 0; i < pass->folders.count; i++)
+        if (pass->folders.items[i].id.timeline > 0 && compare_heads(&pass->folders.items[i], &pass->top) > 0)
+            pass->top = pass->folders.items[i];
+    return S3CKPT_OK;
+}
+
+static const struct head *find_folder(const struct pass *pass, const struct head *wanted)
+{
+    if (!pass->folders.count)
+        return NULL;
+    return bsearch(wanted, pass->folders.items, pass->folders.count, sizeof *wanted, compare_steps);
+}
+
+/*
+ * A pass is no snapshot. A trainer can commit into a folder that the pass has looked at or has not listed,
+ * and then prune the latest checkpoint before the pass comes to it. That leaves one of two traces: a folder
+ * that has newly lost its manifest, or a new folder in the listing after the pass.
+ */
+static bool may_have_missed(const struct pass *before, const struct pass *pass, const struct pass *after)
+{
+    for (size_t i = 0; i < pass->folders.count; i++) {
+        const struct head *head = &pass->folders.items[i], *earlier = find_folder(before, head);
+        if (!head->id.save[0] && (!earlier || earlier->id.save[0]))
+            return true;
+    }
+    for (size_t i = 0; i < after->folders.count; i++)
+        if (!find_folder(pass, &after->folders.items[i]))
+            return true;
+    return false;
+}
+
+/* Makes passes until one can be believed, which is then the middle one of the three. */
+static s3ckpt_status make_passes(struct pass passes[3], const struct call *call)
+{
+    struct pass *before = &passes[0], *pass = &passes[1], *after = &passes[2];
+    const s3ckpt_root *root = pass->root;
+    double give_up = clock_now() + root->options.timeout_seconds;
+    struct head first_top = {0};
+    TRY(list_folders(pass, call));
+    for (int count = 1;; count++) {
+        TRY(look_into_folders(pass, call));
+        TRY(list_folders(after, call));
+        if (count == 1)
+            first_top = pass->top;
+        /* A quick trainer leaves no pass undisturbed, but what it commits meanwhile is new enough. */
+        if (!may_have_missed(before, pass, after) ||
+            (count >= CAREFUL_PASSES && compare_heads(&pass->top, &first_top) > 0))
+            return S3CKPT_OK;
+        if (count >= 2 * CAREFUL_PASSES && clock_now() > give_up)
+            return fail(
+                call->error, S3CKPT_TIMEOUT,
+                "%s changes too quickly to tell its latest checkpoint; keep more checkpoints, or name a step",
+                root->store->url);
+        struct pass spare = *before;
+        *before = *pass;
+        *pass = *after;
+        *after = spare;
+    }
 }
 
 s3ckpt_status series_scan(s3ckpt_root *root, head_list *heads, const struct call *call)
 {
-    struct scan scan = {root, heads};
-    /*
-     * A trainer can commit and prune between the listings, so that every folder is caught without a manifest.
-     * An empty series is believed only of a root without folders, or when several scans in a row find it so.
-     */
-    for (int attempt = 0; attempt < 3; attempt++) {
-        TRY(list_folders(&scan, call));
-        size_t folders = heads->count;
-        TRY(workers_each(root->network, folders, scan_folder, &scan, call));
-        heads->count = 0;
-        for (size_t i = 0; i < folders; i++)
-            if (heads->items[i].id.timeline > 0)
-                heads->items[heads->count++] = heads->items[i];
-        if (heads->count || !folders)
-            break;
-    }
+    struct pass passes[3] = {{.root = root}, {.root = root}, {.root = root}};
+    s3ckpt_status status = make_passes(passes, call);
+    free(passes[0].folders.items);
+    free(passes[2].folders.items);
+    *heads = passes[1].folders;
+    heads->count = 0;
+    for (size_t i = 0; i < passes[1].folders.count && !status; i++)
+        if (heads->items[i].id.timeline > 0)
+            heads->items[heads->count++] = heads->items[i];
     sort_items(heads->items, heads->count, sizeof *heads->items, compare_heads);
-    return S3CKPT_OK;
+    return status;
+}
+
+s3ckpt_status series_top(s3ckpt_root *root, struct head *top, const struct call *call)
+{
+    head_list heads;
+    s3ckpt_status status = series_scan(root, &heads, call);
+    *top = heads.count ? heads.items[heads.count - 1] : (struct head){0};
+    free(heads.items);
+    return status;
 }

@@ -17,7 +17,14 @@ s3ckpt_status series_head(s3ckpt_root *root, const char *name, struct head *head
 
 typedef ARRAY(struct head) head_list;
 
-/* The root's own series, ordered by timeline and step. Free the items whatever happens. */
+/*
+ * The root's own series, ordered by timeline and step. Its last member is no older than the checkpoint that
+ * was the latest when the call began, whatever is committed and pruned meanwhile. Free the items whatever
+ * happens.
+ */
 s3ckpt_status series_scan(s3ckpt_root *root, head_list *heads, const struct call *call);
+
+/* The last member of the series, or a head with timeline 0 if it is empty. */
+s3ckpt_status series_top(s3ckpt_root *root, struct head *top, const struct call *call);
 
 #endif

@@ -1,0 +1,117 @@
+#include "survey/timeline.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "survey/series.h"
+
+#define CLAIMS NOTES_FOLDER "timelines/"
+#define CLAIM_SECONDS 10.0
+/* Each of two machines knows the store's clock only to within a second. */
+#define CLOCK_DOUBT_MS 2000
+
+typedef ARRAY(int64_t) number_list;
+
+static struct key claim_key(int64_t timeline)
+{
+    return key_format(CLAIMS "%" PRId64, timeline);
+}
+
+static s3ckpt_status see_claim(void *user, const struct store_item *item, s3ckpt_error *error)
+{
+    int64_t timeline = strtoll(item->key + strlen(CLAIMS), NULL, 10);
+    /* The bound leaves room to count on below that of a manifest's key. */
+    if (timeline <= 0 || timeline >= INT64_MAX / 4 || strcmp(item->key, claim_key(timeline).text) != 0)
+        return S3CKPT_OK;
+    return array_push((number_list *)user, timeline) ? S3CKPT_OK : fail_memory(error);
+}
+
+s3ckpt_status timeline_last_claimed(s3ckpt_root *root, int64_t *timeline, const struct call *call)
+{
+    number_list claims = {0};
+    s3ckpt_status status = root->store->ops->list(root->store, CLAIMS, true, see_claim, &claims, call);
+    *timeline = 0;
+    for (size_t i = 0; i < claims.count; i++)
+        *timeline = MAX(*timeline, claims.items[i]);
+    free(claims.items);
+    return status;
+}
+
+/* From the request until now, by the store's clock. */
+struct span {
+    int64_t asked_ms, now_ms;
+};
+
+static struct span span_since(struct store *store, int64_t asked_ms)
+{
+    int64_t now_ms = store->ops->now_ms(store);
+    return (struct span){now_ms - MAX(clock_wall_ms() - asked_ms, 0), now_ms};
+}
+
+/*
+ * Raises *timeline above another, unless that one was begun while this call was stalled, and so must win. A
+ * number that lies in the future comes from a wrong clock, and counts as earlier.
+ */
+static void rise_above(int64_t *timeline, int64_t other, struct span span)
+{
+    if (other <= span.asked_ms + CLOCK_DOUBT_MS || other > span.now_ms + CLOCK_DOUBT_MS)
+        *timeline = MAX(*timeline, other + 1);
+}
+
+static s3ckpt_status choose_number(s3ckpt_root *root, int64_t asked_ms, number_list *claims,
+                                   int64_t *timeline, const struct call *call)
+{
+    struct store *store = root->store;
+    TRY(store->ops->list(store, CLAIMS, true, see_claim, claims, call));
+    struct span span = span_since(store, asked_ms);
+    int64_t own = atomic_load(&root->timeline);
+    *timeline = MAX(span.asked_ms, MAX(own, 1) + 1);
+    for (size_t i = 0; i < claims->count; i++)
+        rise_above(timeline, claims->items[i], span);
+
+    /* A timeline has no claim if an earlier release began it, or if its checkpoints were copied in. */
+    head_list heads = {0};
+    s3ckpt_status status = series_scan(root, &heads, call);
+    span = span_since(store, asked_ms);
+    for (size_t i = 0; i < heads.count && !status; i++)
+        rise_above(timeline, heads.items[i].id.timeline, span);
+    free(heads.items);
+    return status;
+}
+
+/* Only the highest claim matters, so those below it go. The next rewind takes any that are left. */
+static void write_claim(s3ckpt_root *root, int64_t timeline, const number_list *claims,
+                        const struct call *call)
+{
+    struct store *store = root->store;
+    struct cancel brief = {.deadline = clock_now() + CLAIM_SECONDS, .parent = call->cancel};
+    s3ckpt_error error;
+    struct call quiet = {&brief, call->traffic, &error};
+    if (store_put_bytes(store, claim_key(timeline).text, "", 0, &quiet) != S3CKPT_OK) {
+        log_print(&root->log, S3CKPT_LOG_INFO, "the new timeline could not be claimed: %s", error.message);
+        return;
+    }
+    s3ckpt_status status = S3CKPT_OK;
+    for (size_t i = 0; i < claims->count && !status; i++)
+        if (claims->items[i] < timeline)
+            status =
+                store->ops->remove(store, (const char *const[]){claim_key(claims->items[i]).text}, 1, &quiet);
+}
+
+s3ckpt_status timeline_claim(s3ckpt_root *root, int64_t asked_ms, int64_t *timeline, const struct call *call)
+{
+    number_list claims = {0};
+    s3ckpt_status status = choose_number(root, asked_ms, &claims, timeline, call);
+    if (!status)
+        write_claim(root, *timeline, &claims, call);
+    free(claims.items);
+    return status;
+}
+
+void timeline_join(s3ckpt_root *root, int64_t timeline)
+{
+    if (timeline > atomic_load(&root->timeline))
+        atomic_store(&root->timeline, timeline);
+}

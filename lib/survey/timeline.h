@@ -1,0 +1,28 @@
+/*
+ * How a rewind gets the number of its timeline. Readers take the highest timeline for the latest, so the
+ * numbers must follow the order in which rewinds were asked for, however late each one commits.
+ *
+ * The number is the time of the request, in milliseconds by the store's clock, raised if need be above every
+ * earlier timeline. A rewind leaves a claim, .s3ckpt/timelines/NUMBER, so that the next one sees its number
+ * before it has committed anything. So the claims give the order where a clock is wrong, and the clock gives
+ * it where a claim is delayed or cannot be written.
+ */
+#ifndef SURVEY_TIMELINE_H
+#define SURVEY_TIMELINE_H
+
+#include "root.h"
+
+/*
+ * Numbers and claims the timeline of a rewind that was asked for at `asked_ms`, by clock_wall_ms. The result
+ * is above the root's own timeline. A claim that cannot be written is no failure, so readers may fall back
+ * too.
+ */
+s3ckpt_status timeline_claim(s3ckpt_root *root, int64_t asked_ms, int64_t *timeline, const struct call *call);
+
+/* The highest number that has been claimed, or 0. It takes one request. */
+s3ckpt_status timeline_last_claimed(s3ckpt_root *root, int64_t *timeline, const struct call *call);
+
+/* Moves the root to this timeline, unless it is on a later one. */
+void timeline_join(s3ckpt_root *root, int64_t timeline);
+
+#endif
