@@ -1,0 +1,289 @@
+#include "test/explorer/model.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "test/explorer/dice.h"
+#include "test/explorer/eras.h"
+#include "test/explorer/history.h"
+#include "test/explorer/scheduler.h"
+
+/* A listing's times, and a client's idea of the store's clock, may each be out by a second. */
+#define CLOCK_SLACK_SECONDS 3.0
+/* Deleters that cannot delete must not pile marks on a save. Those that run at once may each add one. */
+enum { MOST_MARKS = 8 };
+
+static ARRAY(struct attempt *) attempts;
+static ARRAY(struct reading *) readings;
+static double last_unpinned_at;
+
+void model_reset(void)
+{
+    attempts.count = readings.count = 0;
+    last_unpinned_at = -1;
+    ledger_reset();
+    eras_reset();
+}
+
+static void show_readers(void)
+{
+    struct place top = ledger_top();
+    bool damage = false;
+    for (size_t i = 0; i < ledger.saves.count; i++) {
+        const struct save *save = ledger.saves.items[i];
+        damage |= save->is_head && (save->missing || save->rotten);
+    }
+    for (size_t i = 0; i < readings.count; i++) {
+        struct reading *reading = readings.items[i];
+        if (!reading->ended && place_below(top, reading->least_top))
+            reading->least_top = top;
+        reading->saw_damage |= damage;
+    }
+}
+
+static void take_in(struct object *object)
+{
+    ledger_update(object);
+    if (object->save && object->save->manifest)
+        show_readers();
+}
+
+static void tell_change(const char *verb, const struct object *object, const struct sender *sender)
+{
+    enum role role = ledger_role(object->key);
+    history_tell(role == ROLE_CONTENT || role == ROLE_OTHER ? DETAIL_REQUESTS : DETAIL_STORY,
+                 "%s %s for %s%s", verb, object->key, sender->process->name, sender->late ? ", late" : "");
+}
+
+/* ---- Writes ---- */
+
+static void check_commit(struct save *save, const struct save *before)
+{
+    const char *number = strstr(save->manifest->data, "\"attempt\":");
+    struct attempt *attempt = number ? model_attempt(strtol(strchr(number, ':') + 1, NULL, 10)) : NULL;
+    if (!attempt || attempt->save || strcmp(attempt->name, save->name) != 0)
+        abort();
+    attempt->save = save;
+    save->attempt = attempt;
+    history.commits++;
+    if (attempt->failed && save->stands)
+        history_fail("failure is true", "save %d of %s was said to have failed, and is now committed",
+                     attempt->number, save->name);
+    eras_check_commit(save);
+
+    /* Of two saves that overlap in time, either may win. */
+    if (!before || before->landed_at > attempt->began || !before->attempt->succeeded || !save->is_head)
+        return;
+    if (!attempt->replaces && save->place.timeline <= before->place.timeline)
+        history_fail("no silent overwrite", "save %d took the place of %s, unasked", attempt->number,
+                     save->name);
+    if (save->place.timeline < before->place.timeline)
+        history_fail("the later rewind wins", "save %d of an abandoned timeline took the place of %s",
+                     attempt->number, save->name);
+}
+
+void model_stored(struct object *object, bool differs, const struct sender *sender)
+{
+    enum role role = ledger_role(object->key);
+    bool commits = role == ROLE_MANIFEST && !object->save;
+    char name[32];
+    text_print(name, sizeof name, "%.*s", (int)strcspn(object->key, "/"), object->key);
+    const struct save *before = commits ? ledger_head(name) : NULL;
+    tell_change("stores", object, sender);
+    take_in(object);
+    if (differs && (role == ROLE_MANIFEST || role == ROLE_CONTENT))
+        history_fail("one content for a key", "%s was written again with other bytes", object->key);
+    if (role == ROLE_MARK && object->save->marks > MOST_MARKS && !history.conditions.repeat)
+        history_fail("marks stay bounded", "a save of %s has %d marks", name, object->save->marks);
+    if (commits)
+        check_commit(object->save, before && before->stood_until >= scheduler_now() ? before : NULL);
+    if (commits && !sender->late)
+        sender->process->intent.since = scheduler_now(); /* a trainer prunes after its commit */
+}
+
+/* ---- Deletes ---- */
+
+static bool is_higher(const struct save *a, const struct save *b)
+{
+    return place_below(b->place, a->place);
+}
+
+static bool is_better(const struct save *a, const struct save *b)
+{
+    return a->attempt->loss < b->attempt->loss || (a->attempt->loss == b->attempt->loss && is_higher(a, b));
+}
+
+/* The checkpoints that a pruner could have seen standing, and that outrank its victim. */
+static int64_t count_rivals(const struct save *victim, double since,
+                            bool (*outranks)(const struct save *, const struct save *))
+{
+    int64_t count = 0;
+    for (size_t i = 0; i < ledger.saves.count; i++) {
+        const struct save *save = ledger.saves.items[i];
+        count += save->stood_until > 0 && save->stood_until >= since && save->place.timeline &&
+                 outranks(save, victim);
+    }
+    return count;
+}
+
+/* The rule of the deleter's policy that keeps this checkpoint, or NULL. */
+static const char *rule_that_keeps(const struct save *save, const struct intent *intent)
+{
+    const s3ckpt_policy *policy = &intent->policy;
+    if (intent->errand == ERRAND_REMOVE && strcmp(intent->name, save->name) == 0)
+        return NULL;
+    if (intent->errand != ERRAND_PRUNE || !policy->keep)
+        return "nobody asked for that";
+    if (!save->place.timeline)
+        return "it is a named checkpoint";
+    if (count_rivals(save, intent->since, is_higher) < policy->keep)
+        return "too few whole checkpoints are above it";
+    if (count_rivals(save, intent->since, is_better) < policy->keep_best)
+        return "it is among the best";
+    if (policy->keep_every && save->place.step % policy->keep_every == 0)
+        return "keep_every keeps it";
+    if (!history.conditions.silent_clock &&
+        scheduler_now() - save->attempt->began < policy->keep_within - CLOCK_SLACK_SECONDS)
+        return "keep_within keeps it";
+    return NULL;
+}
+
+static void release_pin(const struct object *pin)
+{
+    last_unpinned_at = scheduler_now();
+    for (size_t i = 0; i < ledger.saves.count; i++) {
+        struct save *save = ledger.saves.items[i];
+        save->pinned &= strncmp(pin->key, save->name, strlen(save->name)) != 0;
+    }
+}
+
+void model_deleted(struct object *object, const struct sender *sender)
+{
+    enum role role = ledger_role(object->key);
+    struct save *save = object->save;
+    const char *deleter = sender->process->name;
+    bool stood = save && save->stands;
+    tell_change("deletes", object, sender);
+    take_in(object);
+    if (role == ROLE_PIN)
+        release_pin(object);
+    if (!save || role == ROLE_MARK)
+        return;
+    if (save->pinned)
+        history_fail("a pin holds", "%s deleted %s, which is pinned", deleter, object->key);
+    if (!stood || save->rotten)
+        return;
+    const char *rule = rule_that_keeps(save, &sender->intent);
+    /* A manifest may land while its save is being swept, as long as no rank then reports success. */
+    if (rule && !save->attempt->succeeded)
+        save->swept_by = deleter;
+    else if (rule)
+        history_fail("pruning keeps enough", "%s deleted %s, although %s", deleter, object->key, rule);
+    else if (role == ROLE_CONTENT && save->attempt->succeeded && save->landed_at < sender->intent.since &&
+             !sender->late && !history.conditions.repeat)
+        history_fail("whole or absent", "%s deleted %s before the manifest", deleter, object->key);
+}
+
+void model_damaged(struct object *object)
+{
+    take_in(object);
+}
+
+/* ---- Saves ---- */
+
+struct attempt *model_save_begins(const char *name, int64_t step, bool replaces)
+{
+    struct attempt *attempt = NEW(struct attempt);
+    *attempt = (struct attempt){.number = (int)attempts.count + 1,
+                                .loss = dice_below(10),
+                                .step = step,
+                                .replaces = replaces,
+                                .began = scheduler_now()};
+    text_print(attempt->name, sizeof attempt->name, "%s", name);
+    if (!array_push(&attempts, attempt))
+        abort();
+    return attempt;
+}
+
+struct attempt *model_attempt(int64_t number)
+{
+    return number >= 1 && (size_t)number <= attempts.count ? attempts.items[number - 1] : NULL;
+}
+
+void model_save_ended(struct attempt *attempt, s3ckpt_status status, const s3ckpt_report *report)
+{
+    const struct save *save = attempt->save;
+    /* A save that lost a race for its name may have been the checkpoint for a moment. */
+    if (status == S3CKPT_IN_DOUBT || status == S3CKPT_EXISTS || (!status && report->skipped))
+        return;
+    *(status ? &attempt->failed : &attempt->succeeded) = true;
+    if (status && save && save->stands && !save->marks)
+        history_fail("failure is true", "save %d of %s failed with \"%s\", but is committed", attempt->number,
+                     attempt->name, s3ckpt_status_name(status));
+    if (!status && (!save || (!save->stood_until && !save->rotten)))
+        history_fail("success is true", "save %d of %s succeeded, but has never been a whole checkpoint",
+                     attempt->number, attempt->name);
+    else if (!status && save->swept_by)
+        history_fail("success is true", "save %d of %s succeeded, but %s has swept it", attempt->number,
+                     attempt->name, save->swept_by);
+}
+
+/* ---- Restores ---- */
+
+struct reading *model_restore_begins(int64_t step)
+{
+    struct reading *reading = NEW(struct reading);
+    *reading = (struct reading){.step = step, .began = scheduler_now(), .least_top = ledger_top()};
+    if (!array_push(&readings, reading))
+        abort();
+    show_readers();
+    return reading;
+}
+
+void model_restore_ended(struct reading *reading, s3ckpt_status status, int64_t step,
+                         const struct attempt *found, bool fell_back)
+{
+    bool latest = reading->step == S3CKPT_LATEST;
+    reading->ended = true;
+    if ((status == S3CKPT_DAMAGED || fell_back) && !reading->saw_damage)
+        history_fail("whole or absent", "a restore met damage, but every checkpoint was whole");
+    if (status == S3CKPT_NOT_FOUND && latest && reading->least_top.timeline)
+        history_fail("never older than the latest", "a restore found nothing, but step %" PRId64 " was there",
+                     reading->least_top.step);
+    if (status)
+        return;
+    if (!found || !found->save || found->step != step || (!latest && !fell_back && step != reading->step))
+        history_fail("a restore is true", "the memory does not hold a committed save of step %" PRId64, step);
+    else if (latest && !fell_back && place_below(found->save->place, reading->least_top))
+        history_fail("never older than the latest",
+                     "a restore took %s, but the latest was never below step %" PRId64, found->name,
+                     reading->least_top.step);
+}
+
+void model_damage_found(const struct attempt *attempt)
+{
+    attempt->save->known_damaged = attempt->save->rotten;
+    ledger_rank();
+    show_readers();
+}
+
+/* ---- Pins ---- */
+
+struct pinning model_pin_begins(const char *name)
+{
+    const struct save *head = ledger_head(name);
+    return (struct pinning){head && head->stands && head->attempt->succeeded ? head : NULL, scheduler_now()};
+}
+
+void model_pin_succeeded(struct pinning pinning, const char *name)
+{
+    struct save *head = ledger_head(name);
+    if (!pinning.head || last_unpinned_at >= pinning.began)
+        return;
+    if (!head)
+        history_fail("a pin holds", "%s was pinned, but is gone", name);
+    else if (head == pinning.head)
+        head->pinned = true;
+}

@@ -1,0 +1,93 @@
+"""Breaks the protocol in one place at a time, and checks that the explorer notices.
+
+A mutation replaces a piece of text that occurs once in the library, in whichever file, and whatever its line
+breaks. So moving code needs no change here. After rewriting such a piece, rewrite its mutation to match.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+MOST_HISTORIES = 30000
+
+
+class Mutation(NamedTuple):
+    old: str
+    new: str
+    breaks: str  # a pattern for the promises that the explorer may name
+
+
+MUTATIONS = {
+    "a commit does not list again after its manifest": Mutation(
+        "TRY(confirm(p, call));", "", "success is true"
+    ),
+    "a commit ignores marks after its manifest": Mutation(
+        "if (!folder_marked(&p->folder, commit->save)) return S3CKPT_OK;",
+        "return S3CKPT_OK;",
+        "success is true|pruning keeps enough",
+    ),
+    "a pin ignores marks": Mutation("head && !head->marked && commit_id", "head && commit_id", "a pin holds"),
+    "a deleter ignores a pin that came after its plan": Mutation(
+        "slot->pinned = folder_find(folder, key_pin(slot->name).text) != NULL;", "", "a pin holds"
+    ),
+    "a sweep ignores a manifest that came after its plan": Mutation(
+        "SAVE_UNFINISHED ? !has_manifest : commits_may_go",
+        "SAVE_UNFINISHED || commits_may_go",
+        "success is true|pruning keeps enough",
+    ),
+    "a prune counts damaged checkpoints": Mutation(
+        "if (head->soundness != SAVE_WHOLE) return KEEP_UNSOUND;", "", "pruning keeps enough"
+    ),
+    "a scan is believed at once": Mutation(
+        "!may_have_missed(before, pass, after)", "true", "never older than the latest"
+    ),
+    "a rewind leaves no claim": Mutation(
+        "write_claim(root, *timeline, &claims, call);",
+        ";",
+        "the later rewind wins|an abandoned launch is told",
+    ),
+    "a rewind ignores the clock": Mutation(
+        "MAX(span.asked_ms, MAX(own, 1) + 1)", "MAX(own, 1) + 1", "the later rewind wins"
+    ),
+    "a restore can lower the timeline": Mutation(
+        "timeline_join(root, MAX(restore->timeline,",
+        "atomic_store(&root->timeline, MAX(restore->rewound ? restore->timeline : 0,",
+        "a launch keeps its timeline|the later rewind wins",
+    ),
+}
+
+
+def mutate(mutation):
+    """The changed text of the one source file that the mutation applies to."""
+    pattern = re.compile(r"\s+".join(map(re.escape, mutation.old.split())))
+    sources = (path.read_text() for path in ROOT.glob("lib/**/*.c"))
+    places = [(source, match) for source in sources for match in pattern.finditer(source)]
+    assert len(places) == 1, f"{mutation.old!r} must occur once in lib/"
+    source, match = places[0]
+    return source[: match.start()] + mutation.new + source[match.end() :]
+
+
+def test_every_mutation_still_applies():
+    for mutation in MUTATIONS.values():
+        mutate(mutation)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_the_explorer_catches(name, build, tmp_path):
+    mutation, program = MUTATIONS[name], tmp_path / "explorer.mutant"
+    (tmp_path / "explorer.mutant.c").write_text(mutate(mutation))
+    folder = build.relative_to(ROOT) if build.is_relative_to(ROOT) else build
+    subprocess.run(["make", "-s", f"BUILD={folder}", program], cwd=ROOT, check=True)
+    done = subprocess.run([program, "--histories", str(MOST_HISTORIES)], capture_output=True, text=True)
+    verdict = re.search(r'^seed (\d+) breaks "(.*?)".*', done.stdout, re.MULTILINE)
+    assert done.returncode == 1 and verdict, done.stdout[-2000:] + done.stderr
+    print(verdict[0])
+    assert re.fullmatch(mutation.breaks, verdict[2])
+
+    replay = subprocess.run([program, "--from", verdict[1], "--story"], capture_output=True, text=True)
+    assert verdict[0] in replay.stdout
