@@ -453,7 +453,7 @@ typedef struct s3ckpt_checkpoint s3ckpt_checkpoint;
 typedef struct s3ckpt_restore_options {
     size_t struct_size;
     const char *name; /* a checkpoint by name; the step is then ignored */
-    bool rewind;      /* the next commit starts a new timeline */
+    bool rewind;      /* later saves go to a new timeline, above those of earlier rewinds */
     bool fallback;    /* if the checkpoint is damaged, take the next older one, and rewind */
     /*
      * Called on the calling thread for each checkpoint tried, with an empty state to fill in place of the one
@@ -492,7 +492,7 @@ typedef struct s3ckpt_info {
     const char *name_template; /* empty for a named checkpoint */
     const char *save_id;
     int64_t step;
-    int64_t timeline; /* from 1; 0 for a named checkpoint */
+    int64_t timeline; /* 1, or a higher number for each rewind; 0 for a named checkpoint */
     int64_t committed_ms;
     int world_size;
     uint64_t bytes;
