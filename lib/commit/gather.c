@@ -81,6 +81,10 @@ s3ckpt_status gather_indexes(struct commit *commit, const struct receipt *receip
         commit->upload_seconds = spread_of(seconds, (size_t)commit->root->options.world_size);
         status = merge_finish(merge, &commit->root->log, &commit->warnings, call->error);
     }
+    if (!status && !merge->has_content)
+        status =
+            fail(call->error, S3CKPT_INVALID,
+                 "there is nothing to save, since the state is empty on every rank; check what was passed");
     free(seconds);
     return status;
 }

@@ -21,6 +21,12 @@ struct merged {
     uint64_t spare_bytes; /* stored of copies that the layout does not list */
 };
 
+static void count_bytes(struct merge *merge, const char *name, const struct form *form)
+{
+    merge->bytes += form_bytes(form);
+    merge->has_content |= form_bytes(form) && strncmp(name, BOOKKEEPING, strlen(BOOKKEEPING)) != 0;
+}
+
 static uint32_t rank_of(const struct merge *merge, int64_t writer)
 {
     return merge->catalog.writers.items[writer].id.rank;
@@ -148,7 +154,7 @@ static s3ckpt_status add_own_copy(struct merge *merge, struct merged *entry, str
     layout_put(&entry->layout, 0, &entry->last, &(struct placed){.writer = writer});
     entry->box_count++;
     entry->stored_bytes += copy.stored_bytes;
-    merge->bytes += form_bytes(&record->form);
+    count_bytes(merge, record->name, &record->form);
     return !status && entry->layout.failed ? fail_memory(error) : status;
 }
 
@@ -259,7 +265,7 @@ static s3ckpt_status catalogue(struct merge *merge, const char *name, struct mer
     }
     buffer_free(&entry->layout);
     if (!listed.per_rank)
-        merge->bytes += form_bytes(&entry->form);
+        count_bytes(merge, name, &entry->form);
     return array_push(&catalog->entries, listed) ? S3CKPT_OK : fail_memory(error);
 }
 

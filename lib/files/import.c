@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "files/names.h"
 #include "files/safetensors.h"
-#include "files/tree.h"
+#include "files/shards.h"
 #include "root.h"
 
 struct importer;
@@ -125,16 +125,15 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source 
     return add_start(importer, source, NOTE_HEADER, file->header_bytes);
 }
 
-/* A broken safetensors file fails the save if it is the model's, and only warns if it lies beside it. */
 static s3ckpt_status add_file(struct importer *importer, const struct source *source)
 {
-    bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX);
+    bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
     bool in_model = json_object_get(importer->model_files, source->relative);
     struct safetensors file = {0};
     s3ckpt_error problem;
     s3ckpt_status status = named || in_model ? read_header(source, &file, &problem) : S3CKPT_OK;
 
-    if (status == S3CKPT_DAMAGED && named && in_model) {
+    if (status == S3CKPT_DAMAGED && named) {
         status = fail(importer->error, S3CKPT_DAMAGED,
                       "%s is not a valid safetensors file: %s. Copy or download it again.", source->path,
                       problem.message);
@@ -143,10 +142,6 @@ static s3ckpt_status add_file(struct importer *importer, const struct source *so
     } else if (status == S3CKPT_OK && in_model) {
         status = add_tensors(importer, source, &file);
     } else {
-        if (status == S3CKPT_DAMAGED && named)
-            log_print(importer->log, S3CKPT_LOG_WARNING,
-                      "%s is saved as it is, but is not a valid safetensors file: %s", source->path,
-                      problem.message);
         status = add_start(importer, source, "", (uint64_t)source->seen.st_size);
     }
     safetensors_free(&file);
@@ -159,57 +154,16 @@ static s3ckpt_status join_model(struct importer *importer, const struct source *
     return joined ? S3CKPT_OK : fail_memory(importer->error);
 }
 
-static s3ckpt_status join_shards(struct importer *importer, const struct source *index, json_t *weight_map)
-{
-    const char *tensor;
-    json_t *value;
-    json_object_foreach(weight_map, tensor, value)
-    {
-        const char *name = json_is_string(value) ? json_string_value(value) : "";
-        const struct source *shard = tree_find(&importer->tree, name_after(name, "./") ? name + 2 : name);
-        if (!shard || S_ISDIR(shard->seen.st_mode))
-            return fail(importer->error, S3CKPT_DAMAGED,
-                        "%s names the shard \"%s\", which is missing. Copy or download the model again, or "
-                        "remove the index if it is stale.",
-                        index->path, name);
-        TRY(join_model(importer, shard));
-    }
-    return add_start(importer, index, NOTE_INDEX, 0);
-}
-
 static s3ckpt_status follow_index(struct importer *importer, const struct source *index)
 {
-    size_t size = (size_t)MIN(index->seen.st_size, SAFETENSORS_MAX_HEADER);
-    char *text = calloc(size + 1, 1);
-    if (!text)
-        return fail_memory(importer->error);
-    int number = source_read(index, 0, text, size);
-    size_t mark = name_after(text, "\xef\xbb\xbf") ? 3 : 0;
-    json_error_t problem;
-    json_t *json = json_loadb(text + mark, size - mark, JSON_DECODE_INT_AS_REAL, &problem);
-    json_t *weight_map = json_object_get(json, "weight_map");
-    free(text);
-
-    s3ckpt_status status;
-    if (number)
-        status = source_failed(index, number, importer->error);
-    else if (json_is_object(weight_map))
-        status = join_shards(importer, index, weight_map);
-    else if (json)
-        status = fail(importer->error, S3CKPT_DAMAGED, "%s has no weight_map. Copy or download it again.",
-                      index->path);
-    else
-        status = fail(importer->error, S3CKPT_DAMAGED,
-                      "%s is not an index of shards in UTF-8 JSON: line %d: %s. Copy or download it again.",
-                      index->path, problem.line, problem.text);
-    json_decref(json);
-    return status;
+    TRY(shards_of_index(&importer->tree, index, importer->model_files, importer->error));
+    return add_start(importer, index, NOTE_INDEX, 0);
 }
 
 static bool is_top_level(const struct source *source, const char *suffix)
 {
     return S_ISREG(source->seen.st_mode) && !strchr(source->relative, '/') &&
-           name_ends_with(source->relative, suffix);
+           name_ends_with(source->relative, suffix) && !source_is_lookalike(source);
 }
 
 /* Looks where Hugging Face does and in its order, then for any index, then takes every top-level file. */
@@ -233,28 +187,56 @@ static s3ckpt_status choose_model(struct importer *importer)
     return S3CKPT_OK;
 }
 
+static s3ckpt_status add_source(struct importer *importer, const struct source *source)
+{
+    mode_t mode = source->seen.st_mode;
+    TRY(S_ISDIR(mode) ? add_start(importer, source, NOTE_FOLDER, 0) : add_file(importer, source));
+    if (!S_ISDIR(mode) && (mode & S_IXUSR))
+        TRY(add_start(importer, source, NOTE_EXECUTABLE, 0));
+    if (source_is_closed(source))
+        TRY(add_start(importer, source, mode & S_IRGRP ? NOTE_GROUP_ONLY : NOTE_PRIVATE, 0));
+    return S3CKPT_OK;
+}
+
+static bool has_bytes(const struct tree *tree)
+{
+    for (size_t i = 0; i < tree->sources.count; i++)
+        if (S_ISREG(tree->sources.items[i].seen.st_mode) && tree->sources.items[i].seen.st_size)
+            return true;
+    return false;
+}
+
 static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, const char *path)
 {
+    if (!path || !*path)
+        return fail(importer->error, S3CKPT_INVALID, "the path to save is empty");
     importer->model_files = json_object();
     importer->tensor_names = json_object();
-    if (!importer->model_files || !importer->tensor_names || s3ckpt_state_new(&importer->state) != S3CKPT_OK)
+    if (!importer->model_files || !importer->tensor_names)
         return fail_memory(importer->error);
     TRY(tree_walk(&importer->tree, path, root->store->url,
                   &(struct call){.cancel = &importer->cancel, .error = importer->error}));
-    /* An empty checkpoint would push a real one out. */
-    if (importer->tree.sources.count == 0)
+    /* Among several ranks, each may hold only some of a model's shards, or nothing. */
+    bool alone = root->options.world_size == 1;
+    TRY(shards_check(&importer->tree, alone, importer->log, importer->error));
+    TRY(choose_model(importer));
+    for (size_t i = 0; i < importer->tree.sources.count; i++)
+        TRY(add_source(importer, &importer->tree.sources.items[i]));
+    if (alone && !has_bytes(&importer->tree))
         return fail(importer->error, S3CKPT_IO_ERROR,
                     "%s is empty, so there is nothing to save; check the path", path);
-
-    TRY(choose_model(importer));
-    for (size_t i = 0; i < importer->tree.sources.count; i++) {
-        const struct source *source = &importer->tree.sources.items[i];
-        bool folder = S_ISDIR(source->seen.st_mode);
-        TRY(folder ? add_start(importer, source, NOTE_FOLDER, 0) : add_file(importer, source));
-        if (!folder && (source->seen.st_mode & S_IXUSR))
-            TRY(add_start(importer, source, NOTE_EXECUTABLE, 0));
-    }
     return S3CKPT_OK;
+}
+
+/* Takes this rank's turn all the same, so that the other ranks fail at once and their next saves match ours.
+ */
+static void forfeit(s3ckpt_root *root, int64_t step, const s3ckpt_save_options *options, const char *reason)
+{
+    s3ckpt_state *failed = NULL;
+    s3ckpt_state_new(&failed);
+    s3ckpt_state_fail(failed, reason);
+    s3ckpt_save(root, step, failed, NULL, options, NULL, NULL);
+    s3ckpt_state_free(failed);
 }
 
 /* The callbacks' memory is freed next, so the wait outlasts even an interruption. */
@@ -285,17 +267,23 @@ s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
         *job = NULL;
     struct cancel cancel;
     TRY(root_enter(root, &cancel, error));
-    if (!path || !*path)
-        return fail(error, S3CKPT_INVALID, "the path to save is empty");
 
+    s3ckpt_error own;
     struct importer *importer = malloc(sizeof *importer);
-    if (!importer)
+    if (!importer) {
+        forfeit(root, step, options, "out of memory");
         return fail_memory(error);
-    *importer = (struct importer){.log = &root->log, .cancel = cancel, .error = error};
+    }
+    *importer = (struct importer){.log = &root->log, .cancel = cancel, .error = &own};
     s3ckpt_job *started = NULL;
-    s3ckpt_status status = describe(importer, root, path);
+    s3ckpt_status status =
+        s3ckpt_state_new(&importer->state) ? fail_memory(&own) : describe(importer, root, path);
     if (status == S3CKPT_OK)
         status = save(importer, root, step, options, &started);
+    else
+        forfeit(root, step, options, own.message);
+    if (status)
+        error_copy(error, &own);
     if (job)
         *job = started;
     else

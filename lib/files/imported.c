@@ -86,18 +86,31 @@ const struct model_file *imported_file_of(const struct imported *imported, const
     return place ? &imported->files.items[json_integer_value(place)] : NULL;
 }
 
-bool imported_executable(const struct export_plan *plan, const char *entry)
+static bool has_note(const struct export_plan *plan, const char *kind, const char *entry)
 {
     char note[LIMIT_ENTRY_NAME + 1];
-    return text_print(note, sizeof note, NOTE_EXECUTABLE "%s", entry) &&
+    return text_print(note, sizeof note, "%s%s", kind, entry) &&
            s3ckpt_checkpoint_find(plan->checkpoint, note);
+}
+
+mode_t imported_withheld(const struct export_plan *plan, const char *entry)
+{
+    if (has_note(plan, NOTE_PRIVATE, entry))
+        return S_IRWXG | S_IRWXO;
+    return has_note(plan, NOTE_GROUP_ONLY, entry) ? S_IWGRP | S_IRWXO : 0;
+}
+
+void imported_permissions(const struct export_plan *plan, const char *entry, struct output *output)
+{
+    output->executable = has_note(plan, NOTE_EXECUTABLE, entry);
+    output->withheld = imported_withheld(plan, entry);
 }
 
 s3ckpt_status imported_rebuild(const struct model_file *file, struct export_plan *plan, s3ckpt_error *error)
 {
     struct output *output;
     TRY(plan_add_output(plan, &output, error, "%s", buffer_text(&file->path)));
-    output->executable = imported_executable(plan, file->name);
+    imported_permissions(plan, file->name, output);
     buffer_append(&output->head, file->header, file->parsed.header_bytes);
     TRY(output_end_head(output, error));
     for (size_t i = 0; i < file->parsed.count; i++) {

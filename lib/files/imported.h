@@ -26,7 +26,10 @@ void imported_free(struct imported *imported);
 
 /* The file that an entry came from, or NULL. */
 const struct model_file *imported_file_of(const struct imported *imported, const char *entry);
-bool imported_executable(const struct export_plan *plan, const char *entry);
+/* The permission bits that an entry's file or folder must not get. */
+mode_t imported_withheld(const struct export_plan *plan, const char *entry);
+/* Gives the output the permissions of the entry's file or folder. */
+void imported_permissions(const struct export_plan *plan, const char *entry, struct output *output);
 /* Adds the file to the plan, byte for byte as it was. */
 s3ckpt_status imported_rebuild(const struct model_file *file, struct export_plan *plan, s3ckpt_error *error);
 

@@ -3,13 +3,16 @@
 #define FILES_NAMES_H
 
 #include "base/buffer.h"
+#include "format/keys.h"
 
 /* An import's notes are blobs, each named by one of these and the entry name of a path. */
-#define NOTE_ANY ".s3ckpt/"
+#define NOTE_ANY BOOKKEEPING
 #define NOTE_HEADER NOTE_ANY "header/"         /* the header of a file whose tensors are entries */
 #define NOTE_INDEX NOTE_ANY "index/"           /* empty: this file is the index of those */
-#define NOTE_FOLDER NOTE_ANY "folder/"         /* empty: an empty folder */
+#define NOTE_FOLDER NOTE_ANY "folder/"         /* empty: a folder that is empty or closed */
 #define NOTE_EXECUTABLE NOTE_ANY "executable/" /* empty: this file may be run */
+#define NOTE_PRIVATE NOTE_ANY "private/"       /* empty: this file or folder is closed to all but its owner */
+#define NOTE_GROUP_ONLY NOTE_ANY "group-only/" /* empty: its group may read it too, but nobody else */
 
 #define SAFETENSORS_SUFFIX ".safetensors"
 #define INDEX_SUFFIX ".safetensors.index.json"

@@ -238,6 +238,7 @@ uint64_t plan_fingerprint(const struct export_plan *plan)
     for (size_t i = 0; i < plan->outputs.count; i++) {
         const struct output *output = &plan->outputs.items[i];
         hash = hash_bytes(hash_text(hash, output->path), buffer_text(&output->head), output->head.size);
+        hash += output->withheld;
         for (size_t j = 0; j < output->stretches.count; j++) {
             const struct stretch *stretch = &output->stretches.items[j];
             const int64_t facts[] = {stretch->rank, stretch->file_dtype, (int64_t)stretch->bytes};

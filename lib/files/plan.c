@@ -149,7 +149,6 @@ static s3ckpt_status add_item(struct planner *planner, struct group *group, cons
 /* `label_rank` puts the rank into the name, where several ranks' copies come out together. */
 static s3ckpt_status add_stretch(struct planner *planner, struct stretch stretch, bool label_rank)
 {
-    bool executable = imported_executable(planner->plan, stretch.entry);
     bool in_model =
         planner->split_model && stretch.kind == S3CKPT_KIND_TENSOR && name_after(stretch.entry, MODEL_PREFIX);
     const char *plain = plain_name(planner, stretch.entry);
@@ -177,7 +176,8 @@ static s3ckpt_status add_stretch(struct planner *planner, struct stretch stretch
     struct output *output;
     TRY(plan_add_output(planner->plan, &output, planner->error,
                         stretch.kind == S3CKPT_KIND_FILE ? "%s" : "blobs/%s.bin", name));
-    output->executable = executable;
+    const struct model_file *origin = imported_file_of(&planner->imported, stretch.entry);
+    imported_permissions(planner->plan, origin ? origin->name : stretch.entry, output);
     return output_add_stretch(output, &stretch, planner->error);
 }
 
@@ -222,6 +222,7 @@ static s3ckpt_status add_entry(struct planner *planner, const s3ckpt_entry *entr
         struct output *output;
         TRY(plan_add_output(planner->plan, &output, planner->error, "%s", plain_name(planner, folder)));
         output->folder = true;
+        imported_permissions(planner->plan, folder, output);
     }
     bool is_index = planner->imported.index && strcmp(entry->name, planner->imported.index) == 0;
     if (is_index || name_after(entry->name, NOTE_ANY) ||
@@ -245,6 +246,16 @@ static s3ckpt_status add_model(struct planner *planner)
         buffer_truncate(&planner->plain, strlen(stem) - strlen(suffix));
     return plan_add_model(planner->plan, stem, planner->model.list.items, planner->model.list.count,
                           first ? json_object_get(first->parsed.json, "__metadata__") : NULL, planner->error);
+}
+
+/* What is made from an imported model's tensors is as private as the most private of its files. */
+static void close_outputs(struct planner *planner, size_t first)
+{
+    mode_t withheld = 0;
+    for (size_t i = 0; i < planner->imported.files.count; i++)
+        withheld |= imported_withheld(planner->plan, planner->imported.files.items[i].name);
+    for (size_t i = first; i < planner->plan->outputs.count; i++)
+        planner->plan->outputs.items[i].withheld |= withheld;
 }
 
 /* The index of an imported model comes last, and only beside the shards that it describes. */
@@ -275,7 +286,9 @@ static s3ckpt_status make(struct planner *planner)
                        planner->error));
     for (size_t i = 0; planner->as_imported && i < planner->imported.files.count; i++)
         TRY(imported_rebuild(&planner->imported.files.items[i], planner->plan, planner->error));
+    size_t first_made = planner->plan->outputs.count;
     TRY(add_model(planner));
+    close_outputs(planner, first_made);
     TRY(add_index(planner));
     if (planner->name.failed || planner->plain.failed)
         return fail_memory(planner->error);

@@ -2,6 +2,8 @@
 #ifndef FILES_PLAN_H
 #define FILES_PLAN_H
 
+#include <sys/stat.h>
+
 #include "base/log.h"
 #include "base/size.h"
 #include "files/safetensors.h"
@@ -25,7 +27,8 @@ struct output {
     ARRAY(struct stretch) stretches;
     uint64_t bytes;
     bool executable;
-    bool folder; /* an empty folder instead */
+    mode_t withheld; /* permission bits that it does not get, whatever the umask */
+    bool folder;     /* a folder instead */
 };
 
 /* Empty when zeroed. Outputs come in the order to publish them in: an index after its shards. */

@@ -94,7 +94,8 @@ s3ckpt_status stage_open(struct stage *stage, struct exporter *exporter, int par
     *stage = (struct stage){.exporter = exporter, .parent = parent, .folder = -1, .journal = -1};
     TRY(lay_out(stage));
     choose_name(stage);
-    if (mkdirat(parent, stage->name, 0777) == 0 || errno == EEXIST)
+    /* It is private, since it holds files that belong in private folders. */
+    if (mkdirat(parent, stage->name, 0700) == 0 || errno == EEXIST)
         stage->folder = openat(parent, stage->name, O_RDONLY | O_DIRECTORY | OPEN_FLAGS);
     if (stage->folder >= 0)
         stage->journal = descriptor_open(stage->folder, JOURNAL, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
@@ -172,7 +173,7 @@ static s3ckpt_status write_failed(const struct staged *file, int number, s3ckpt_
 s3ckpt_status staged_create(struct staged *file, bool keep_open)
 {
     uint64_t size = file->output->bytes;
-    mode_t mode = file->output->executable ? 0777 : 0666;
+    mode_t mode = (file->output->executable ? 0777 : 0666) & ~file->output->withheld;
     file->fd = descriptor_open(file->stage->folder, file->name, O_WRONLY | O_CREAT | OPEN_FLAGS, mode);
     int number = file->fd < 0 || ftruncate(file->fd, (off_t)size) != 0 ? errno : 0;
     if (!number && keep_open)

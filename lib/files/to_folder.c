@@ -220,6 +220,22 @@ static int move(const struct staged *file, int parent, const char *leaf)
     return renameat(stage->folder, file->name, parent, leaf) == 0 ? 0 : errno;
 }
 
+/* The folder may be there already. A file system without modes, or another user's folder, is left as it is.
+ */
+static int make_folder(int parent, const char *leaf, mode_t withheld)
+{
+    if (mkdirat(parent, leaf, 0777 & ~withheld) == 0)
+        return 0;
+    if (errno != EEXIST)
+        return errno;
+    struct stat seen;
+    int fd = withheld ? openat(parent, leaf, FOLDER_FLAGS | O_NOFOLLOW) : -1;
+    if (fd >= 0 && fstat(fd, &seen) == 0)
+        fchmod(fd, seen.st_mode & ALLPERMS & ~withheld);
+    disk_close(&fd);
+    return 0;
+}
+
 static s3ckpt_status publish(const struct staged *file)
 {
     const struct exporter *exporter = file->stage->exporter;
@@ -228,7 +244,7 @@ static s3ckpt_status publish(const struct staged *file)
     if (parent < 0)
         return cannot_place(file, errno);
     if (file->output->folder)
-        number = mkdirat(parent, leaf, 0777) == 0 || errno == EEXIST ? 0 : errno;
+        number = make_folder(parent, leaf, file->output->withheld);
     else if (!file->published)
         number = move(file, parent, leaf);
     close(parent);
@@ -268,8 +284,11 @@ static s3ckpt_status carry_out(struct stage *stage, bool *keep)
     TRY(status);
     TRY(cancel_check(exporter->call.cancel, exporter->call.error));
     TRY(workers_each(exporter->root->network, count, finish_one, stage, &exporter->call));
-    for (size_t i = 0; i < count; i++)
-        TRY(publish(&stage->files[i]));
+    /* Folders come first, so that a private one is closed before anything lies in it. */
+    for (int folders = 1; folders >= 0; folders--)
+        for (size_t i = 0; i < count; i++)
+            if (stage->files[i].output->folder == folders)
+                TRY(publish(&stage->files[i]));
     if (!exporter->plan.options->no_sync && fsync(stage->parent) != 0 && errno != EINVAL)
         return fail_system(exporter->call.error, errno, "cannot write in %s", exporter->destination);
     warn_of_stale_model(stage);

@@ -122,7 +122,7 @@ static s3ckpt_status read_folder(struct walk *walk, size_t index)
         status = add(walk, folder.path, item->d_name, index);
     }
     closedir(listing);
-    if (status != S3CKPT_OK || !empty || index == 0)
+    if (status != S3CKPT_OK || !(empty || source_is_closed(&folder)) || index == 0)
         return status;
     if (!array_push(&walk->tree->sources, folder))
         return fail_memory(walk->error);
@@ -181,6 +181,11 @@ void tree_free(struct tree *tree)
         free(tree->sources.items[i].path);
     }
     free(tree->sources.items);
+}
+
+bool source_is_closed(const struct source *source)
+{
+    return !(source->seen.st_mode & S_IRGRP) || !(source->seen.st_mode & S_IROTH);
 }
 
 int source_read(const struct source *source, uint64_t offset, void *data, size_t size)

@@ -7,7 +7,7 @@
 #include "base/call.h"
 #include "base/size.h"
 
-/* A regular file, or an empty folder. */
+/* A regular file, or a folder that is empty or closed. */
 struct source {
     char *path;
     const char *relative; /* the end of `path` */
@@ -26,6 +26,8 @@ s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside
 struct source *tree_find(const struct tree *tree, const char *relative);
 void tree_free(struct tree *tree);
 
+/* Whether its mode keeps its group or other users from reading it. */
+bool source_is_closed(const struct source *source);
 /* From any thread. Returns an errno value: ESTALE if the file is no longer as the walk saw it. */
 int source_read(const struct source *source, uint64_t offset, void *data, size_t size);
 /* Explains a failure of source_read. */

@@ -21,6 +21,7 @@
 #define SAVE_ID_SIZE 51
 #define DEFAULT_TEMPLATE "{step}steps"
 #define NOTES_FOLDER ".s3ckpt/"
+#define BOOKKEEPING ".s3ckpt/" /* starts the name of an entry that only describes others */
 
 /* Every key fits. Returned by value, and good until the end of the expression unless assigned. */
 struct key {

@@ -409,7 +409,8 @@ typedef struct s3ckpt_save_options {
 /*
  * Starts a save. Every rank calls it, in the same order. Host memory is captured before it returns. GPU
  * memory is captured in the order of `stream`, and must not change before s3ckpt_fence. `job` may be NULL;
- * otherwise free *job, which is NULL if this save failed.
+ * otherwise free *job, which is NULL if this save failed. A rank's state may be empty, but if all are, the
+ * commit fails with S3CKPT_INVALID.
  *
  * If an earlier save failed and no call has reported that yet, this save still starts and sets *job, and the
  * earlier failure is returned. That holds for a blocking save too, whose own result the job then tells.
@@ -622,7 +623,8 @@ S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
 /*
  * Saves a file or any folder, following symbolic links, as s3ckpt_save does. The tensors of a top-level
  * safetensors model become entries under their own names. The files have been read when it returns, so
- * deleting them does no harm. One that changes before then fails the save.
+ * deleting them does no harm. One that changes before then fails the save. So does a broken safetensors file
+ * or a missing shard, at any depth. Among several ranks, one rank's failure fails that one save on them all.
  */
 S3CKPT_API s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
                                        const s3ckpt_save_options *options, s3ckpt_job **job,

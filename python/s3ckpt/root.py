@@ -293,10 +293,14 @@ class Root:
         deadline: float | None = None,
     ) -> Job:
         """Saves a file or folder, which may be deleted once this returns."""
-        number, source = _step_and_name(step)[0], string(path)
-        options = _save_options(
-            metadata, if_exists, deadline, name=name, blocking=blocking, rewind=rewind, urgent=urgent
-        )
+        try:
+            number, source = _step_and_name(step)[0], string(path)
+            options = _save_options(
+                metadata, if_exists, deadline, name=name, blocking=blocking, rewind=rewind, urgent=urgent
+            )
+        except Exception as error:
+            self.fail_save(step, error, name=name)
+            raise
         return self._start(
             lambda root, job, error: lib.s3ckpt_import(root, number, source, options.pointer, job, error), []
         )

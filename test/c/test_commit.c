@@ -59,6 +59,7 @@ static void ranks_that_disagree_on_the_step_are_told(void **state)
 {
     struct scene *scene = *state;
     scene_launch(scene, 2, S3CKPT_OPTIONS());
+    scene_add_content(scene);
     for (int rank = 0; rank < 2; rank++)
         OK(s3ckpt_save(scene->roots[rank], 5 + rank, scene->states[rank], NULL, NULL, NULL, &scene->error));
     for (int rank = 0; rank < 2; rank++) {
@@ -73,6 +74,7 @@ static void a_bad_state_fails_every_rank_and_the_next_save_works(void **state)
 {
     struct scene *scene = *state;
     scene_launch(scene, 3, S3CKPT_OPTIONS());
+    scene_add_content(scene);
     s3ckpt_state_fail(scene->states[1], "the loader is gone");
     EXPECT(S3CKPT_INVALID, scene_save(scene, 1, NULL));
     assert_says(scene->error.message, "failed on rank 1: the loader is gone");
@@ -149,6 +151,7 @@ static void only_the_last_outcome_stays_of_the_notes(void **state)
 {
     struct scene *scene = *state;
     scene_launch(scene, 3, S3CKPT_OPTIONS());
+    scene_add_content(scene);
     for (int64_t step = 0; step < 3; step++)
         OK(scene_save(scene, step, NULL));
     assert_says(scene_file(scene, ".s3ckpt/*/save-*"), "save-00000002.outcome");
@@ -170,6 +173,7 @@ static void a_commit_by_one_rank_leaves_the_ranks_in_step(void **state)
 {
     struct scene *scene = *state;
     scene_launch(scene, 2, S3CKPT_OPTIONS(.timeout_seconds = 10));
+    scene_add_content(scene);
     for (int64_t step = 1; step <= 2; step++) {
         OK(scene_save(scene, step, &S3CKPT_SAVE_OPTIONS(.upload_only = true)));
         EXPECT(S3CKPT_INVALID, commit_receipts(scene, step, S3CKPT_SAVE_OPTIONS(.receipt_count = 1)));
@@ -185,6 +189,7 @@ static void a_save_is_committed_only_once(void **state)
     s3ckpt_save_options options =
         S3CKPT_SAVE_OPTIONS(.receipt_count = 2, .if_exists = S3CKPT_REPLACE, .metadata = "{\"first\":1}");
     scene_launch(scene, 2, S3CKPT_OPTIONS());
+    scene_add_content(scene);
     OK(scene_save(scene, 1, &S3CKPT_SAVE_OPTIONS(.upload_only = true)));
     OK(commit_receipts(scene, 1, options));
     options.metadata = "{\"second\":1}";

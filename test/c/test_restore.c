@@ -114,19 +114,6 @@ static void numbers_come_back_as_they_were(void **state)
     }
 }
 
-static void an_empty_checkpoint_is_a_checkpoint(void **state)
-{
-    struct scene *scene = *state;
-    s3ckpt_checkpoint *checkpoint;
-    scene_launch(scene, 2, S3CKPT_OPTIONS());
-    OK(scene_save(scene, 0, NULL));
-    OK(s3ckpt_checkpoint_open(&checkpoint, scene->roots[0], S3CKPT_LATEST, NULL, &scene->error));
-    assert_true(s3ckpt_checkpoint_count(checkpoint) == 0 &&
-                s3ckpt_checkpoint_info(checkpoint)->world_size == 2);
-    OK(s3ckpt_checkpoint_verify(checkpoint, false, NULL, NULL, &scene->error));
-    s3ckpt_checkpoint_close(checkpoint);
-}
-
 static void list_damage(void *user, const char *key, const char *entry, const char *problem)
 {
     buffer_print(user, "%s %s %s|", strstr(key, "/data/") ? "data" : "index", entry ? entry : "-", problem);
@@ -236,7 +223,6 @@ int main(void)
         scene_test(a_subset_reads_only_its_own_bytes),
         scene_test(a_run_of_rows_reads_little_more_than_itself),
         scene_test(numbers_come_back_as_they_were),
-        scene_test(an_empty_checkpoint_is_a_checkpoint),
         scene_test(damage_is_named_and_spares_other_entries),
         scene_test(wrong_descriptions_are_refused_by_name),
         scene_test(wrong_options_are_refused),

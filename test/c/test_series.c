@@ -85,6 +85,7 @@ static void all_ranks_skip_together(void **state)
 {
     struct scene *scene = *state;
     scene_launch(scene, 3, S3CKPT_OPTIONS());
+    scene_add_content(scene);
     OK(scene_save(scene, 5, NULL));
     OK(scene_save(scene, 5, &S3CKPT_SAVE_OPTIONS(.if_exists = S3CKPT_SKIP)));
     for (int rank = 0; rank < 3; rank++)

@@ -44,8 +44,47 @@ def test_broken_models(refuses, tmp_path):
         ({"model.safetensors.index.json": b'{"weight_map": {"w'}, "not an index"),
     ]
     for number, (files, cause) in enumerate(cases):
-        folder = make_folder(tmp_path / str(number), files)
-        refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[cause, *files, "again"])
+        for depth in ("", "unet/", "a/.b/c/"):
+            deep = {depth + name: content for name, content in files.items()}
+            folder = make_folder(tmp_path / f"{number}-{len(depth)}", deep)
+            refuses(
+                "save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[cause, *deep, "again"]
+            )
+
+
+def test_missing_shards(refuses, tmp_path):
+    index = b'{"weight_map": {"a": "pytorch_model-a.bin", "b": "pytorch_model-b.bin"}}'
+    cases = [
+        (["model-00001-of-00002.safetensors"], "shard 2 is missing"),
+        (["model-00002-of-00002.safetensors"], "shard 1 is missing"),
+        (["model-00000-of-00002.safetensors"], "shard 1 is missing"),
+        (["m-1-of-000003.safetensors", "m-3-of-000003.safetensors"], "shard 2 is missing"),
+        (["model-00001-of-00002.fp16.safetensors", "model-00002-of-00002.safetensors"], "shard 2 is missing"),
+        (["model.safetensors", "vae/diffusion_pytorch_model-00001-of-00002.safetensors"], "shard 2"),
+        (["a/model-00001-of-00002.safetensors", "b/model-00002-of-00002.safetensors"], "shard 2"),
+        (["pytorch_model-00001-of-00002.bin"], "shard 2 is missing"),
+        (["llama-00002-of-00003.gguf"], "shard 1 is missing"),
+        (["x/pytorch_model.bin.index.json", "x/pytorch_model-a.bin"], "pytorch_model-b.bin"),
+        (
+            ["model.safetensors", "x/model.safetensors.index.fp16.json", "x/adapter.safetensors"],
+            "model-a.bin",
+        ),
+    ]
+    for number, (names, cause) in enumerate(cases):
+        folder = make_folder(
+            tmp_path / str(number), {name: index if "index" in name else GOOD for name in names}
+        )
+        refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[cause, "again"])
+    alone = tmp_path / "0/model-00001-of-00002.safetensors"
+    refuses("save", alone, "ROOT", "--step", 2, "--keep", 1, status=1, saying=["Save the folder"])
+
+
+def test_folders_with_nothing_in_them(refuses, tmp_path):
+    folder = make_folder(tmp_path / "in", {"model.pt": b""})
+    (folder / "logs").mkdir()
+    refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=["nothing to save"])
+    make_folder(folder, {"model.safetensors": safetensors_bytes({})})
+    refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=2, saying=["nothing to save"])
 
 
 def test_paths_that_cannot_be_saved(refuses, tmp_path):

@@ -141,9 +141,44 @@ def test_odd_names_empty_folders_and_programs(round_trip, tmp_path):
 def test_models_whose_tensor_names_clash_stay_files(round_trip, tmp_path):
     one = save({"w": np.ones(2)})
     files = {"a.safetensors": one, "b.safetensors": one, "c.safetensors": save({"README": np.ones(1)})}
-    files |= {"README": b"", "no tensors.safetensors": save({}), "old/broken.safetensors": one[:-1]}
+    files |= {"README": b"", "no tensors.safetensors": save({})}
     kinds = round_trip(make_folder(tmp_path / "in", files))
     assert (kinds["w"], kinds["b.safetensors"], kinds["c.safetensors"]) == ("tensor", "file", "file")
+
+
+def test_what_only_looks_like_a_broken_model(round_trip, tmp_path):
+    one = save({"w": np.ones(2)})
+
+    def index(*shards):
+        return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+    files = {"._model.safetensors": b"\0\5\x16\7", "model.safetensors": one}
+    files |= {"model.safetensors.index.json": index("model-00001-of-00001.safetensors")}
+    files |= {"pytorch_model.bin.index.json": index("pytorch_model-00001-of-00001.bin")}
+    files |= {"cache/.no_exist/abc/model.safetensors": b"", "data/train-00001-of-00009.parquet": b"x"}
+    files |= {f"from0/model-0000{i}-of-00002.safetensors": one for i in (0, 1)}
+    files |= {f"from0to2/model-0000{i}-of-00002.safetensors": one for i in (0, 1, 2)}
+    files |= {f"unpadded/model-{i}-of-11.safetensors": one for i in range(1, 12)}
+    files |= {
+        "fewer/m-1-of-9.safetensors": one,
+        "fewer/m.safetensors.index.json": index("./m-1-of-9.safetensors"),
+    }
+    assert round_trip(make_folder(tmp_path / "in", files))["w"] == "tensor"
+
+
+def test_what_was_private_stays_private(cli, tmp_path, root, out):
+    modes = {"token": 0o600, "run.sh": 0o700, "team": 0o640, "open": 0o644, "model.safetensors": 0o600}
+    modes |= {"keys/deep/key": 0o644, "keys/deep": 0o750, "keys": 0o700, "empty": 0o700}
+    files = dict.fromkeys(["token", "run.sh", "team", "open", "keys/deep/key"], b"x")
+    folder = make_folder(tmp_path / "in", files | {"model.safetensors": save({"w": np.ones(2)})})
+    (folder / "empty").mkdir()
+    for name, mode in modes.items():
+        (folder / name).chmod(mode)
+    cli("save", folder, root, "--step", 1)
+    for flags in ([], ["--overwrite", "--dtype", "bf16"]):
+        cli("restore", root, out, *flags, umask=0o022)
+        assert {name: (out / name).stat().st_mode & 0o777 for name in modes} == modes
+        (out / "keys").chmod(0o755)
 
 
 def test_an_index_as_windows_writes_it(round_trip, tmp_path):

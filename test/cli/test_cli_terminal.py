@@ -47,7 +47,7 @@ def test_quiet_prints_nothing(cli, model, root, out):
 def test_control_characters_in_names_are_escaped(cli, tmp_path, root, out):
     name = "é\x1b[2J\r\x9b\u202e" + os.fsdecode(b"\xff")
     escaped = r"é\x1b[2J\x0d\xc2\x9b\xe2\x80\xae\xff"
-    cli("save", make_folder(tmp_path / "in", {name: b"", "two\nlines": b""}), root, "--step", 1)
+    cli("save", make_folder(tmp_path / "in", {name: b"x", "two\nlines": b""}), root, "--step", 1)
     shown = cli("inspect", root, env={"LC_ALL": "C"}).stdout
     assert escaped in shown
     assert r"two\x0alines" in shown

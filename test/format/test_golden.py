@@ -65,6 +65,12 @@ def test_the_library_lists_them_and_restores_the_folder(root, tmp_path):
     assert found == specimens.files()
 
 
+def test_an_empty_checkpoint_of_the_first_release_still_opens():
+    with s3ckpt.Root(GOLDEN[0].with_name("empty-1")) as opened, opened.open() as checkpoint:
+        checkpoint.verify()
+        assert (checkpoint.info.step, list(checkpoint.entries())) == (0, [])
+
+
 def test_the_independent_reader_gets_the_same(root):
     checkpoint = reader.latest(root)
     for specimen in specimens.specimens():

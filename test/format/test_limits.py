@@ -118,4 +118,6 @@ def test_a_save_past_a_limit(tmp_path):
         ]:
             with pytest.raises(s3ckpt.InvalidError, match=limit):
                 root.save(1, state, **options)
-        root.save(1, s3ckpt.State(), name="n" * 200, metadata=nested(32)).wait()
+        state = s3ckpt.State()
+        state.add_value("a", 1)
+        root.save(1, state, name="n" * 200, metadata=nested(32)).wait()

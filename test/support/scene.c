@@ -58,6 +58,12 @@ void scene_launch(struct scene *scene, int world_size, s3ckpt_options options)
     }
 }
 
+void scene_add_content(struct scene *scene)
+{
+    static int64_t content;
+    OK(s3ckpt_add_int(scene->states[0], "content", &content));
+}
+
 s3ckpt_status scene_save(struct scene *scene, int64_t step, const s3ckpt_save_options *options)
 {
     s3ckpt_status statuses[SCENE_RANKS] = {0};

@@ -46,6 +46,16 @@ def test_a_save_changes_nothing_and_step_stays_a_tensor(checkpoints):
         assert_same(steps, [torch.tensor(2.0)] * 10)
 
 
+@pytest.mark.parametrize("nothing", [{}, {"model": nn.ReLU()}, {"w": torch.empty(0)}])
+def test_a_state_with_nothing_in_it_pushes_no_checkpoint_out(root, nothing):
+    with Checkpointer(root, keep=1) as checkpoints:
+        checkpoints.save(1, {"w": torch.ones(1)})
+        with pytest.raises(s3ckpt.InvalidError, match="nothing to save"):
+            checkpoints.save(2, nothing).wait()
+    with s3ckpt.Root(root) as opened:
+        assert [item.name for item in opened.list()] == ["1steps"]
+
+
 def test_a_save_at_step_0_leaves_the_first_update_alone(checkpoints):
     state = new_state()
     checkpoints.save(0, state)

@@ -217,8 +217,11 @@ def test_async_save_in_a_process(root, cli):
 def test_an_empty_state_without_a_process_group(root):
     alone = {"no_dist": True} if "no_dist" in inspect.signature(dcp.save).parameters else {}
     reader = StorageReader(root)
+    assert "nothing to save" in str(
+        failure_of(dcp.save, {}, storage_writer=StorageWriter(root, 0), **alone)[0]
+    )
     assert not reader.exists()
-    dcp.save({}, storage_writer=StorageWriter(root, 0), **alone)
+    dcp.save({"step": 0}, storage_writer=StorageWriter(root, 0), **alone)
     dcp.load({}, storage_reader=reader, **alone)
     assert reader.exists()
     assert reader.loaded.step == 0
