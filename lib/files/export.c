@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "restore/checkpoint.h"
+#include "store/location.h"
 
 void export_advance(struct exporter *exporter, uint64_t bytes)
 {
@@ -53,6 +54,7 @@ s3ckpt_status s3ckpt_export(s3ckpt_checkpoint *checkpoint, const char *destinati
     TRY(root_enter(root, &cancel, error));
     TRY(options_copy(&options, sizeof options, given, "s3ckpt_export_options", error));
     TRY(check_options(&options, error));
+    TRY(location_check(destination, error));
 
     struct exporter exporter = {
         .plan = {.checkpoint = checkpoint, .options = &options, .log = &root->log},

@@ -7,6 +7,7 @@
 #include "codec/crc32c.h"
 #include "s3/s3.h"
 #include "store/dir.h"
+#include "store/location.h"
 #include "store/s3_store.h"
 
 #define DISTANT_SECONDS 0.005
@@ -17,19 +18,9 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
     *store = NULL;
     if (!url || !*url)
         return fail(error, S3CKPT_INVALID, "the root is empty; give s3://bucket/prefix or a directory");
-    if (strncasecmp(url, "s3://", 5) == 0)
-        return s3_store_open(store, url + 5, options, log, error);
-    /* pathlib turns s3://bucket into s3:/bucket, which must not become a local folder. */
-    if (strncasecmp(url, "s3:", 3) == 0)
-        return fail(error, S3CKPT_INVALID, "%s lacks a slash; write s3://bucket/prefix", url);
-    size_t scheme = strcspn(url, ":/");
-    if (scheme && strncmp(url + scheme, "://", 3) == 0)
-        return fail(
-            error, S3CKPT_INVALID,
-            "%.*s:// roots are not supported; give a directory's plain path, or s3://bucket/prefix with "
-            "the store's address in AWS_ENDPOINT_URL",
-            (int)scheme, url);
-    return dir_store_open(store, url, error);
+    TRY(location_check(url, error));
+    return strncasecmp(url, "s3://", 5) == 0 ? s3_store_open(store, url + 5, options, log, error)
+                                             : dir_store_open(store, url, error);
 }
 
 bool store_is_distant(struct store *store)

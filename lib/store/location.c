@@ -1,0 +1,78 @@
+#include "store/location.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "base/size.h"
+#include "s3/text.h"
+
+#define AS_FOLDER "; for a folder of this name, start the path with ./"
+
+/* What pasting leaves behind: spaces, line ends, the no-break and zero-width spaces, and a byte order mark.
+ */
+static const char *const BLANKS[] = {
+    " ", "\t", "\r", "\n", "\xc2\xa0", "\xe2\x80\xaf", "\xe2\x80\x8b", "\xe3\x80\x80", "\xef\xbb\xbf"};
+
+static s3ckpt_status check_ends(const char *location, s3ckpt_error *error)
+{
+    for (size_t i = 0; i < COUNT_OF(BLANKS); i++) {
+        if (text_starts(location, BLANKS[i]))
+            return fail(error, S3CKPT_INVALID,
+                        "the location starts with a space or an invisible character; remove it");
+        if (text_ends(location, BLANKS[i]))
+            return fail(
+                error, S3CKPT_INVALID,
+                "the location ends in a space or a control character; remove it, or add a slash if it is "
+                "part of the name");
+    }
+    if (*location == '"' || *location == '\'')
+        return fail(error, S3CKPT_INVALID, "the location starts with a quote; remove the quotes" AS_FOLDER);
+    return S3CKPT_OK;
+}
+
+/* Whether it starts like a URL whose "://" was mistyped, or was shortened by a library for paths. */
+static bool has_broken_scheme(const char *path)
+{
+    char scheme[8];
+    size_t length = strcspn(path, ":;/\\");
+    const char *rest = path + length;
+    if (!text_print(scheme, sizeof scheme, "%.*s", (int)length, path))
+        return false;
+    for (char *c = scheme; *c; c++)
+        *c = (char)(*c >= 'A' && *c <= 'Z' ? *c | 32 : *c);
+    return text_among(scheme, "s3 s3a s3n gs gcs r2 b2 az abfs hdfs file http https") && *rest &&
+           (*rest != '/' || rest[1] == '/' || rest[1] == ':');
+}
+
+static s3ckpt_status check_path(const char *path, s3ckpt_error *error)
+{
+    size_t first = strcspn(path, "/"), scheme = strcspn(path, ":/");
+    if (scheme && text_starts(path + scheme, "://"))
+        return fail(
+            error, S3CKPT_INVALID,
+            "%.*s:// roots are not supported; give a directory's plain path, or s3://bucket/prefix with "
+            "the store's address in AWS_ENDPOINT_URL",
+            (int)scheme, path);
+    if (strncasecmp(path, "arn:", 4) == 0)
+        return fail(error, S3CKPT_INVALID,
+                    "%s is an ARN; write s3://bucket/prefix, with the name of the bucket or the alias of an "
+                    "access point",
+                    path);
+    if (strncasecmp(path, "s3:/", 4) == 0)
+        return fail(error, S3CKPT_INVALID, "%s lacks a slash; write s3://bucket/prefix", path);
+    if (has_broken_scheme(path) || memmem(path, first, ".amazonaws.com", strlen(".amazonaws.com")))
+        return fail(error, S3CKPT_INVALID,
+                    "the location looks like a mistyped URL; write s3://bucket/prefix" AS_FOLDER);
+    if (strcasestr(path, "/s3:/"))
+        return fail(error, S3CKPT_INVALID,
+                    "%s is an s3:// URL that was joined to a local path; pass the URL alone" AS_FOLDER, path);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status location_check(const char *location, s3ckpt_error *error)
+{
+    TRY(check_ends(location, error));
+    if (strncasecmp(location, "s3://", 5) == 0 || text_starts(location, "./"))
+        return S3CKPT_OK;
+    return check_path(location, error);
+}
