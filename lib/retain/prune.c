@@ -85,9 +85,8 @@ static void warn_about_slot(const struct pruning *pruning, const struct slot *sl
             slot->name, slot->saves.items[1].id.save);
 }
 
-static void warn_about_plan(struct pruning *pruning, bool in_full, const struct call *call)
+static void warn_about_plan(struct pruning *pruning, bool in_full)
 {
-    struct store *store = pruning->root->store;
     struct log *log = &pruning->root->log;
     for (size_t i = 0; i < pruning->inventory.slots.count; i++)
         warn_about_slot(pruning, &pruning->inventory.slots.items[i], in_full);
@@ -96,6 +95,13 @@ static void warn_about_plan(struct pruning *pruning, bool in_full, const struct 
             log, pruning->warnings,
             "no checkpoint's metadata has a number \"%s\", so all are kept; check the name of the metric",
             pruning->rules.policy->metric);
+}
+
+/* Called after deleting, since a store may show that it keeps versions only in its replies to writes. */
+static void warn_about_versions(struct pruning *pruning, bool in_full, const struct call *call)
+{
+    struct store *store = pruning->root->store;
+    struct log *log = &pruning->root->log;
     pruning->outcome.keeps_versions =
         in_full && count_saves(pruning, DROP_OLD, DROP_ASKED) && store->ops->keeps_versions(store, call);
     if (pruning->outcome.keeps_versions)
@@ -117,7 +123,9 @@ static void write_remembered_flags(const struct pruning *pruning, const struct c
 
 static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct call *call)
 {
-    TRY(erase_dropped(pruning->root, &pruning->inventory.slots, call));
+    s3ckpt_status status = erase_dropped(pruning->root, &pruning->inventory.slots, call);
+    warn_about_versions(pruning, tidy, call);
+    TRY(status);
     write_remembered_flags(pruning, call);
     if (!tidy)
         return S3CKPT_OK;
@@ -156,8 +164,11 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     if (!status)
         status = settle_plan(&pruning, NULL, &call);
     if (!status) {
-        warn_about_plan(&pruning, true, &call);
-        status = dry_run ? S3CKPT_OK : execute(&pruning, true, &call);
+        warn_about_plan(&pruning, true);
+        if (dry_run)
+            warn_about_versions(&pruning, true, &call);
+        else
+            status = execute(&pruning, true, &call);
         s3ckpt_status made = listing ? listing_make(listing, root->name_template, &pruning.inventory,
                                                     &warnings, &pruning.outcome, status ? NULL : error)
                                      : S3CKPT_OK;
@@ -212,7 +223,7 @@ static s3ckpt_status follow_commit(struct pruning *pruning, const struct call *c
         TRY(take_stock(pruning, &scope, call));
     }
     TRY(settle_plan(pruning, !policy ? is_untidy : policy->keep_best ? NULL : decides_plan, call));
-    warn_about_plan(pruning, sweep, call);
+    warn_about_plan(pruning, sweep);
     return execute(pruning, sweep, call);
 }
 
@@ -245,7 +256,7 @@ static s3ckpt_status make_room(struct pruning *pruning, const char *name, const 
     TRY(take_stock(pruning, &(struct scope){.series = all, .others = all, .uploads = true, .name = name},
                    call));
     TRY(settle_plan(pruning, all && pruning->rules.policy->keep_best ? NULL : decides_plan, call));
-    warn_about_plan(pruning, all, call);
+    warn_about_plan(pruning, all);
     return execute(pruning, all, call);
 }
 
