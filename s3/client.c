@@ -15,12 +15,19 @@ static s3ckpt_status set_up(struct s3_client *client, const s3ckpt_s3_options *o
 {
     const struct settings *settings = &client->settings;
     TRY(settings_load(&client->settings, options, environ, error));
+    const char *kind = bucket_unsupported_kind(&settings->endpoint, client->bucket);
+    if (kind)
+        return fail(error, S3CKPT_INVALID,
+                    "%s is %s, which s3ckpt does not support; name a general purpose bucket, or the alias of "
+                    "an access point to one",
+                    client->bucket, kind);
     client->connections = (struct connections){.ca_bundle = settings->ca_bundle,
                                                .http_proxy = settings->http_proxy,
                                                .https_proxy = settings->https_proxy,
                                                .no_proxy = settings->no_proxy};
     client->credentials =
         (struct credentials){.settings = settings, .connections = &client->connections, .log = client->log};
+    client->refuses_crc = client->needs_md5 = settings->no_crc_on_writes;
     client->throttle.bytes_per_second = (double)settings->options.max_bytes_per_second;
     text_print(client->route.region, sizeof client->route.region, "%s", settings->region);
     client->route.virtual_hosted =

@@ -26,6 +26,8 @@ struct s3_client {
 
     /* Learnt from replies. Each only ever turns true. */
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;
+    atomic_bool reached;         /* something took a connection, if only a gateway */
+    atomic_bool saw_versions;    /* a reply named an object's version */
     atomic_bool outage_reported; /* so that many workers give one warning */
 
     pthread_mutex_t lock; /* guards the rest */

@@ -4,10 +4,24 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/size.h"
 #include "s3/text.h"
 
 #define LOWER_AND_DIGITS "abcdefghijklmnopqrstuvwxyz0123456789"
 #define ALPHANUMERIC LOWER_AND_DIGITS "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+/* AWS's separate clouds. The last one takes every other region. */
+static const struct aws_partition {
+    const char *region_prefix, *global_name, *home_region, *domain, *dualstack_domain;
+} PARTITIONS[] = {
+    {"cn-", "aws-cn-global", "cn-northwest-1", "amazonaws.com.cn", "api.amazonwebservices.com.cn"},
+    {"eusc-", "aws-eusc-global", "eusc-de-east-1", "amazonaws.eu", "api.amazonwebservices.eu"},
+    {"us-gov-", "aws-us-gov-global", "us-gov-west-1", "amazonaws.com", "api.aws"},
+    {"us-iso-", "aws-iso-global", "us-iso-east-1", "c2s.ic.gov", "api.aws.ic.gov"},
+    {"us-isob-", "aws-iso-b-global", "us-isob-east-1", "sc2s.sgov.gov", "api.aws.scloud"},
+    {"eu-isoe-", "aws-iso-e-global", "eu-isoe-west-1", "cloud.adc-e.uk", "api.cloud-aws.adc-e.uk"},
+    {"us-isof-", "aws-iso-f-global", "us-isof-south-1", "csp.hci.ic.gov", "api.aws.hci.ic.gov"},
+    {"", "aws-global", "us-east-1", "amazonaws.com", "api.aws"}};
 
 static bool made_of(const char *text, const char *allowed)
 {
@@ -78,9 +92,85 @@ bool region_is_valid(const char *region)
     return strlen(region) < REGION_SIZE && made_of(region, ALPHANUMERIC "-_");
 }
 
+void region_resolve(char region[REGION_SIZE], struct endpoint *endpoint)
+{
+    const size_t affix = strlen("fips-");
+    size_t length = strlen(region);
+    if (length > affix && (text_starts(region, "fips-") || text_ends(region, "-fips"))) {
+        memmove(region, region + (text_starts(region, "fips-") ? affix : 0), length - affix);
+        region[length - affix] = '\0';
+        endpoint->fips = true;
+    }
+    endpoint->global = strcmp(region, "aws-global") == 0;
+    for (size_t i = 0; i < COUNT_OF(PARTITIONS); i++)
+        if (strcmp(region, PARTITIONS[i].global_name) == 0)
+            text_print(region, REGION_SIZE, "%s", PARTITIONS[i].home_region);
+}
+
 bool bucket_is_valid(const char *bucket)
 {
     return strlen(bucket) <= 255 && made_of(bucket, ALPHANUMERIC "-._:") && *bucket != '.';
+}
+
+const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char *bucket)
+{
+    if (text_starts(bucket, "arn:"))
+        return text_ends(bucket, ":accesspoint") || strstr(bucket, ":accesspoint:") ? "an access point ARN"
+                                                                                    : "an ARN";
+    /* Other stores give these endings no meaning. */
+    if (!endpoint->aws && !strstr(endpoint->host, ".amazonaws."))
+        return NULL;
+    if (text_ends(bucket, "--x-s3") || text_ends(bucket, "--xa-s3"))
+        return "a directory bucket (S3 Express One Zone)";
+    if (text_ends(bucket, "--op-s3"))
+        return "an access point of S3 on Outposts";
+    return text_ends(bucket, ".mrap") ? "a Multi-Region Access Point" : NULL;
+}
+
+/* Whether `host` is the first `length` bytes of `domain`, or lies under them. */
+static bool is_within(const char *host, const char *domain, size_t length)
+{
+    size_t size = strlen(host);
+    return length && length <= size && strncasecmp(host + size - length, domain, length) == 0 &&
+           (length == size || host[size - length - 1] == '.');
+}
+
+bool no_proxy_names(const char *list, const char *url)
+{
+    const char *host = strstr(url, "://");
+    if (!list || !host)
+        return false;
+    host += strlen("://");
+    size_t name_size = name_length(host);
+    uint64_t port = text_starts(url, "https:") ? 443 : 80;
+    if (host[name_size] == ':')
+        text_number(host + name_size + 1, &port);
+    char name[264], with_port[288];
+    text_print(name, sizeof name, "%.*s", (int)name_size, host);
+    text_print(with_port, sizeof with_port, "%s:%u", name, (unsigned)port);
+    for (size_t length; *(list += strspn(list, ", \t.")); list += length) {
+        length = strcspn(list, ", \t");
+        if (is_within(name, list, length) || is_within(with_port, list, length))
+            return true;
+    }
+    return false;
+}
+
+static void append_aws_host(struct buffer *host, const struct place *place)
+{
+    const struct endpoint *endpoint = place->endpoint;
+    const struct aws_partition *partition = PARTITIONS;
+    while (!text_starts(place->region, partition->region_prefix))
+        partition++;
+    bool s3 = strcmp(place->service, "s3") == 0, dualstack = endpoint->dualstack;
+    /* GovCloud's ordinary STS is its FIPS endpoint. */
+    bool fips = endpoint->fips && (s3 || dualstack || !text_starts(place->region, "us-gov-"));
+    if (endpoint->global && !fips && !dualstack && strcmp(place->region, "us-east-1") == 0)
+        buffer_print(host, "%s.%s", place->service, partition->domain);
+    else
+        buffer_print(host, "%s%s%s.%s.%s", place->service, fips ? "-fips" : "",
+                     s3 && dualstack ? ".dualstack" : "", place->region,
+                     !s3 && dualstack ? partition->dualstack_domain : partition->domain);
 }
 
 bool target_build(struct target *target, const struct place *place)
@@ -89,9 +179,7 @@ bool target_build(struct target *target, const struct place *place)
     if (place->bucket && place->virtual_hosted)
         buffer_print(&target->host, "%s.", place->bucket);
     if (endpoint->aws)
-        buffer_print(&target->host, "%s%s%s.%s.amazonaws.com%s", place->service,
-                     endpoint->fips ? "-fips" : "", endpoint->dualstack ? ".dualstack" : "", place->region,
-                     text_starts(place->region, "cn-") ? ".cn" : "");
+        append_aws_host(&target->host, place);
     else
         buffer_print(&target->host, "%s", endpoint->host);
 

@@ -10,6 +10,7 @@ struct endpoint {
     bool tls;
     bool aws; /* nobody named one, so the host follows from the region */
     bool fips, dualstack;
+    bool global;    /* the region was given as aws-global */
     char host[264]; /* with its port, unless that is the scheme's own */
     char path[256]; /* empty, or with a slash at its start and none at its end */
 };
@@ -21,7 +22,15 @@ bool endpoint_is_loopback(const struct endpoint *endpoint);
 bool endpoint_can_host(const struct endpoint *endpoint, const char *bucket);
 
 bool region_is_valid(const char *region);
+/* Turns a pseudo-region, such as aws-global or fips-us-east-1, into a real one and the endpoint's flags. */
+void region_resolve(char region[REGION_SIZE], struct endpoint *endpoint);
 bool bucket_is_valid(const char *bucket);
+/* NULL, or what the name stands for if that needs other hosts and signatures, such as "a directory bucket".
+ */
+const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char *bucket);
+
+/* Whether the list, which may be NULL, names the URL's host or domain, with or without its port. */
+bool no_proxy_names(const char *list, const char *url);
 
 struct place {
     const struct endpoint *endpoint;

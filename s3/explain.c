@@ -23,6 +23,11 @@ static s3ckpt_status advise_on_transport(const struct request *request, const st
     if (facts->answered)
         error_append(error, "The store at %s kept failing; check its health and the network, then try again.",
                      facts->endpoint);
+    else if (settings->endpoint.aws)
+        error_append(error,
+                     "The endpoint %s has never answered; set AWS_REGION to the bucket's region, or "
+                     "AWS_ENDPOINT_URL for a store other than Amazon's%s.",
+                     facts->endpoint, proxied ? ", and check HTTPS_PROXY and NO_PROXY" : "");
     else
         error_append(error,
                      "The endpoint %s has never answered; check that the store is running, and that "
@@ -35,7 +40,11 @@ static s3ckpt_status advise_on_denial(const struct request *request, const struc
                                       s3ckpt_error *error)
 {
     const char *source = facts->credentials;
-    if (request_failed_with(request, "SignatureDoesNotMatch"))
+    if (request->client->settings.options.anonymous)
+        error_append(
+            error, "The request was anonymous (--no-sign-request), so the bucket must allow %s to everyone.",
+            request->permission);
+    else if (request_failed_with(request, "SignatureDoesNotMatch"))
         error_append(error, "Check the secret access key from %s.", source);
     else if (request_failed_with(request, "InvalidAccessKeyId"))
         error_append(error, "The store at %s does not know the access key from %s; check both.",

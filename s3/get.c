@@ -198,10 +198,10 @@ s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s
     request.receive = receive_whole;
     request.accept = accept_whole;
     request.user = &(struct whole_read){.content = content, .limit = limit, .crc32c = crc32c};
-    bool with_crc = !client->refuses_crc;
+    bool with_crc = !client->refuses_crc && !client->settings.no_crc_on_reads;
     fields_set(&request.headers, "x-amz-checksum-mode", with_crc ? "ENABLED" : NULL);
     s3ckpt_status status = request_run(&request);
-    if (status != S3CKPT_OK && with_crc && request_unsupported(&request)) {
+    if (status != S3CKPT_OK && with_crc && request_refused_checksum(&request)) {
         fields_set(&request.headers, "x-amz-checksum-mode", NULL);
         status = request_run(&request);
     }

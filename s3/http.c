@@ -1,5 +1,6 @@
 #include "s3/http.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +9,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/size.h"
+#include "s3/endpoint.h"
 #include "s3/runtime.h"
 #include "s3/text.h"
 
@@ -162,7 +164,7 @@ static struct curl_slist *header_list(const struct http_request *request)
 static const char *proxy_for(const struct connections *pool, const struct http_request *request)
 {
     const char *proxy = text_starts(request->url, "https:") ? pool->https_proxy : pool->http_proxy;
-    return proxy && !request->direct ? proxy : "";
+    return proxy && !request->direct && !no_proxy_names(pool->no_proxy, request->url) ? proxy : "";
 }
 
 static bool configure(struct exchange *exchange, const char *proxy, struct curl_slist *headers)
@@ -269,6 +271,15 @@ static enum http_outcome outcome_of(const struct exchange *exchange, CURLcode co
     return exchange->starts ? HTTP_BROKEN : HTTP_UNREACHABLE;
 }
 
+static bool found_no_server(CURL *easy, CURLcode code, const char *detail)
+{
+    long number = 0;
+    curl_easy_getinfo(easy, CURLINFO_OS_ERRNO, &number);
+    return code == CURLE_COULDNT_RESOLVE_HOST || code == CURLE_COULDNT_RESOLVE_PROXY ||
+           (code == CURLE_COULDNT_CONNECT && number == ECONNREFUSED) ||
+           (code == CURLE_SSL_CONNECT_ERROR && strstr(detail, "wrong version number"));
+}
+
 static void perform(struct exchange *exchange, const char *proxy, struct curl_slist *headers)
 {
     struct connection *connection = exchange->connection;
@@ -283,6 +294,7 @@ static void perform(struct exchange *exchange, const char *proxy, struct curl_sl
     }
     curl_easy_setopt(connection->easy, CURLOPT_ERRORBUFFER, NULL);
     reply->timed_out = code == CURLE_OPERATION_TIMEDOUT;
+    reply->no_server = found_no_server(connection->easy, code, detail);
     if (code == CURLE_OUT_OF_MEMORY || reply->headers.failed || reply->body.failed)
         exchange->status = fail_memory(exchange->call->error);
     /* libcurl quotes a proxy setting that it cannot parse, password and all. */

@@ -70,7 +70,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
     fields_set(&request.headers, MARK_HEADER, upload->mark);
     fields_set(&request.headers, "x-amz-checksum-algorithm", upload->with_crc ? "CRC32C" : NULL);
     s3ckpt_status status = request_run(&request);
-    if (upload->with_crc && request_unsupported(&request)) {
+    if (upload->with_crc && request_refused_checksum(&request)) {
         upload->with_crc = false;
         fields_set(&request.headers, "x-amz-checksum-algorithm", NULL);
         status = request_run(&request);
@@ -217,7 +217,7 @@ s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *ca
     request.accept = accept_completion;
     fields_set(&request.headers, "content-type", "application/xml");
     s3ckpt_status status = send_parts(&request, with_crc);
-    if (with_crc && (request_unsupported(&request) || request_failed_with(&request, "InvalidPart")))
+    if (with_crc && (request_refused_checksum(&request) || request_failed_with(&request, "InvalidPart")))
         status = send_parts(&request, false);
     if ((request.fault == FAULT_FINAL || request.fault == FAULT_GARBLED) &&
         (request.in_doubt || request_failed_with(&request, "NoSuchUpload"))) {

@@ -60,6 +60,34 @@ static void switch_to_md5(struct s3_client *client, const char *reason)
                   reason);
 }
 
+static bool is_intact(const struct s3_body *body)
+{
+    uint32_t crc = 0;
+    for (size_t i = 0; i < body->span_count; i++)
+        crc = body->recompute(crc, body->spans[i].iov_base, body->spans[i].iov_len);
+    return crc == body->crc32c;
+}
+
+/* Stores word a refusal in too many ways to match. If the request works without the CRC, that was the cause.
+ */
+static s3ckpt_status send_without_crc(struct request *request, s3ckpt_status refusal, bool *with_crc)
+{
+    s3ckpt_error *error = request->call->error, first = error ? *error : (s3ckpt_error){0};
+    struct md5 md5;
+    TRY(compute_md5(request, &md5));
+    /* If the bytes have changed, the store was right, and this MD5 would vouch for the damage. */
+    if (!is_intact(request->body))
+        return refusal;
+    s3ckpt_status status = send_with(request, NULL, &md5);
+    /* An upload that began with CRCs may insist on them, which says nothing about the first failure. */
+    if (status != S3CKPT_OK)
+        return error && request_unsupported(request) ? error_copy(error, &first) : status;
+    *with_crc = false;
+    request->client->refuses_crc = true;
+    switch_to_md5(request->client, "refuses");
+    return S3CKPT_OK;
+}
+
 s3ckpt_status put_checked(struct request *request, bool *with_crc)
 {
     struct s3_client *client = request->client;
@@ -71,16 +99,8 @@ s3ckpt_status put_checked(struct request *request, bool *with_crc)
         TRY(compute_md5(request, &md5));
     s3ckpt_status status = send_with(request, *with_crc ? crc : NULL, with_md5 ? &md5 : NULL);
 
-    /* Stores word a refusal in too many ways to match. If the request works without it, that was the cause.
-     */
-    if (status != S3CKPT_OK && *with_crc && request_unsupported(request)) {
-        *with_crc = false;
-        TRY(compute_md5(request, &md5));
-        TRY(send_with(request, NULL, &md5));
-        client->refuses_crc = true;
-        switch_to_md5(client, "refuses");
-        return S3CKPT_OK;
-    }
+    if (status != S3CKPT_OK && *with_crc && request_refused_checksum(request))
+        return send_without_crc(request, status, with_crc);
 
     /* Without TLS, nothing else guards bulk data on its way to a store that ignored the checksum. */
     if (status == S3CKPT_OK && !with_md5 && request->body->bulk && !client->settings.endpoint.tls &&

@@ -8,8 +8,7 @@
 #include "s3/runtime.h"
 #include "s3/text.h"
 
-/* An endpoint that has never answered is more likely mistyped than down. */
-static const double FIRST_CONTACT_STALL_SECONDS = 3, FIRST_CONTACT_RETRY_SECONDS = 2;
+static const double MISTYPED_RETRY_SECONDS = 2;
 static const double PATIENCE = 4;
 /* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
 enum { SIGNED_BODY_LIMIT = 1 << 20, ASK_FIRST_ABOVE = 64 << 10 };
@@ -46,6 +45,12 @@ bool request_unsupported(const struct request *request)
                                 "UnsupportedHeader UnsupportedArgument MissingContentMD5"));
 }
 
+bool request_refused_checksum(const struct request *request)
+{
+    return request_unsupported(request) || request_failed_with(request, "SignatureDoesNotMatch") ||
+           (request->fault == FAULT_CHECKSUM && *request->complaint.code);
+}
+
 void request_free(struct request *request)
 {
     http_reply_free(&request->reply);
@@ -57,9 +62,7 @@ static double stall_seconds(const struct run *run)
     const struct request *request = run->request;
     struct s3_client *client = request->client;
     double seconds = client->settings.options.stall_seconds;
-    if (!client->answered)
-        seconds = MIN(seconds, FIRST_CONTACT_STALL_SECONDS);
-    else if (request->patient)
+    if (request->patient)
         seconds *= PATIENCE;
     else if (request->part && !run->stalls)
         seconds = throttle_straggler_seconds(&client->throttle, seconds);
@@ -148,6 +151,11 @@ static enum fault judge(struct run *run)
     struct s3_client *client = request->client;
     const struct http_reply *reply = &request->reply;
     bool complained = read_complaint(run);
+    if (reply->outcome != HTTP_UNREACHABLE)
+        client->reached = true;
+    const char *version = http_header(reply, "x-amz-version-id");
+    if (version && *version)
+        client->saw_versions = true;
     /* A bare 5xx may come from a gateway with nothing behind it. */
     if (reply->status && (reply->status < 500 || complained)) {
         client->answered = true;
@@ -182,7 +190,7 @@ static s3ckpt_status attempt(struct run *run)
     request->in_doubt |=
         reply->resent || (request->fault != FAULT_NONE && reply->outcome != HTTP_UNREACHABLE &&
                           (reply->status < 300 || reply->status >= 500 || reply->status == 408));
-    run->stalls += client->answered ? reply->outcome == HTTP_STALLED : reply->timed_out;
+    run->stalls += reply->outcome == HTTP_STALLED;
     run->broke |= reply->outcome == HTTP_BROKEN;
     if (request->part && request->fault == FAULT_NONE)
         throttle_note_silence(&client->throttle, reply->longest_silence);
@@ -221,6 +229,12 @@ static s3ckpt_status attempt_in_turn(struct run *run)
     return status;
 }
 
+/* If there has never been a server at the endpoint, its address is more likely mistyped than it is down. */
+static bool seems_mistyped(const struct request *request)
+{
+    return request->reply.no_server && !request->client->reached;
+}
+
 /* An attempt that began during an outage may hang past its end, so the window must close on a fresh one. */
 static double next_delay(struct run *run, double began)
 {
@@ -231,10 +245,11 @@ static double next_delay(struct run *run, double began)
     uint64_t retry_after = 0;
     const char *rest = text_number(http_header(&request->reply, "retry-after"), &retry_after);
     double window = client->settings.options.retry_seconds;
+    bool mistyped = seems_mistyped(request);
     return retry_delay(
         &run->retries, request->fault,
-        &(struct retry_terms){.now = client->answered ? began : clock_now(),
-                              .window = client->answered ? window : MIN(window, FIRST_CONTACT_RETRY_SECONDS),
+        &(struct retry_terms){.now = mistyped ? clock_now() : began,
+                              .window = mistyped ? MIN(window, MISTYPED_RETRY_SECONDS) : window,
                               .retry_after = rest && !*rest ? (double)retry_after : 0,
                               .chance = random_unit()});
 }
@@ -249,9 +264,10 @@ static void note_retry(struct run *run, double delay)
     const char *problem = request->flaw ? request->flaw : *reply->problem ? reply->problem : status;
     text_print(run->last_failure, sizeof run->last_failure, "%s of s3://%s/%s: %s", request->operation,
                request->client->bucket, request_subject(request),
-               run->without_keys ? "no credentials" : problem);
-    bool lasting = run->retries.failures == WARN_AT_FAILURE && request->client->answered &&
-                   !atomic_exchange(&request->client->outage_reported, true);
+               run->without_keys ? "the source of credentials keeps failing" : problem);
+    bool silent_from_start = reply->timed_out && !request->client->answered;
+    bool lasting = (run->retries.failures == WARN_AT_FAILURE || silent_from_start) &&
+                   !seems_mistyped(request) && !atomic_exchange(&request->client->outage_reported, true);
     log_print(request->client->log, lasting ? S3CKPT_LOG_WARNING : S3CKPT_LOG_DEBUG,
               "%s; trying again in %.2f s", run->last_failure, delay);
 }
@@ -281,6 +297,8 @@ s3ckpt_status request_run(struct request *request)
     if (request->client->process != getpid())
         return fail(error, S3CKPT_INVALID, "this root was opened before a fork; open another in the child");
     struct run run = {.request = request};
+    if (request->client->settings.options.requester_pays)
+        fields_set(&request->headers, "x-amz-request-payer", "requester");
     request->fault = FAULT_NONE;
     s3ckpt_status status = repeat(&run);
     if (status == S3CKPT_OK && run.retries.failures)

@@ -57,6 +57,8 @@ enum fault request_garbled(struct request *request, const char *flaw);
 bool request_failed_with(const struct request *request, const char *codes);
 /* Whether the last run failed as it would on a store that lacks something it used. */
 bool request_unsupported(const struct request *request);
+/* Whether the last run failed in any of the ways in which stores refuse a checksum header. */
+bool request_refused_checksum(const struct request *request);
 
 /* Sets the call's error from the last attempt: what failed, where, and what to do. In explain.c. */
 s3ckpt_status request_explain(const struct request *request, double seconds);

@@ -31,18 +31,20 @@ double s3_quickest_seconds(struct s3_client *client);
 
 /* ---- Objects ---- */
 
+/* Continues a CRC32C, which is 0 for no bytes. */
+typedef uint32_t s3_crc32c(uint32_t crc, const void *data, size_t size);
+
 struct s3_body {
     const struct iovec *spans;
     size_t span_count;
     uint64_t size;
     uint32_t crc32c;
+    s3_crc32c *recompute; /* tells changed bytes from a store that wrongly refuses `crc32c` */
     bool bulk; /* takes the storage class, and waits its turn when the store asks for fewer requests */
 };
 
 /* Takes a range's bytes in order, each once. A failure ends the read with that status. */
 typedef s3ckpt_status s3_sink(void *user, const void *data, size_t size, s3ckpt_error *error);
-/* Continues a CRC32C, which is 0 for no bytes. */
-typedef uint32_t s3_crc32c(uint32_t crc, const void *data, size_t size);
 
 s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_body *body,
                      const struct call *call);
@@ -91,6 +93,8 @@ s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_v
 
 /* ---- Diagnosis ---- */
 
+/* Whether deleted objects may live on as versions. If the store denies the question, earlier replies may
+ * tell. */
 s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call);
 
 /* What the client was told and has since learnt. It holds no secret. */

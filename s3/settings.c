@@ -1,6 +1,7 @@
 #include "s3/settings.h"
 
 #include <curl/curl.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -9,32 +10,61 @@
 #include "base/fork.h"
 #include "s3/text.h"
 
-/* A copy of two strings end to end, that lives as long as the settings. NULL if the second is NULL or empty.
- */
-static char *keep_joined(struct settings *settings, const char *front, const char *text)
+/* A copy that lives as long as the settings. NULL if the text is NULL or empty. */
+static char *keep(struct settings *settings, const char *text)
 {
     if (!text || !*text)
         return NULL;
-    struct buffer copy = {0};
-    buffer_print(&copy, "%s%s", front, text);
-    if (copy.failed || !array_push(&settings->strings, copy.data)) {
-        buffer_free(&copy);
-        settings->failed = true;
-    }
-    return copy.data;
+    char *copy = strdup(text);
+    if (copy && array_push(&settings->strings, copy))
+        return copy;
+    free(copy);
+    settings->failed = true;
+    return NULL;
 }
 
-static char *keep(struct settings *settings, const char *text)
-{
-    return keep_joined(settings, "", text);
-}
-
-static const char *keep_path(struct settings *settings, const char *path)
+/* Services and batch jobs often run without HOME. False if the user has no home at all. */
+static bool append_home(struct buffer *path, const struct settings *settings)
 {
     const char *home = settings_variable(settings, "HOME").value;
-    if (!path || !text_starts(path, "~/"))
-        return keep(settings, path);
-    return home ? keep_joined(settings, home, path + 1) : NULL;
+    char strings[16384];
+    struct passwd entry, *found = NULL;
+    if (!home) {
+        fork_block();
+        getpwuid_r(getuid(), &entry, strings, sizeof strings, &found);
+        fork_unblock();
+    }
+    if (home || found)
+        buffer_print(path, "%s", home ? home : found->pw_dir);
+    return home || found;
+}
+
+/* Appends the value of the $NAME or ${NAME} that starts `text`, or else one byte. Returns what follows. */
+static const char *append_expanded(struct buffer *path, const struct settings *settings, const char *text)
+{
+    char name[128];
+    bool braced = text_starts(text, "${");
+    const char *start = text + 1 + braced;
+    size_t length = strspn(start, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+    bool named = *text == '$' && (!braced || start[length] == '}') &&
+                 text_print(name, sizeof name, "%.*s", (int)length, start);
+    const char *value = named ? settings_variable(settings, name).value : NULL;
+    buffer_append(path, value ? value : text, value ? strlen(value) : 1);
+    return value ? start + length + braced : text + 1;
+}
+
+/* Expands "~/" and variables, which no shell does for a path in a pod's or a service's definition. */
+static const char *keep_path(struct settings *settings, const char *text)
+{
+    struct buffer path = {0};
+    if (text_starts(text, "~/") && !append_home(&path, settings))
+        return NULL;
+    for (text += text_starts(text, "~/"); *text;)
+        text = append_expanded(&path, settings, text);
+    settings->failed |= path.failed;
+    const char *kept = keep(settings, path.data);
+    buffer_free(&path);
+    return kept;
 }
 
 struct setting settings_variable(const struct settings *settings, const char *name)
@@ -108,6 +138,8 @@ static s3ckpt_status copy_options(struct settings *settings, const s3ckpt_s3_opt
     if (!options->access_key_id != !options->secret_access_key ||
         (options->session_token && !options->access_key_id))
         return fail(error, S3CKPT_INVALID, "give both access_key_id and secret_access_key, or neither");
+    if (options->anonymous && options->access_key_id)
+        return fail(error, S3CKPT_INVALID, "give either anonymous or access_key_id, not both");
     if (options->kms_key_id && !options->encryption)
         options->encryption = "aws:kms";
     if (options->encryption &&
@@ -157,10 +189,13 @@ static s3ckpt_status find_endpoint(const struct settings *settings, const struct
         url = either(url, profile_get(profiles, IN_EITHER, settings->profile, NULL, "endpoint_url"));
     }
     if (!url.value) {
-        *endpoint = (struct endpoint){.tls = true,
-                                      .aws = true,
-                                      .fips = setting_is_true(settings_find(
-                                          settings, profiles, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"))};
+        *endpoint = (struct endpoint){
+            .tls = true,
+            .aws = true,
+            .fips = setting_is_true(
+                settings_find(settings, profiles, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint")),
+            .dualstack = setting_is_true(
+                settings_find(settings, profiles, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"))};
         return S3CKPT_OK;
     }
     TRY(setting_check_word(&url, error));
@@ -171,8 +206,11 @@ static s3ckpt_status find_endpoint(const struct settings *settings, const struct
 s3ckpt_status settings_sts_endpoint(const struct settings *settings, const struct profiles *profiles,
                                     struct endpoint *endpoint, s3ckpt_error *error)
 {
-    return find_endpoint(settings, profiles, "sts", "AWS_ENDPOINT_URL_STS", (struct setting){0}, endpoint,
-                         error);
+    TRY(find_endpoint(settings, profiles, "sts", "AWS_ENDPOINT_URL_STS", (struct setting){0}, endpoint,
+                      error));
+    endpoint->fips |= settings->endpoint.fips;
+    endpoint->global = settings->endpoint.global;
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status locate_store(struct settings *settings, const struct profiles *profiles,
@@ -185,13 +223,17 @@ static s3ckpt_status locate_store(struct settings *settings, const struct profil
     TRY(setting_check_word(&region, error));
     if (region.value && !region_is_valid(region.value))
         return setting_refuse(&region, "a region is a name such as us-east-1", error);
-    settings->region = region.value ? keep(settings, region.value) : "us-east-1";
+    text_print(settings->region, sizeof settings->region, "%s", region.value ? region.value : "us-east-1");
 
     TRY(find_endpoint(settings, profiles, "s3", "AWS_ENDPOINT_URL_S3",
                       (struct setting){.value = options->endpoint, .name = "the endpoint"},
                       &settings->endpoint, error));
-    settings->endpoint.dualstack = setting_is_true(
-        settings_find(settings, profiles, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
+    region_resolve(settings->region, &settings->endpoint);
+    struct setting dualstack =
+        profile_get(profiles, IN_EITHER, settings->profile, "s3", "use_dualstack_endpoint");
+    settings->endpoint.dualstack |= setting_is_true(dualstack);
+    if (settings->endpoint.aws && settings->endpoint.fips && text_starts(settings->region, "cn-"))
+        return setting_refuse(&region, "China has no FIPS endpoints; unset AWS_USE_FIPS_ENDPOINT", error);
 
     settings->addressing = options->addressing;
     struct setting style = profile_get(profiles, IN_EITHER, settings->profile, "s3", "addressing_style");
@@ -218,6 +260,15 @@ static const char *system_ca_bundle(void)
     return NULL;
 }
 
+/* Setting the lower-case variable to nothing turns the other off. */
+static const char *proxy_variable(const struct settings *settings, const char *lower, const char *upper)
+{
+    for (char **entry = settings->environment; *entry; entry++)
+        if (text_starts(*entry, lower) && strcmp(*entry + strlen(lower), "=") == 0)
+            return NULL;
+    return either_variable(settings, lower, upper);
+}
+
 static s3ckpt_status find_transport(struct settings *settings, const struct profiles *profiles,
                                     s3ckpt_error *error)
 {
@@ -229,10 +280,29 @@ static s3ckpt_status find_transport(struct settings *settings, const struct prof
     if (bundle.value && settings->endpoint.tls && !settings->failed &&
         (!settings->ca_bundle || access(settings->ca_bundle, R_OK) != 0))
         return setting_refuse(&bundle, "it must name a readable file of certificates", error);
-    settings->http_proxy = either_variable(settings, "http_proxy", "HTTP_PROXY");
-    settings->https_proxy = either_variable(settings, "https_proxy", "HTTPS_PROXY");
-    settings->no_proxy = either_variable(settings, "no_proxy", "NO_PROXY");
+    settings->http_proxy = proxy_variable(settings, "http_proxy", "HTTP_PROXY");
+    settings->https_proxy = proxy_variable(settings, "https_proxy", "HTTPS_PROXY");
+    settings->no_proxy = proxy_variable(settings, "no_proxy", "NO_PROXY");
     return S3CKPT_OK;
+}
+
+static s3ckpt_status read_checksum_rule(struct setting rule, bool *when_required, s3ckpt_error *error)
+{
+    *when_required = rule.value && strcasecmp(rule.value, "when_required") == 0;
+    if (rule.value && !*when_required && strcasecmp(rule.value, "when_supported") != 0)
+        return setting_refuse(&rule, "it must be when_supported or when_required", error);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status find_checksum_rules(struct settings *settings, const struct profiles *profiles,
+                                         s3ckpt_error *error)
+{
+    TRY(read_checksum_rule(
+        settings_find(settings, profiles, "AWS_REQUEST_CHECKSUM_CALCULATION", "request_checksum_calculation"),
+        &settings->no_crc_on_writes, error));
+    return read_checksum_rule(
+        settings_find(settings, profiles, "AWS_RESPONSE_CHECKSUM_VALIDATION", "response_checksum_validation"),
+        &settings->no_crc_on_reads, error);
 }
 
 s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *options,
@@ -247,6 +317,8 @@ s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *
         status = locate_store(settings, &profiles, error);
     if (status == S3CKPT_OK)
         status = find_transport(settings, &profiles, error);
+    if (status == S3CKPT_OK)
+        status = find_checksum_rules(settings, &profiles, error);
     profiles_free(&profiles);
     return settings->failed ? fail_memory(error) : status;
 }

@@ -15,9 +15,11 @@ struct settings {
     /* A copy, since worker threads must not read the real one while the trainer sets a variable. */
     char **environment;
     const char *config_path, *credentials_path;
-    const char *profile, *region;
+    const char *profile;
+    char region[REGION_SIZE];
     struct endpoint endpoint;
     s3ckpt_addressing addressing;
+    bool no_crc_on_writes, no_crc_on_reads; /* checksums were asked for only "when_required" */
     const char *ca_bundle, *http_proxy, *https_proxy, *no_proxy;
 
     ARRAY(char *) strings;

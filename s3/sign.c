@@ -146,6 +146,12 @@ static bool sign(struct buffer *lines, const struct signing *signing)
 
 bool sign_request(struct buffer *lines, const struct signing *signing)
 {
+    if (!*signing->keys->id) {
+        for (size_t i = 0; i < signing->headers->count; i++)
+            buffer_print(lines, "%s: %s\n", signing->headers->items[i].name,
+                         signing->headers->items[i].value);
+        return !lines->failed;
+    }
     fork_block();
     bool ok = sign(lines, signing);
     fork_unblock();

@@ -36,7 +36,10 @@ struct signing {
 
 #define UNSIGNED_PAYLOAD "UNSIGNED-PAYLOAD"
 
-/* Appends every header to send, Host and Authorization too, as a "name: value" line. False without memory. */
+/*
+ * Appends every header to send, Host and Authorization too, as a "name: value" line. Keys without an id make
+ * an anonymous request. False without memory.
+ */
 bool sign_request(struct buffer *lines, const struct signing *signing);
 
 enum { SHA256_HEX_SIZE = 65, CRC32C_BASE64_SIZE = 9 };

@@ -215,6 +215,7 @@ int parse_arguments(struct settings *settings, char **arguments)
                                   .after = UNSET,
                                   .rank = UNSET,
                                   .dim = UNSET,
+                                  .request_payer = -1,
                                   .grace = -1,
                                   .compress = -1};
     struct parser parser = {.settings = settings, .next = arguments};

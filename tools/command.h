@@ -24,7 +24,7 @@ struct settings {
     bool help, json, quiet, verbose;
     const char *name_template;
     s3ckpt_s3_options s3;
-    int addressing;
+    int addressing, request_payer;
     int64_t connections, threads;
     uint64_t memory, part_size;
 

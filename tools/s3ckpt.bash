@@ -28,7 +28,7 @@ _s3ckpt() {
     [[ $current == = ]] && current=''
 
     local words='' option=${COMP_WORDS[COMP_CWORD - 1]}
-    if [[ $takes == *'|'* ]]; then
+    if [[ $takes == [a-z]* ]]; then
         words=${takes//|/ }
     elif [[ ($option == --step || $option == --after) && $command != save && -d $root ]]; then
         # Only a directory is listed: a key press should not wait for the network.

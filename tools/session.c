@@ -83,6 +83,7 @@ void session_init(struct session *session, const struct settings *settings)
     *session = (struct session){
         .settings = settings, .s3 = settings->s3, .step = settings->step, .name = settings->name};
     session->s3.addressing = (s3ckpt_addressing)settings->addressing;
+    session->s3.requester_pays = settings->request_payer >= 0;
     session->options =
         S3CKPT_OPTIONS(.name_template = settings->name_template, .s3 = &session->s3,
                        .memory_budget = settings->memory, .part_size = settings->part_size,

@@ -122,7 +122,9 @@ typedef struct s3ckpt_s3_options {
     s3ckpt_addressing addressing;
     uint64_t max_bytes_per_second; /* default: no cap */
     double stall_seconds;          /* a request that moves no byte for this long is sent again */
-    double retry_seconds;          /* how long a request is retried, once the store has answered at all */
+    double retry_seconds;          /* how long a request is retried */
+    bool anonymous;                /* use no credentials, as for a public bucket */
+    bool requester_pays;           /* accept the charges of a Requester Pays bucket */
 } s3ckpt_s3_options;
 #define S3CKPT_S3_OPTIONS(...) ((s3ckpt_s3_options){.struct_size = sizeof(s3ckpt_s3_options), __VA_ARGS__})
 

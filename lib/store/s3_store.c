@@ -45,7 +45,7 @@ static s3ckpt_status resolve(struct store *store, const char *key, struct full_k
 
 static struct s3_body body_of(const struct store_body *body)
 {
-    return (struct s3_body){body->spans, body->span_count, body->size, body->crc32c, body->bulk};
+    return (struct s3_body){body->spans, body->span_count, body->size, body->crc32c, crc32c, body->bulk};
 }
 
 static s3ckpt_status put(struct store *store, const char *key, const struct store_body *body,

@@ -26,6 +26,8 @@ class S3Options:
     max_bytes_per_second: int | None = None
     stall_seconds: float | None = None
     retry_seconds: float | None = None
+    anonymous: bool = False
+    requester_pays: bool = False
 
     def to_c(self) -> Struct:
         addressing = choice(

@@ -44,7 +44,10 @@ static s3ckpt_status take_keys(struct search *search, struct setting id, struct 
 static s3ckpt_status search_options(struct search *search)
 {
     const s3ckpt_s3_options *options = &search->settings->options;
-    text_print(search->found.origin, sizeof search->found.origin, "the options");
+    text_print(search->found.origin, sizeof search->found.origin, "the options%s",
+               options->anonymous ? ", which ask for anonymous requests" : "");
+    if (options->anonymous)
+        return S3CKPT_OK;
     return take_keys(search, (struct setting){.value = options->access_key_id, .name = "access_key_id"},
                      (struct setting){.value = options->secret_access_key, .name = "secret_access_key"},
                      (struct setting){.value = options->session_token, .name = "session_token"});
@@ -102,26 +105,41 @@ static s3ckpt_status search_web_identity(struct search *search, const char *prof
     return found_at(search, search_role(search, &role), "web identity role", arn.value);
 }
 
+/*
+ * Only the AWS CLI can renew a session of SSO or `aws login`, so such a profile needs a credential_process.
+ * No later source may stand in for it, since that would be another identity.
+ */
+static s3ckpt_status search_process_or_session(struct search *search, const char *profile,
+                                               struct setting session)
+{
+    struct setting command = get(search, profile, "credential_process");
+    if (command.value)
+        return found_at(search, search_process(search, &command), "the credential_process of profile",
+                        profile);
+    if (!session.value)
+        return S3CKPT_NOT_FOUND;
+    char remedy[512];
+    text_print(
+        remedy, sizeof remedy,
+        "SSO and `aws login` work through another profile that has `credential_process = aws configure "
+        "export-credentials --profile %s --format process`",
+        profile);
+    return setting_refuse(&session, remedy, search->call->error);
+}
+
 /* Everything that a profile can hold but a role with a source. */
 static s3ckpt_status search_plain(struct search *search, const char *profile, bool variables)
 {
-    s3ckpt_status status = search_web_identity(search, profile, variables);
-    if (status == S3CKPT_NOT_FOUND)
-        status = search_file(search, IN_CREDENTIALS, profile);
-    struct setting command = get(search, profile, "credential_process");
-    if (status == S3CKPT_NOT_FOUND && command.value)
-        status =
-            found_at(search, search_process(search, &command), "the credential_process of profile", profile);
-    if (status == S3CKPT_NOT_FOUND)
-        status = search_file(search, IN_CONFIG, profile);
     struct setting sso = get(search, profile, "sso_account_id");
-    if (status == S3CKPT_NOT_FOUND && sso.value)
-        return setting_refuse(
-            &sso,
-            "SSO works through another profile that has `credential_process = aws configure "
-            "export-credentials --profile THIS --format process`",
-            search->call->error);
-    return status;
+    if (!sso.value)
+        sso = get(search, profile, "sso_role_name");
+    s3ckpt_status status = search_web_identity(search, profile, variables);
+    if (status == S3CKPT_NOT_FOUND && !sso.value)
+        status = search_file(search, IN_CREDENTIALS, profile);
+    if (status == S3CKPT_NOT_FOUND)
+        status = search_process_or_session(search, profile,
+                                           sso.value ? sso : get(search, profile, "login_session"));
+    return status == S3CKPT_NOT_FOUND ? search_file(search, IN_CONFIG, profile) : status;
 }
 
 static bool assumes_role(const struct search *search, const char *profile)
@@ -210,6 +228,7 @@ s3ckpt_status search_chain(struct search *search, enum source only)
     return fail(
         error, S3CKPT_DENIED,
         "no credentials were found in the environment, in profile \"%s\", or from a container or instance "
-        "role. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+        "role. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; a public bucket needs none, "
+        "with --no-sign-request or the `anonymous` option.",
         settings->profile);
 }

@@ -6,12 +6,13 @@
 #include "s3/credentials/source.h"
 #include "s3/text.h"
 
-static const double CONTAINER_STALL_SECONDS = 2, INSTANCE_STALL_SECONDS = 1;
-enum { ATTEMPTS = 4 };
+static const double CONTAINER_STALL_SECONDS = 2;
+enum { ATTEMPTS = 3, FIRST_CONTAINER_ATTEMPTS = 5, LARGEST_SETTING = 3600 };
 
 struct inquiry {
     struct buffer url, token, headers;
     struct http_reply reply;
+    double stall_seconds;
 };
 
 static s3ckpt_status finish(struct inquiry *inquiry, s3ckpt_status status)
@@ -23,8 +24,7 @@ static s3ckpt_status finish(struct inquiry *inquiry, s3ckpt_status status)
     return status;
 }
 
-static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method,
-                         double stall_seconds)
+static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method, int attempts)
 {
     if (inquiry->url.failed || inquiry->headers.failed)
         return fail_memory(search->call->error);
@@ -33,8 +33,8 @@ static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const c
                                              .url = inquiry->url.data,
                                              .headers = inquiry->headers.data,
                                              .direct = true,
-                                             .stall_seconds = stall_seconds},
-                      ATTEMPTS, &inquiry->reply);
+                                             .stall_seconds = inquiry->stall_seconds},
+                      (struct attempt_limits){.passing = ATTEMPTS, .any = attempts}, &inquiry->reply);
 }
 
 static s3ckpt_status take_keys(struct search *search, const struct inquiry *inquiry, const char *service,
@@ -91,7 +91,9 @@ static s3ckpt_status ask_container(struct search *search, struct inquiry *inquir
         buffer_print(&inquiry->token, "%s", token.value);
     if (inquiry->token.size)
         buffer_print(&inquiry->headers, "Authorization: %s\n", inquiry->token.data);
-    TRY(ask(search, inquiry, "GET", CONTAINER_STALL_SECONDS));
+    /* The Pod Identity agent refuses a new pod for a moment. A failed renewal is repeated by the caller. */
+    inquiry->stall_seconds = CONTAINER_STALL_SECONDS;
+    TRY(ask(search, inquiry, "GET", search->renewing ? 1 : FIRST_CONTAINER_ATTEMPTS));
     return take_keys(search, inquiry, "the container endpoint",
                      "Check the task's role or the pod's identity, and the AWS_CONTAINER_* variables.");
 }
@@ -126,13 +128,21 @@ s3ckpt_status instance_url(const struct search *search, struct buffer *url)
 #define INSTANCE_REMEDY                                                                                      \
     "Check the instance's role; in a container, its metadata hop limit must be at least 2."
 
+static bool lacks_sessions(const struct http_reply *reply)
+{
+    return reply->outcome == HTTP_STALLED || (reply->status >= 403 && reply->status <= 405);
+}
+
 /* Leaves the header that later requests need, or none where only the first version of the protocol works. */
-static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry)
+static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry, int attempts)
 {
     const struct http_reply *reply = &inquiry->reply;
     buffer_print(&inquiry->url, "api/token");
     buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token-ttl-seconds: 60\n");
-    TRY(ask(search, inquiry, "PUT", INSTANCE_STALL_SECONDS));
+    /* A refusal, or silence on an open connection, means the first version, and repeating would not help. */
+    do
+        TRY(ask(search, inquiry, "PUT", 1));
+    while (--attempts > 0 && !http_succeeded(reply) && !lacks_sessions(reply));
     buffer_truncate(&inquiry->headers, 0);
     if (http_succeeded(reply) && text_is_token(buffer_text(&reply->body))) {
         buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token: %s\n", reply->body.data);
@@ -140,23 +150,42 @@ static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry
     }
     if (reply->outcome == HTTP_UNREACHABLE && !search->renewing)
         return S3CKPT_NOT_FOUND;
-    bool older = reply->outcome == HTTP_STALLED || (reply->status >= 403 && reply->status <= 405);
+    bool older = lacks_sessions(reply);
     if (older && !setting_is_true(settings_find(search->settings, &search->profiles,
                                                 "AWS_EC2_METADATA_V1_DISABLED", "ec2_metadata_v1_disabled")))
         return S3CKPT_OK;
     if (http_succeeded(reply))
         return search_parsed(search, INSTANCE, "it is not a token");
-    return search_refused(search, INSTANCE, reply, NULL, INSTANCE_REMEDY);
+    s3ckpt_status status = search_refused(search, INSTANCE, reply, NULL, INSTANCE_REMEDY);
+    search->transient &= search->renewing || !older;
+    return status;
+}
+
+/* A setting that is not made counts as 1. */
+static s3ckpt_status read_count(const struct search *search, const char *variable, const char *key,
+                                int *count)
+{
+    struct setting setting = settings_find(search->settings, &search->profiles, variable, key);
+    uint64_t value = 0;
+    const char *rest = text_number(setting.value ? setting.value : "1", &value);
+    *count = (int)MIN(value, LARGEST_SETTING);
+    if (!rest || *rest || !value)
+        return setting_refuse(&setting, "it must be a whole number above 0", search->call->error);
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status ask_instance(struct search *search, struct inquiry *inquiry)
 {
     TRY(instance_url(search, &inquiry->url));
     size_t base = inquiry->url.size;
-    TRY(open_session(search, inquiry));
+    int seconds, attempts;
+    TRY(read_count(search, "AWS_METADATA_SERVICE_TIMEOUT", "metadata_service_timeout", &seconds));
+    TRY(read_count(search, "AWS_METADATA_SERVICE_NUM_ATTEMPTS", "metadata_service_num_attempts", &attempts));
+    inquiry->stall_seconds = seconds;
+    TRY(open_session(search, inquiry, attempts));
     buffer_truncate(&inquiry->url, base);
     buffer_print(&inquiry->url, "meta-data/iam/security-credentials/");
-    TRY(ask(search, inquiry, "GET", INSTANCE_STALL_SECONDS));
+    TRY(ask(search, inquiry, "GET", attempts));
     struct http_reply *reply = &inquiry->reply;
     /* The instance has no role, or belongs to another cloud that answers at the same address. */
     if (!search->renewing && (reply->status == 404 || reply->status == 403 || !reply->status))
@@ -164,7 +193,7 @@ static s3ckpt_status ask_instance(struct search *search, struct inquiry *inquiry
     if (http_succeeded(reply)) {
         buffer_truncate(&reply->body, strcspn(buffer_text(&reply->body), "\r\n"));
         url_encode(&inquiry->url, buffer_text(&reply->body), false);
-        TRY(ask(search, inquiry, "GET", INSTANCE_STALL_SECONDS));
+        TRY(ask(search, inquiry, "GET", attempts));
     }
     return take_keys(search, inquiry, INSTANCE, INSTANCE_REMEDY);
 }

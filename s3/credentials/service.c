@@ -14,18 +14,19 @@ static bool may_pass(const struct http_reply *reply, struct complaint *complaint
     return fault == FAULT_TRANSIENT || fault == FAULT_SLOW_DOWN;
 }
 
-s3ckpt_status search_ask(struct search *search, const struct http_request *request, int attempts,
-                         struct http_reply *reply)
+s3ckpt_status search_ask(struct search *search, const struct http_request *request,
+                         struct attempt_limits limits, struct http_reply *reply)
 {
     struct http_request bounded = *request;
     bounded.total_seconds = 3 * request->stall_seconds;
     for (int attempt = 1;; attempt++) {
         TRY(http_send(search->connections, &bounded, reply, search->call));
         /* A service that is silent has already cost its timeout. */
-        if (http_succeeded(reply) || !may_pass(reply, &(struct complaint){0}) || attempt >= attempts ||
-            reply->timed_out)
+        bool passing = may_pass(reply, &(struct complaint){0}) && !reply->timed_out;
+        if (http_succeeded(reply) || attempt >= MAX(limits.any, passing ? limits.passing : 0))
             return S3CKPT_OK;
-        TRY(cancel_sleep(search->call->cancel, 0.1 * (1 << attempt) * random_unit(), search->call->error));
+        TRY(cancel_sleep(search->call->cancel, (1 << MIN(attempt, 4)) * (0.07 + 0.03 * random_unit()),
+                         search->call->error));
     }
 }
 
@@ -34,7 +35,8 @@ s3ckpt_status search_refused(struct search *search, const char *service, const s
 {
     struct complaint complaint;
     /* A source that has worked before is given time: its token file may be about to be replaced. */
-    search->transient = may_pass(reply, &complaint) || (search->renewing && reply->status != 403);
+    search->transient =
+        (may_pass(reply, &complaint) && !reply->no_server) || (search->renewing && reply->status != 403);
     if (reply->status < 300)
         return fail(search->call->error, S3CKPT_DENIED, "cannot get credentials from %s: %s. %s", service,
                     reply->problem, remedy);

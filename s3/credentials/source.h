@@ -58,10 +58,14 @@ s3ckpt_status instance_url(const struct search *search, struct buffer *url);
 
 /* ---- For the sources ---- */
 
-/* Sends a request, up to `attempts` times while it fails in a way that may pass. It succeeds on any outcome.
- */
-s3ckpt_status search_ask(struct search *search, const struct http_request *request, int attempts,
-                         struct http_reply *reply);
+struct attempt_limits {
+    int passing; /* while the request fails quickly, in a way that may pass */
+    int any;     /* however it fails */
+};
+
+/* Sends a request until it works or its attempts are used up. It succeeds on any outcome. */
+s3ckpt_status search_ask(struct search *search, const struct http_request *request,
+                         struct attempt_limits limits, struct http_reply *reply);
 /* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */
 s3ckpt_status search_refused(struct search *search, const char *service, const struct http_reply *reply,
                              const char *secret, const char *remedy);

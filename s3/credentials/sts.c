@@ -67,7 +67,7 @@ static s3ckpt_status inquire(struct search *search, const struct role *role, str
                                           .spans = &(struct iovec){inquiry->form.data, inquiry->form.size},
                                           .span_count = 1,
                                           .stall_seconds = STALL_SECONDS},
-                   ATTEMPTS, reply));
+                   (struct attempt_limits){.passing = ATTEMPTS}, reply));
     char service[768];
     text_print(service, sizeof service, "%s of %s at %s", inquiry->action, role->arn,
                inquiry->target.url.data);

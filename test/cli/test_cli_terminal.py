@@ -98,6 +98,7 @@ def test_completion(build, save_steps, root):
 
     save_steps(root, 9, 10, 100)
     assert complete("") == COMMANDS
+    assert complete("ls", "--request-payer", "") == ["requester"]
     assert complete("--region", "ls", "p") == ["prune", "pin"]
     assert complete("prune", "--keep-") == ["--keep-every", "--keep-within", "--keep-best"]
     assert complete("ls", "--end") == ["--endpoint-url"]

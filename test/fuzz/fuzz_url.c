@@ -3,6 +3,7 @@
 #include "fuzz.h"
 #include "s3/endpoint.h"
 #include "s3/text.h"
+#include "store/location.h"
 #include "store/store.h"
 
 #define SAVE "0123456789abcdef0123456789abcdef-00000002-5be1d07a"
@@ -63,7 +64,10 @@ static void as_root(const char *text)
     struct store *store = text_starts(text, "s3:") ? open_store(text) : NULL;
     if (!store)
         return;
-    struct store *again = open_store(store->url);
+    struct buffer url = {0};
+    buffer_print(&url, "%s/", store->url);
+    struct store *again = open_store(url.data);
+    buffer_free(&url);
     REQUIRE(again && !strcmp(again->url, store->url) && !text_ends(store->url, "/"));
     again->ops->close(again);
     store->ops->close(store);
@@ -109,6 +113,8 @@ static void as_key(const char *text)
 void fuzz_one(const char *data, size_t size, const char *text)
 {
     (void)data, (void)size;
+    location_check(text, &(s3ckpt_error){0});
+    no_proxy_names(text, text);
     as_endpoint(text);
     as_root(text);
     as_escaped(text);

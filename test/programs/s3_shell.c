@@ -56,13 +56,18 @@ static void on_log(void *user, s3ckpt_log_level level, const char *message)
     json_array_append_new(logged, any_text(message));
 }
 
-/* Names under .test never leave this process: spread.test has four loopback addresses, and the rest one. */
+/*
+ * Names under .test never leave this process: unknown.test has no address, spread.test has four on loopback,
+ * and the rest one.
+ */
 __attribute__((visibility("default"))) int getaddrinfo(const char *name, const char *service,
                                                        const struct addrinfo *req, struct addrinfo **pai)
 {
     __typeof__(getaddrinfo) *resolve = (__typeof__(getaddrinfo) *)dlsym(RTLD_NEXT, "getaddrinfo");
     if (!name || !text_ends(name, ".test"))
         return resolve(name, service, req, pai);
+    if (strcmp(name, "unknown.test") == 0)
+        return EAI_NONAME;
     for (int i = 1; i <= (strcmp(name, "spread.test") == 0 ? 4 : 1); i++) {
         char address[16];
         text_print(address, sizeof address, "127.0.0.%d", i);
@@ -87,7 +92,8 @@ static s3ckpt_status do_open(const struct call *call)
                           .secret_access_key = string("secret_access_key"),
                           .session_token = string("session_token"), .ca_bundle = string("ca_bundle"),
                           .storage_class = string("storage_class"), .encryption = string("encryption"),
-                          .kms_key_id = string("kms_key_id"),
+                          .kms_key_id = string("kms_key_id"), .anonymous = flag("anonymous"),
+                          .requester_pays = flag("requester_pays"),
                           .addressing = (s3ckpt_addressing)number("addressing"),
                           .max_bytes_per_second = number("max_bytes_per_second"),
                           .stall_seconds = real("stall_seconds"), .retry_seconds = real("retry_seconds"));
@@ -156,7 +162,7 @@ static struct store_body body_of(struct iovec spans[2], const char *data, size_t
 {
     spans[0] = (struct iovec){(void *)data, size / 3};
     spans[1] = (struct iovec){(void *)(data + size / 3), size - size / 3};
-    return (struct store_body){spans, 2, size, crc32c(0, data, size), flag("bulk")};
+    return (struct store_body){spans, 2, size, crc32c(0, data, size) ^ flag("wrong_crc"), flag("bulk")};
 }
 
 /* With a count, it puts that many copies, under the key and a number. */
@@ -366,18 +372,34 @@ static s3ckpt_status do_metadata_urls(const struct call *call)
     return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
 }
 
+/* Where STS would be asked. It is not. */
+static s3ckpt_status do_sts_url(const struct call *call)
+{
+    const struct settings *settings = &s3_store_client(store)->settings;
+    struct endpoint endpoint;
+    struct target target = {0};
+    TRY(settings_sts_endpoint(settings, &(struct profiles){0}, &endpoint, call->error));
+    if (!target_build(&target,
+                      &(struct place){.endpoint = &endpoint, .service = "sts", .region = settings->region}))
+        abort();
+    result = json_string(target.url.data);
+    target_free(&target);
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status dispatch(const struct call *call)
 {
     static const struct {
         const char *name;
         s3ckpt_status (*run)(const struct call *);
-    } operations[] = {{"open", do_open},     {"put", do_put},
-                      {"upload", do_upload}, {"get", do_get},
-                      {"load", do_load},     {"list", do_list},
-                      {"remove", do_remove}, {"versions", do_versions},
-                      {"facts", do_facts},   {"keys", do_keys},
-                      {"sign", do_sign},     {"fork", do_fork},
-                      {"exit", do_exit},     {"metadata_urls", do_metadata_urls}};
+    } operations[] = {{"open", do_open},      {"put", do_put},
+                      {"upload", do_upload},  {"get", do_get},
+                      {"load", do_load},      {"list", do_list},
+                      {"remove", do_remove},  {"versions", do_versions},
+                      {"facts", do_facts},    {"keys", do_keys},
+                      {"sign", do_sign},      {"fork", do_fork},
+                      {"exit", do_exit},      {"metadata_urls", do_metadata_urls},
+                      {"sts_url", do_sts_url}};
     for (size_t i = 0; i < COUNT_OF(operations); i++)
         if (strcmp(operations[i].name, string("op")) == 0 && (store || i == 0))
             return operations[i].run(call);

@@ -4,14 +4,17 @@ import datetime
 import itertools
 import json
 import os
+import random
 import time
 import urllib.parse
 
+import botocore.exceptions
+import botocore.session
 import pytest
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-from fault_proxy import Reply, error, stall
+from fault_proxy import Reply, delay, error, stall
 from store_shell import PART, StoreError, noise
 
 ROLE = "arn:aws:iam::123456789012:role/train"
@@ -165,6 +168,85 @@ def test_the_order_of_the_sources(client, helper, tmp_path, container, instance)
     assert ids == ["option", "variable", "ASIA1", "ASIA2", "file", "process", "config", "ASIA1", "ASIA1"]
 
 
+def test_generated_environments_agree_with_botocore(client, helper, stand_in, tmp_path, monkeypatch):
+    """Every source gives a key that names it. Where botocore turns to a session of the AWS CLI, we refuse."""
+
+    def keys(name, token="Token"):
+        return {"AccessKeyId": name, "SecretAccessKey": "s", token: "t", "Expiration": expiry(HOUR)}
+
+    def sts_answer(request):
+        action, role = form_of(request)["Action"], form_of(request)["RoleArn"].split("/")[1]
+        signer = request.headers.get("authorization", "=jwt/").split("=")[1].split("/")[0]
+        fields = "".join(f"<{k}>{v}</{k}>" for k, v in keys(f"{role}-by-{signer}", "SessionToken").items())
+        result = f"<{action}Result><Credentials>{fields}</Credentials></{action}Result>"
+        return Reply(body=f"<{action}Response>{result}</{action}Response>".encode())
+
+    def machine_answer(request):
+        name = request.target.rpartition("/")[2]
+        return Reply(body=json.dumps(keys(name)).encode() if name in ("task", "instance") else b"instance")
+
+    def found_by_botocore(profile):
+        try:
+            found = botocore.session.Session(profile=profile).get_credentials()
+            return found and found.get_frozen_credentials().access_key
+        except botocore.exceptions.BotoCoreError as refusal:
+            print(refusal)  # shown if the test fails
+            return None
+
+    (tmp_path / "jwt").write_text("a.web.token")
+    machine = stand_in(machine_answer).endpoint
+    fixed = {"HOME": tmp_path, "AWS_DEFAULT_REGION": "us-east-1", "AWS_ENDPOINT_URL": machine}
+    fixed |= {
+        "AWS_ENDPOINT_URL_STS": stand_in(sts_answer).endpoint,
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": machine,
+    }
+    fixed |= {"AWS_CONFIG_FILE": "${HOME}/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+    variables = [
+        (0.1, {"AWS_ACCESS_KEY_ID": "variable", "AWS_SECRET_ACCESS_KEY": "s"}),
+        (0.1, {"AWS_WEB_IDENTITY_TOKEN_FILE": tmp_path / "jwt", "AWS_ROLE_ARN": f"{ROLE}-pod"}),
+        (0.4, {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{machine}/task"}),
+        (0.7, {"AWS_EC2_METADATA_DISABLED": "false"}),
+        (0.3, {"AWS_PROFILE": "other"}),
+    ]
+    sso = "sso_start_url = http://127.0.0.1\nsso_region = us-east-1\nsso_account_id = 1\nsso_role_name = r\n"
+    sessions = ["", "", "", sso, "login_session = me\n", helper(printing()).removeprefix("[default]\n")]
+    roles = [
+        "source_profile = other",
+        "source_profile = default",
+        f"web_identity_token_file = {tmp_path}/jwt",
+    ]
+    roles += [
+        f"credential_source = {name}" for name in ("Environment", "EcsContainer", "Ec2InstanceMetadata")
+    ]
+    chance, outcomes = random.Random(1), set()
+    for _ in range(300 if os.environ.get("S3CKPT_TEST_FULL") == "1" else 50):
+        env = fixed | {k: v for odds, some in variables if chance.random() < odds for k, v in some.items()}
+        config = credentials = ""
+        for name in ("default", "other"):
+            heading = f"profile {name}"
+            config += static(f"config-{name}", heading) if chance.random() < 0.3 else f"[{heading}]\n"
+            config += chance.choice(sessions)
+            config += f"role_arn = {ROLE}-{name}\n{chance.choice(roles)}\n" * (chance.random() < 0.3)
+            credentials += static(f"file-{name}", name) * (chance.random() < 0.3)
+        profile = chance.choice([None, None, None, "other"])
+        store = client(env, config, credentials, profile=profile)
+        try:
+            ours = store.call("keys")[0]
+        except StoreError:
+            ours = None
+        with monkeypatch.context() as patch:
+            for name, value in env.items():
+                patch.setenv(name, str(value))
+            assert ours == found_by_botocore(profile), f"{env} {profile}\n{config}\n{credentials}"
+        outcomes.add(ours)
+    assert {None, "variable", "process", "task", "instance", "file-default", "config-other"} < outcomes
+
+
+def test_a_session_of_the_aws_cli_is_used_through_the_profiles_process(client, helper):
+    config = helper(printing()) + "sso_account_id = 1\n"
+    assert client(config=config, credentials=static("old")).call("keys")[0] == "process"
+
+
 def test_a_profile_that_the_caller_names_outranks_the_environment(client):
     variables = {"AWS_ACCESS_KEY_ID": "variable", "AWS_SECRET_ACCESS_KEY": "s", "AWS_PROFILE": "train"}
     assert client(variables, credentials=static("file", "train")).call("keys")[0] == "variable"
@@ -189,6 +271,7 @@ def test_a_profile_that_the_caller_names_outranks_the_environment(client):
         ({}, f"role_arn = {ROLE}\ncredential_source = Environment", "no credentials to give"),
         ({}, f"role_arn = {ROLE}\nsource_profile = default\nmfa_serial = x", "line 4: mfa_serial"),
         ({}, "sso_session = work\nsso_account_id = 1", "export-credentials"),
+        ({}, "login_session = arn:aws:iam::1:user/me", "line 2: login_session"),
         ({}, "credential_process = /absent --password=hunter2", "cannot start credential_process /absent"),
         ({}, "credential_process = echo 'hunter2", "line 2: credential_process is not usable: a quote"),
     ],
@@ -298,6 +381,26 @@ def test_instance_metadata_without_sessions(client, instance, fault):
     first(instance, error(405))
     with pytest.raises(StoreError, match="hop limit"):
         client(instance_env(instance) | {"AWS_EC2_METADATA_V1_DISABLED": "true"}).call("keys")
+
+
+def test_the_timeout_and_attempts_of_instance_metadata(client, instance):
+    def on_get(fault):
+        return lambda request: fault(request) if request.method == "GET" else None
+
+    first(instance, on_get(delay(1.3)), times=2)
+    assert client(instance_env(instance), "[default]\nmetadata_service_timeout = 5").call("keys") == issued(1)
+    first(instance, on_get(error(404)), times=3)
+    assert client(instance_env(instance) | {"AWS_METADATA_SERVICE_NUM_ATTEMPTS": 3}).call("keys") == issued(2)
+    first(instance, on_get(stall), times=2)
+    assert client(instance_env(instance) | {"AWS_METADATA_SERVICE_NUM_ATTEMPTS": 2}).call("keys") == issued(3)
+    with pytest.raises(StoreError, match="AWS_METADATA_SERVICE_TIMEOUT is not usable"):
+        client(instance_env(instance) | {"AWS_METADATA_SERVICE_TIMEOUT": "5s"}).call("keys")
+
+
+@pytest.mark.parametrize("status", [400, 403, 404])
+def test_an_agent_that_does_not_know_the_pod_yet(client, container, status):
+    first(container, error(status))
+    assert client({FULL: container.endpoint}).call("keys") == issued(1)
 
 
 def test_an_instance_without_a_role(client, instance):

@@ -8,9 +8,11 @@ import time
 import pytest
 import s3_server
 from fault_proxy import (
+    FaultProxy,
     Reply,
     at_random,
     cut,
+    delay,
     edit,
     endless,
     error,
@@ -130,7 +132,7 @@ def test_a_refusal_is_heard_when_it_cuts_the_upload(store, proxy):
         ({"secret_access_key": "hunter2"}, "denied", "Check the secret access key"),
     ],
 )
-def test_wrong_settings_cost_one_request(shell, minio, bucket, options, status, words):
+def test_wrong_settings_are_not_retried(shell, minio, bucket, options, status, words):
     right = {
         "url": f"s3://{bucket}",
         "access_key_id": minio.access_key,
@@ -139,7 +141,9 @@ def test_wrong_settings_cost_one_request(shell, minio, bucket, options, status, 
     store = shell(minio.env).open(**right | options)
     for action in (store.list, lambda: store.load("k"), lambda: store.put("k", SMALL)):
         failure = failure_of(action)
-        assert (failure.status, failure.reply.requests) == (status, 1)
+        # A wrong secret looks like a refused checksum header, until the request fails without it too.
+        ambiguous = failure.reply.code == "SignatureDoesNotMatch" and action != store.list
+        assert (failure.status, failure.reply.requests) == (status, 1 + ambiguous)
         assert words in failure.message
         assert "hunter2" not in failure.message
 
@@ -156,9 +160,10 @@ def test_only_a_missing_key_is_not_found(store, proxy):
     assert "s3:ListBucket" in failure.message
 
 
-def test_an_endpoint_that_never_answered_is_soon_given_up(connect, proxy):
-    stores = [connect(endpoint=f"http://127.0.0.1:{s3_server.free_ports(1)[0]}"), connect(stall_seconds=1)]
-    proxy.on("*", stall, times=None)
+def test_an_endpoint_without_a_server_is_soon_given_up(connect, proxy):
+    closed = f"http://127.0.0.1:{s3_server.free_ports(1)[0]}"
+    stores = [connect({"no_proxy": "*"}, endpoint=url) for url in (closed, "http://unknown.test")]
+    stores += [connect({"http_proxy": closed, "no_proxy": ""})]
     for store in stores:
         store.send("list", prefix="")
     for store in stores:
@@ -166,6 +171,35 @@ def test_an_endpoint_that_never_answered_is_soon_given_up(connect, proxy):
         assert failure.status == "io"
         assert "has never answered" in failure.message
         assert 1 < failure.reply.requests < 12
+
+
+def test_https_to_a_plain_server_is_soon_given_up(connect, minio):
+    failure = failure_of(connect(endpoint=minio.endpoint.replace("http:", "https:")).list)
+    assert (failure.status, "right scheme" in failure.message) == ("io", True)
+
+
+@pytest.mark.parametrize("seconds", [3.2, pytest.param(7, marks=pytest.mark.full)])
+def test_a_first_request_gets_the_patience_of_any_other(connect, minio, stack, seconds):
+    def outage(fault):
+        return lambda request: (
+            fault(request) if request.time < request.proxy.requests[0].time + seconds else None
+        )
+
+    faults = [outage(error(503)), outage(error(502)), outage(cut), delay(seconds)]
+    gateways = [stack.enter_context(FaultProxy(minio.endpoint)) for _ in faults]
+    stores = [connect(endpoint=gateway.endpoint) for gateway in gateways]
+    for gateway, fault, store in zip(gateways, faults, stores, strict=True):
+        gateway.on("*", fault, times=None)
+        store.send("list", prefix="folder/")
+    assert [store.receive() for store in stores] == [[]] * len(stores)
+    assert stores[-1].last.requests == 1
+
+
+def test_a_silent_endpoint_is_tried_for_the_time_that_was_set(connect, proxy):
+    proxy.on("*", stall, times=None)
+    store = connect(stall_seconds=0.1, retry_seconds=0.5)
+    assert "has never answered" in failure_of(store.list).message
+    assert store.last.requests > 1
 
 
 def test_an_outage_outlasts_the_retries_or_the_deadline(connect, proxy):

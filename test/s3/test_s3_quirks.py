@@ -50,9 +50,18 @@ def test_data_carries_a_crc_and_no_slow_digest(store, proxy):
     assert complete.headers["content-type"] == "application/xml"
 
 
-@pytest.mark.parametrize("refusal", [error(501, "NotImplemented"), error(400, "InvalidArgument")])
+REFUSALS = {
+    "NotImplemented": 501,
+    "InvalidArgument": 400,
+    "SignatureDoesNotMatch": 403,
+    "BadDigest": 400,
+}
+
+
+@pytest.mark.parametrize("code", REFUSALS)
 @pytest.mark.parametrize("first", ["put", "upload"])
-def test_a_store_that_refuses_checksums_gets_md5(store, proxy, stored, refusal, first):
+def test_a_store_that_refuses_checksums_gets_md5(store, proxy, stored, code, first):
+    refusal = error(REFUSALS[code], code)
     proxy.on("*", lambda request: refusal(request) if checksum_headers(request) else None, times=None)
     proxy.on("PutObject UploadPart", flip_request, times=2)
     getattr(store, first)("first", SMALL, bulk=True)
@@ -60,6 +69,31 @@ def test_a_store_that_refuses_checksums_gets_md5(store, proxy, stored, refusal, 
     store.put("bulk", SMALL, bulk=True)
     assert (stored("first"), store.load("large"), stored("bulk")) == (SMALL, LARGE, SMALL)
     assert store.last.requests == 1
+
+
+def test_bytes_that_differ_from_their_checksum_never_get_in_with_md5(store, proxy):
+    with pytest.raises(StoreError, match="changed while being saved"):
+        store.put("k", SMALL, bulk=True, wrong_crc=True)
+    assert store.list() == []
+    assert all(checksum_headers(request) for request in proxy.seen("PutObject"))
+
+
+def test_checksums_only_when_required(connect, proxy, tmp_path):
+    (tmp_path / "config").write_text("[default]\nrequest_checksum_calculation = when_required")
+    for env in (
+        {"AWS_REQUEST_CHECKSUM_CALCULATION": "WHEN_REQUIRED"},
+        {"AWS_CONFIG_FILE": tmp_path / "config"},
+    ):
+        store = connect(env)
+        store.put("small", SMALL)
+        store.upload("parts", SMALL)
+        assert store.load("small") == store.load("parts") == SMALL
+    store = connect({"AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required"})
+    assert store.load("small") == SMALL
+    assert not any(checksum_headers(request) for request in proxy.requests)
+    assert all("content-md5" in request.headers for request in proxy.requests if request.method == "PUT")
+    with pytest.raises(StoreError, match=r"AWS_REQUEST_CHECKSUM_CALCULATION .* when_supported"):
+        connect({"AWS_REQUEST_CHECKSUM_CALCULATION": "never"})
 
 
 def test_a_store_that_refuses_checksums_only_on_parts(store, proxy, stored, ignore_checksums):
@@ -278,8 +312,20 @@ def test_versioning_is_noticed(store, proxy, minio, bucket):
     assert store.call("versions") is False
     minio.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
     assert store.call("versions") is True
+    minio.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Suspended"})
+    assert store.call("versions") is True
     proxy.on("GetBucketVersioning", error(403, "AccessDenied"))
     assert store.call("versions") is False
+
+
+def test_version_ids_count_only_where_the_bucket_may_not_be_asked(store, proxy):
+    proxy.on(
+        "PutObject", lambda _: Reply(headers={"etag": '"e"', "x-amz-version-id": "1f"})
+    )  # as Garage does
+    store.put("k", b"x")
+    assert store.call("versions") is False
+    proxy.on("GetBucketVersioning", error(403, "AccessDenied"))
+    assert store.call("versions") is True
 
 
 @pytest.mark.parametrize(

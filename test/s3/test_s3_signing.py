@@ -116,11 +116,48 @@ def test_urls_equal_botocores(shell, monkeypatch, bucket_name, region, endpoint,
     assert store.call("sign", method="GET", key="k")[0] == str(expected.value)
 
 
+REGIONS = ["us-west-2", "cn-north-1", "us-gov-west-1", "eusc-de-east-1", "us-iso-east-1", "us-isob-east-1"]
+REGIONS += ["eu-isoe-west-1", "us-isof-south-1", "aws-global", "fips-us-east-2", "us-gov-east-1-fips"]
+
+
+class StoppedError(Exception):
+    """Carries the URL and signing region of a request that botocore was about to send."""
+
+
+def stop_request(request, **_):
+    raise StoppedError(request.url, request.headers["Authorization"].decode().split("/")[2])
+
+
+@pytest.mark.parametrize("fips", ["false", "true"])
+@pytest.mark.parametrize("dualstack", ["false", "true"])
+def test_hosts_of_every_partition_equal_botocores(shell, monkeypatch, fips, dualstack):
+    monkeypatch.setenv("AWS_USE_FIPS_ENDPOINT", fips)
+    monkeypatch.setenv("AWS_USE_DUALSTACK_ENDPOINT", dualstack)
+    session, store = boto3.Session(*KEYS.values()), shell()
+    session.events.register("before-send", stop_request)
+    for region in REGIONS:
+        if region == "cn-north-1" and fips == "true":
+            with pytest.raises(StoreError, match="China has no FIPS"):
+                store.open("s3://bucket", region=region)
+            continue
+        if dualstack == "true" and region in ("eu-isoe-west-1", "us-isof-south-1"):
+            continue  # botocore's rules name these hosts, but it refuses to make a client
+        store.open("s3://bucket", **KEYS, region=region)
+        with pytest.raises(StoppedError) as s3:
+            session.client("s3", region).get_object(Bucket="bucket", Key="k")
+        assert (store.call("sign", method="GET", key="k")[0], store.call("facts")["region"]) == s3.value.args
+        with pytest.raises(StoppedError) as sts:
+            session.client("sts", region).get_caller_identity()
+        # With FIPS or dual-stack, botocore puts "aws-global" into the host, where a real region belongs.
+        assert store.call("sts_url") == sts.value.args[0].replace("aws-global", "us-east-1")
+
+
 @pytest.mark.parametrize(
     ("given", "canonical"),
     [
         ("s3://bucket", "s3://bucket"),
         ("s3://bucket/", "s3://bucket"),
+        ("s3://bucket/run /", "s3://bucket/run "),
         ("S3://bucket/Run/", "s3://bucket/Run"),
         ("s3://bucket//a//b c%20//", "s3://bucket/a/b c%20"),
     ],
@@ -139,6 +176,11 @@ def test_root_spellings(shell, given, canonical):
         ("s3:/bucket/run", {}, "lacks a slash"),
         ("gs://bucket/run", {}, "gs:// roots are not supported"),
         ("https://key:hunter2@host/bucket", {}, "https:// roots are not supported"),
+        ("s3://arn:aws:s3:us-east-1:123456789012:accesspoint/train/run", {}, "an access point ARN"),
+        ("s3://arn:aws:s3:::bucket/run", {"endpoint": "http://localhost"}, "an ARN"),
+        ("s3://fast--use1-az4--x-s3/run", {}, "a directory bucket"),
+        ("s3://mfzwi23gnjvgw.mrap/run", {}, "Multi-Region Access Point"),
+        ("s3://bucket", {"anonymous": True, **KEYS}, "not both"),
         ("s3://bucket/a/../b", {}, '".."'),
         ("s3://bucket/run\r", {}, "control character"),
         ("s3://bucket/" + "x" * 1024, {}, "1024 bytes"),

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from botocore.utils import get_environ_proxies
 from fault_proxy import Reply, at_random, error, stall
 from store_shell import MIB, StoreError, noise
 
@@ -159,6 +160,20 @@ def test_an_http_proxy_is_used_unless_excepted(client, stand_in):
     client(server, env | {"NO_PROXY": "127.0.0.1"}).put("direct", b"x")
     assert [request.target for request in web_proxy.requests] == [f"{server.endpoint}/bucket/proxied"]
     assert [request.target for request in server.requests] == ["/bucket/direct"]
+
+
+def test_no_proxy_agrees_with_botocore(client, stand_in, monkeypatch):
+    server, web_proxy = stand_in(accept), stand_in(accept)
+    monkeypatch.setenv("HTTP_PROXY", web_proxy.endpoint)
+    monkeypatch.delenv("http_proxy", raising=False)
+    hosts = ["s3.store.test", ".store.test", "STORE.test", "ore.test", "127.0.0.1"]
+    lists = [f"a.test, {host}{port} ,b" for host in hosts for port in ("", f":{server.port}", ":1")]
+    for name, value in [*(("no_proxy", each) for each in [*lists, "*", ""]), ("http_proxy", "")]:
+        monkeypatch.setenv(name, value)
+        for url in (server.endpoint, f"http://s3.store.test:{server.port}"):
+            web_proxy.requests.clear()
+            client(server, endpoint=url).put("k", b"x")
+            assert bool(web_proxy.requests) == ("http" in get_environ_proxies(url)), (name, value, url)
 
 
 def test_https_goes_through_a_tunnel(client, stand_in, certificate, stack):

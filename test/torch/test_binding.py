@@ -21,6 +21,12 @@ def test_every_status_of_the_library_has_its_exception():
     assert errors.BY_STATUS[_native.lib.S3CKPT_IN_PROGRESS] is s3ckpt.InProgressError
 
 
+def test_anonymous_and_requester_pays_reach_the_library(root):
+    with pytest.raises(s3ckpt.DeniedError, match="anonymous"):
+        s3ckpt.Root(root, s3=s3ckpt.S3Options(anonymous=True)).list()
+    assert s3ckpt.Root(root, s3=s3ckpt.S3Options(requester_pays=True)).list() is not None
+
+
 def test_exceptions_keep_their_detail_across_processes(root):
     with pytest.raises(s3ckpt.DeniedError) as caught:
         s3ckpt.Root(root, s3=s3ckpt.S3Options(access_key_id="nobody", secret_access_key="wrong")).list()
