@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/roster.h"
+#include "codec/crc32c.h"
 #include "commit/replicas.h"
 #include "format/limits.h"
 
@@ -21,10 +22,24 @@ struct merged {
     uint64_t spare_bytes; /* stored of copies that the layout does not list */
 };
 
-static void count_bytes(struct merge *merge, const char *name, const struct form *form)
+/* False for bookkeeping, an entry without bytes, and a value that only says that there is nothing. */
+static bool is_content(struct record record, const struct index_head *head)
 {
-    merge->bytes += form_bytes(form);
-    merge->has_content |= form_bytes(form) && strncmp(name, BOOKKEEPING, strlen(BOOKKEEPING)) != 0;
+    static const char *const hollow[] = {"{}", "[]", "null"};
+    struct piece piece;
+    struct chunk chunk;
+    uint64_t bytes = form_bytes(&record.form);
+    if (!bytes || strncmp(record.name, BOOKKEEPING, strlen(BOOKKEEPING)) == 0)
+        return false;
+    if (record.form.kind != S3CKPT_KIND_VALUE)
+        return true;
+    if (!index_next_piece(&record, &piece) || !index_next_chunk(&piece, &head->summary, &chunk))
+        return false; /* Another rank holds its bytes. */
+    /* No two texts of one length up to four bytes have the same checksum. */
+    for (size_t i = 0; i < COUNT_OF(hollow); i++)
+        if (bytes == strlen(hollow[i]) && chunk.crc32c == crc32c(0, hollow[i], bytes))
+            return false;
+    return true;
 }
 
 static uint32_t rank_of(const struct merge *merge, int64_t writer)
@@ -154,7 +169,7 @@ static s3ckpt_status add_own_copy(struct merge *merge, struct merged *entry, str
     layout_put(&entry->layout, 0, &entry->last, &(struct placed){.writer = writer});
     entry->box_count++;
     entry->stored_bytes += copy.stored_bytes;
-    count_bytes(merge, record->name, &record->form);
+    merge->bytes += form_bytes(&record->form);
     return !status && entry->layout.failed ? fail_memory(error) : status;
 }
 
@@ -165,6 +180,7 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
     uint32_t rank = rank_of(merge, writer);
     for (struct record record; index_next_record(&block, &record);) {
         struct merged *entry;
+        merge->has_content = merge->has_content || is_content(record, head);
         TRY(find_entry(merge, &record, rank, &entry, error));
         TRY(add_claims(merge, entry, &record, head, writer, error));
         if (record.flags & RECORD_PER_RANK) {
@@ -265,7 +281,7 @@ static s3ckpt_status catalogue(struct merge *merge, const char *name, struct mer
     }
     buffer_free(&entry->layout);
     if (!listed.per_rank)
-        count_bytes(merge, name, &entry->form);
+        merge->bytes += form_bytes(&entry->form);
     return array_push(&catalog->entries, listed) ? S3CKPT_OK : fail_memory(error);
 }
 

@@ -15,7 +15,7 @@
 struct merge {
     struct catalog catalog; /* whole after merge_finish; it borrows from the merge */
     uint64_t bytes, stored_bytes;
-    bool has_content;  /* any byte that is not bookkeeping */
+    bool has_content;  /* some writer has saved more than bookkeeping and empty entries */
     unsigned features; /* that any writer uses */
     struct table names, layouts;
     ARRAY(struct merged) entries; /* numbered as the names are */

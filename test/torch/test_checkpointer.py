@@ -46,7 +46,9 @@ def test_a_save_changes_nothing_and_step_stays_a_tensor(checkpoints):
         assert_same(steps, [torch.tensor(2.0)] * 10)
 
 
-@pytest.mark.parametrize("nothing", [{}, {"model": nn.ReLU()}, {"w": torch.empty(0)}])
+@pytest.mark.parametrize(
+    "nothing", [{}, {"model": {}, "optimizer": None}, {"model": nn.ReLU(), "more": []}, {"w": torch.empty(0)}]
+)
 def test_a_state_with_nothing_in_it_pushes_no_checkpoint_out(root, nothing):
     with Checkpointer(root, keep=1) as checkpoints:
         checkpoints.save(1, {"w": torch.ones(1)})
