@@ -3,7 +3,7 @@
 #include "codec/planes.h"
 #include "codec/sample.h"
 
-/* The bytes of one float, which for a complex number is half an element, or 0 for what is no float. */
+/* Returns the size of one float, or 0 for other dtypes. A complex number counts as two floats. */
 static size_t float_width(s3ckpt_dtype dtype)
 {
     switch (dtype) {
@@ -46,9 +46,9 @@ enum codec codec_encode(struct coder *coder, s3ckpt_dtype dtype, const void *raw
     if (width && size % width == 0) {
         if ((*stored_size = planes_encode(coder, width, bytes, size, stored)))
             return CODEC_PLANES;
-    } else if (coder_output(coder) && sample_bytes(coder, bytes, size)) {
+    } else if (coder_output(coder) && sample_shrinks_with_zstd(coder, bytes, size)) {
         *stored = coder->output;
-        if ((*stored_size = coder_squeeze(coder, SQUEEZE_REPEATS, raw, size, coder->output)))
+        if ((*stored_size = coder_compress(coder, SEARCH_REPEATS, raw, size, coder->output)))
             return CODEC_ZSTD;
     }
     *stored = raw;
@@ -62,7 +62,7 @@ s3ckpt_status codec_decode(struct coder *coder, enum codec codec, const void *st
     if (!size || size > CHUNK_MAX)
         return S3CKPT_DAMAGED;
     if (codec == CODEC_ZSTD)
-        return coder_expand(coder, stored, stored_size, raw, size);
+        return coder_decompress(coder, stored, stored_size, raw, size);
     if (codec == CODEC_PLANES)
         return planes_decode(coder, stored, stored_size, raw, size);
     if (codec == CODEC_RAW && stored_size == size)

@@ -1,4 +1,4 @@
-/* Lossless compression of one chunk, which decodes on its own. */
+/* Lossless compression. Each chunk is encoded on its own; docs/codecs.md specifies the stored bytes. */
 #ifndef CODEC_CODEC_H
 #define CODEC_CODEC_H
 
@@ -6,26 +6,26 @@
 
 #define CHUNK_MAX ((size_t)1 << 20)
 
-/* The numbers are stored. */
+/* Indexes store these numbers, so they must never change. */
 enum codec { CODEC_RAW, CODEC_ZEROS, CODEC_ZSTD, CODEC_PLANES, CODEC_COUNT };
 
-/* Working memory for one thread at a time, allocated as it is first needed. */
+/* A coder holds working memory, which it allocates at first use. One thread may use it at a time. */
 struct coder;
 struct coder *coder_new(void);
 void coder_free(struct coder *coder);
 
-/* For 1 byte or more. It stops at the first that is not. */
+/* True if every byte is zero. `size` must be at least 1. */
 bool codec_is_zeros(const void *raw, size_t size);
 
 /*
- * Encodes 1 to CHUNK_MAX bytes of whole elements, at any alignment. For CODEC_RAW, which is also the answer
- * when memory runs out, *stored is `raw`. Otherwise it lies in the coder until its next use, and is shorter
- * than `size`; CODEC_ZEROS has no bytes at all.
+ * Encodes 1 to CHUNK_MAX bytes of whole elements, at any alignment. If they do not shrink, or memory runs
+ * out, it returns CODEC_RAW and *stored is `raw`. Otherwise *stored belongs to the coder, and is valid until
+ * the coder's next use.
  */
 enum codec codec_encode(struct coder *coder, s3ckpt_dtype dtype, const void *raw, size_t size,
                         const void **stored, size_t *stored_size);
 
-/* Fills exactly `size` bytes from untrusted ones, or returns S3CKPT_DAMAGED or S3CKPT_NO_MEMORY. */
+/* Decodes untrusted bytes to exactly `size` raw ones, or returns S3CKPT_DAMAGED or S3CKPT_NO_MEMORY. */
 s3ckpt_status codec_decode(struct coder *coder, enum codec codec, const void *stored, size_t stored_size,
                            void *raw, size_t size);
 

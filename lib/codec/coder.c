@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 /*
- * ZSTD_c_literalCompressionMode and its ZSTD_ps_enable. Negative levels skip the search for repeats, but also
- * Huffman coding unless this turns it back on. It is experimental, so a later zstd may refuse it.
+ * These are ZSTD_c_literalCompressionMode and ZSTD_ps_enable. Negative levels skip the search for repeats and
+ * Huffman coding; the parameter turns the latter back on. It is experimental, so a later zstd may refuse it.
  */
 #define LITERAL_COMPRESSION ((ZSTD_cParameter)1002)
 #define LITERAL_COMPRESSION_ON 1
@@ -39,24 +39,24 @@ uint8_t *coder_scratch(struct coder *coder)
     return coder->scratch ? coder->scratch : (coder->scratch = aligned_alloc(64, CHUNK_MAX));
 }
 
-static void configure(struct coder *coder, enum squeeze how)
+static void configure(struct coder *coder, enum zstd_search how)
 {
     ZSTD_CCtx *zstd = coder->compressor;
     ZSTD_CCtx_reset(zstd, ZSTD_reset_session_and_parameters);
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, 1);
-    if (how == SQUEEZE_REPEATS)
+    if (how == SEARCH_REPEATS)
         return;
     if (!coder->no_symbols_mode)
         coder->no_symbols_mode =
             ZSTD_isError(ZSTD_CCtx_setParameter(zstd, LITERAL_COMPRESSION, LITERAL_COMPRESSION_ON));
     if (!coder->no_symbols_mode)
         ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, ZSTD_minCLevel());
-    /* Short repeats among exponents are chance, and cost more than they save. */
+    /* Short repeats among exponents occur by chance, and cost more than they save. */
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_minMatch, LONGEST_MIN_MATCH);
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_hashLog, 6);
 }
 
-size_t coder_squeeze(struct coder *coder, enum squeeze how, const void *data, size_t size, uint8_t *to)
+size_t coder_compress(struct coder *coder, enum zstd_search how, const void *data, size_t size, uint8_t *to)
 {
     if (!coder->compressor && !(coder->compressor = ZSTD_createCCtx()))
         return 0;
@@ -66,9 +66,10 @@ size_t coder_squeeze(struct coder *coder, enum squeeze how, const void *data, si
     return ZSTD_isError(frame_size) || frame_size >= size ? 0 : frame_size;
 }
 
-s3ckpt_status coder_expand(struct coder *coder, const void *frame, size_t frame_size, void *to, size_t size)
+s3ckpt_status coder_decompress(struct coder *coder, const void *frame, size_t frame_size, void *to,
+                               size_t size)
 {
-    /* Keeps out skippable frames, and the old formats that a zstd may have been built to read. */
+    /* Checking the magic number rejects skippable frames, and the legacy formats that zstd may accept. */
     uint32_t magic = ZSTD_MAGICNUMBER;
     if (frame_size < sizeof magic || memcmp(frame, &magic, sizeof magic) ||
         ZSTD_findFrameCompressedSize(frame, frame_size) != frame_size)

@@ -13,7 +13,7 @@
 #define POLYNOMIAL 0x82f63b78u
 #define X_TO_THE_8 (1u << 23)
 
-static uint32_t byte_shifts[64]; /* x^(8 * 2^i) */
+static uint32_t byte_shifts[64]; /* Entry i is x^(8 * 2^i), which moves a checksum past 2^i bytes. */
 static pthread_once_t prepared = PTHREAD_ONCE_INIT;
 
 static uint32_t multiply(uint32_t a, uint32_t b)
@@ -58,7 +58,7 @@ uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_size)
 
 enum { LANES = 4, LINE = 64, SHORTEST_LANE = 16 << 10, FETCH_AHEAD = 512 };
 
-/* Memory serves a few long streams half again as fast as the short ones that ISA-L reads. */
+/* Reading four long streams from memory is about 1.5 times as fast as the short ones that ISA-L reads. */
 __attribute__((target("sse4.2"))) static uint32_t in_lanes(const char *bytes, size_t lane_size)
 {
     uint64_t lanes[LANES] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
@@ -90,10 +90,8 @@ uint32_t crc32c_uncached(const void *data, size_t size)
 }
 
 #else
-
 uint32_t crc32c_uncached(const void *data, size_t size)
 {
     return crc32c(0, data, size);
 }
-
 #endif

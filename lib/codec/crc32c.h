@@ -5,11 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Continues `crc`, which is 0 for no bytes. */
+/* Extends the checksum `crc` over more bytes. Pass 0 to start a new one. */
 uint32_t crc32c(uint32_t crc, const void *data, size_t size);
-/* The same as crc32c from 0, and faster for bytes that are in no cache. */
+/* Equals crc32c(0, data, size), but is faster when the bytes are not in the processor's cache. */
 uint32_t crc32c_uncached(const void *data, size_t size);
-/* The checksum of two runs of bytes end to end, from each one's own. */
+/* Given the checksums of two byte strings, returns the checksum of their concatenation. */
 uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_size);
 
 #endif

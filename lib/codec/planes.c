@@ -5,12 +5,12 @@
 
 /* The header is the width, then for each plane a 32-bit word: its mode in the low byte, its size above. */
 #define HEADER_BYTES(width) (1 + 4 * (width))
-#define FIRST_PLANE_AT 64 /* in the coder's output, so that vector stores to it are aligned */
+#define FIRST_PLANE_AT 64 /* This offset in the coder's output keeps vector stores aligned. */
 
 typedef uint64_t word __attribute__((vector_size(16)));
 #define LOW_BITS UINT64_C(0x0101010101010101)
 
-/* The seven-bit mode works on a word at a time, and `size` is less than one only at the end of a row. */
+/* Seven-bit mode moves a word at a time. `size` is the bytes left in the row, which may be fewer. */
 static inline word load(const uint8_t *from, size_t size)
 {
     word value = {0};
@@ -37,7 +37,7 @@ static bool low_bits_clear(const uint8_t *plane, size_t count)
     return !((any[0] | any[1]) & LOW_BITS);
 }
 
-/* In place: the last eighth of the plane moves into the idle low bits of the first seven. */
+/* Moves the last eighth of the plane into the unused low bits of the first seven eighths, in place. */
 static void pack_seven(uint8_t *plane, size_t count)
 {
     size_t row = count / 8;
@@ -65,9 +65,9 @@ static void unpack_seven(const uint8_t *packed, uint8_t *plane, size_t count)
     memcpy(plane + 7 * row, packed + 7 * row, count % 8);
 }
 
-/* Stores a plane at `to`, where, or beyond which, it may lie already if its plan is not to code it. */
-static enum plane_mode encode_plane(struct coder *coder, enum plan plan, const uint8_t *plane, size_t count,
-                                    uint8_t *to, size_t *size)
+/* Writes one plane at `to`. A plane that is not planned for zstd may overlap the destination. */
+static enum plane_mode encode_plane(struct coder *coder, enum plane_plan plan, const uint8_t *plane,
+                                    size_t count, uint8_t *to, size_t *size)
 {
     if (plan == PLAN_CODE_REPEATS && all_same(plane, count, 1)) {
         *to = *plane;
@@ -75,8 +75,8 @@ static enum plane_mode encode_plane(struct coder *coder, enum plan plan, const u
         return PLANE_CONSTANT;
     }
     if (plan >= PLAN_CODE_SYMBOLS) {
-        enum squeeze how = plan == PLAN_CODE_SYMBOLS ? SQUEEZE_SYMBOLS : SQUEEZE_REPEATS;
-        if ((*size = coder_squeeze(coder, how, plane, count, to)))
+        enum zstd_search how = plan == PLAN_CODE_SYMBOLS ? SEARCH_SYMBOLS : SEARCH_REPEATS;
+        if ((*size = coder_compress(coder, how, plane, count, to)))
             return PLANE_ZSTD;
     }
     if (to != plane)
@@ -92,7 +92,7 @@ static enum plane_mode encode_plane(struct coder *coder, enum plan plan, const u
 size_t planes_encode(struct coder *coder, size_t width, const uint8_t *raw, size_t size, const void **stored)
 {
     size_t count = size / width;
-    enum plan plans[PLANES_MAX];
+    enum plane_plan plans[PLANES_MAX];
     if (size <= HEADER_BYTES(width) + width || !sample_planes(width, raw, count, plans) ||
         !coder_output(coder) || !coder_scratch(coder))
         return 0;
@@ -120,13 +120,13 @@ size_t planes_encode(struct coder *coder, size_t width, const uint8_t *raw, size
     return (size_t)(next - header) < size ? (size_t)(next - header) : 0;
 }
 
-/* Points *plane at the plane's bytes: the stored ones, or `room` once it has been filled. */
+/* Decodes a plane into `room` and points *plane at it. For a raw plane it points at the stored bytes. */
 static s3ckpt_status decode_plane(struct coder *coder, unsigned mode, const uint8_t *stored, size_t size,
                                   uint8_t *room, size_t count, const uint8_t **plane)
 {
     *plane = room;
     if (mode == PLANE_ZSTD)
-        return coder_expand(coder, stored, size, room, count);
+        return coder_decompress(coder, stored, size, room, count);
     if (mode == PLANE_RAW && size == count)
         *plane = stored;
     else if (mode == PLANE_CONSTANT && size == 1)

@@ -11,17 +11,17 @@
 #define WINDOWS 16
 #define WINDOW_BYTES KIB
 
-/* Below this gain for each byte, a pass of Huffman coding is better spent on another chunk. */
+/* Huffman coding is worth its time only if it saves at least this many bits of each byte. */
 #define WORTHWHILE_BITS 0.4f
 
-/* Piece i of `pieces` lies somewhere in its own share, so that no row length can line up with them all. */
+/* Puts piece i at a pseudo-random place in the i-th share, so that no row length lines up with the pieces. */
 static size_t piece_start(size_t i, size_t pieces, size_t piece_size, size_t total)
 {
     size_t share = total / pieces;
     return i * share + hash_mix(i + 1) % (share - piece_size + 1);
 }
 
-static enum plan plan_plane(const uint8_t *plane, size_t count)
+static enum plane_plan plan_plane(const uint8_t *plane, size_t count)
 {
     uint16_t counts[256] = {0};
     unsigned any_bits = 0, kinds = 0, most = 0;
@@ -39,15 +39,15 @@ static enum plan plan_plane(const uint8_t *plane, size_t count)
     /* A Huffman code spends at least a bit on each byte. */
     if (most > count - count / 16)
         return PLAN_CODE_REPEATS;
-    /* The last term is Miller and Madow's, since a small sample looks more orderly than its source. */
+    /* The last term is the Miller-Madow correction: a small sample underestimates entropy. */
     float entropy = log2f(n) - weighted / n + (float)(kinds - 1) / (2 * n * (float)M_LN2);
-    bool low_bit_idle = !(any_bits & 1);
-    if (entropy < (low_bit_idle ? 7.f : 8.f) - WORTHWHILE_BITS)
+    bool low_bit_unused = !(any_bits & 1);
+    if (entropy < (low_bit_unused ? 7.f : 8.f) - WORTHWHILE_BITS)
         return PLAN_CODE_SYMBOLS;
-    return low_bit_idle ? PLAN_DROP_LOW_BIT : PLAN_KEEP;
+    return low_bit_unused ? PLAN_DROP_LOW_BIT : PLAN_KEEP;
 }
 
-bool sample_planes(size_t width, const uint8_t *raw, size_t count, enum plan plans[])
+bool sample_planes(size_t width, const uint8_t *raw, size_t count, enum plane_plan plans[])
 {
     uint8_t sample[SAMPLE_ELEMENTS * PLANES_MAX], split[PLANES_MAX][SAMPLE_ELEMENTS], *planes[PLANES_MAX];
     size_t run_bytes = RUN_ELEMENTS * width, flat_runs = 0;
@@ -68,14 +68,14 @@ bool sample_planes(size_t width, const uint8_t *raw, size_t count, enum plan pla
 
     bool any = false;
     for (size_t p = 0; p < width; p++) {
-        /* Masks, padding, and the moments of rows that have never had a gradient. */
+        /* Runs of one value come from masks, padding, and the moments of rows that never had a gradient. */
         plans[p] = flat_runs > runs / 16 ? PLAN_CODE_REPEATS : plan_plane(width > 1 ? planes[p] : raw, count);
         any |= plans[p] != PLAN_KEEP;
     }
     return any;
 }
 
-bool sample_bytes(struct coder *coder, const uint8_t *raw, size_t size)
+bool sample_shrinks_with_zstd(struct coder *coder, const uint8_t *raw, size_t size)
 {
     size_t sample_size = WINDOWS * WINDOW_BYTES;
     if (size <= 2 * sample_size)
@@ -85,6 +85,6 @@ bool sample_bytes(struct coder *coder, const uint8_t *raw, size_t size)
         return false;
     for (size_t i = 0; i < WINDOWS; i++)
         memcpy(sample + i * WINDOW_BYTES, raw + piece_start(i, WINDOWS, WINDOW_BYTES, size), WINDOW_BYTES);
-    size_t squeezed = coder_squeeze(coder, SQUEEZE_REPEATS, sample, sample_size, coder->output);
-    return squeezed && squeezed < sample_size - sample_size / 32;
+    size_t compressed = coder_compress(coder, SEARCH_REPEATS, sample, sample_size, coder->output);
+    return compressed && compressed < sample_size - sample_size / 32;
 }

@@ -49,18 +49,17 @@ DEFINE_PORTABLE(32)
 DEFINE_PORTABLE(64)
 
 #ifdef __x86_64__
-enum shuffle_path shuffle_best(void)
-{
-    return __builtin_cpu_supports("avx2") ? SHUFFLE_AVX2 : SHUFFLE_PORTABLE;
-}
+#define HAS_AVX2 __builtin_cpu_supports("avx2")
 #else
-enum shuffle_path shuffle_best(void)
-{
-    return SHUFFLE_PORTABLE;
-}
+#define HAS_AVX2 false
 #define shuffle_split_avx2(...) 0
 #define shuffle_join_avx2(...) 0
 #endif
+
+enum shuffle_path shuffle_best(void)
+{
+    return HAS_AVX2 ? SHUFFLE_AVX2 : SHUFFLE_PORTABLE;
+}
 
 void shuffle_split(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
                    uint8_t *const planes[])

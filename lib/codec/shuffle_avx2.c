@@ -1,6 +1,6 @@
 /*
- * Elements of two and four bytes. A split deals two vectors into their even and odd bytes, once for two
- * planes and twice for four, and a join weaves them back. The loops wait for memory, so AVX-512 is no faster.
+ * The AVX2 path handles elements of two and four bytes. A split separates even bytes from odd ones, once for
+ * two planes and twice for four, and a join interleaves them again. Both are limited by memory.
  */
 #include "codec/shuffle.h"
 
@@ -20,7 +20,7 @@ static INLINE_AVX2 __m256i rotate_left(size_t width, __m256i v, int bits)
                       : _mm256_slli_epi32(v, bits) | _mm256_srli_epi32(v, 32 - bits);
 }
 
-static INLINE_AVX2 void deal(__m256i *a, __m256i *b)
+static INLINE_AVX2 void deinterleave(__m256i *a, __m256i *b)
 {
     __m256i low = _mm256_set1_epi16(0xff);
     __m256i even = _mm256_packus_epi16(*a & low, *b & low);
@@ -29,7 +29,7 @@ static INLINE_AVX2 void deal(__m256i *a, __m256i *b)
     *b = _mm256_permute4x64_epi64(odd, 0xd8);
 }
 
-static INLINE_AVX2 void weave(__m256i *a, __m256i *b)
+static INLINE_AVX2 void interleave(__m256i *a, __m256i *b)
 {
     __m256i low = _mm256_unpacklo_epi8(*a, *b), high = _mm256_unpackhi_epi8(*a, *b);
     *a = _mm256_permute2x128_si256(low, high, 0x20);
@@ -46,11 +46,11 @@ static INLINE_AVX2 size_t split(size_t width, const uint8_t *raw, size_t count, 
             FETCH_AHEAD(raw);
             v[p] = rotate_left(width, _mm256_loadu_si256((const void *)raw), 1);
         }
-        deal(&v[0], &v[1]);
+        deinterleave(&v[0], &v[1]);
         if (width == 4) {
-            deal(&v[2], &v[3]);
-            deal(&v[0], &v[2]);
-            deal(&v[1], &v[3]);
+            deinterleave(&v[2], &v[3]);
+            deinterleave(&v[0], &v[2]);
+            deinterleave(&v[1], &v[3]);
         }
 #pragma GCC unroll 4
         for (size_t p = 0; p < width; p++)
@@ -70,11 +70,11 @@ static INLINE_AVX2 size_t join(size_t width, const uint8_t *const planes[], size
             v[p] = _mm256_loadu_si256((const void *)(planes[p] + done));
         }
         if (width == 4) {
-            weave(&v[1], &v[3]);
-            weave(&v[0], &v[2]);
-            weave(&v[2], &v[3]);
+            interleave(&v[1], &v[3]);
+            interleave(&v[0], &v[2]);
+            interleave(&v[2], &v[3]);
         }
-        weave(&v[0], &v[1]);
+        interleave(&v[0], &v[1]);
 #pragma GCC unroll 4
         for (size_t p = 0; p < width; p++, raw += STEP) {
             FETCH_AHEAD(raw);
