@@ -17,6 +17,32 @@ s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_
     return S3CKPT_OK;
 }
 
+const s3ckpt_options *root_options(const s3ckpt_root *root)
+{
+    return &root->options;
+}
+
+struct log *root_log(s3ckpt_root *root)
+{
+    return &root->log;
+}
+
+struct store *root_store(const s3ckpt_root *root)
+{
+    return root->store;
+}
+
+struct watchdog *root_watchdog(s3ckpt_root *root)
+{
+    return &root->watchdog;
+}
+
+s3ckpt_status root_run_each(s3ckpt_root *root, size_t count, indexed_work *work, void *user,
+                            const struct call *call)
+{
+    return workers_each(root->network, count, work, user, call);
+}
+
 bool root_coordinates(const s3ckpt_root *root)
 {
     return root->options.rank == root->options.coordinator;

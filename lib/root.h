@@ -7,7 +7,7 @@
 #include "format/keys.h"
 #include "pipeline/scratch.h"
 #include "pipeline/workers.h"
-#include "store/store.h"
+#include "root_access.h"
 
 struct s3ckpt_root {
     /* Fixed once it is open. */
@@ -45,10 +45,6 @@ struct s3ckpt_root {
     char restored_name[NAME_SIZE];
     struct buffer restored_warnings;
 };
-
-/* Begins a public call: refuses a NULL or inherited root, and makes `cancel` follow the `interrupted` option.
- */
-s3ckpt_status root_enter(const s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
 
 bool root_coordinates(const s3ckpt_root *root);
 

@@ -11,15 +11,15 @@
 
 enum { MAX_OPTIONS = 64, MAX_WORD = 32 };
 
-struct parser {
-    struct settings *settings;
+struct argument_parser {
+    struct command_line *settings;
     char **next;
     const struct option *options[MAX_OPTIONS];
     bool given[MAX_OPTIONS];
     size_t option_count, operand_count;
 };
 
-void report_usage(const struct settings *settings, const char *format, ...)
+void report_usage(const struct command_line *settings, const char *format, ...)
 {
     char text[4096];
     va_list arguments;
@@ -123,15 +123,15 @@ static const char *store_value(const struct option *option, void *field, const c
     }
 }
 
-static void allow(struct parser *parser, const struct option *options)
+static void allow(struct argument_parser *parser, const struct option *options)
 {
     for (; options && options->name && parser->option_count < MAX_OPTIONS; options++)
         parser->options[parser->option_count++] = options;
 }
 
-static int take_value(struct parser *parser, size_t place, const char *value)
+static int take_value(struct argument_parser *parser, size_t place, const char *value)
 {
-    struct settings *settings = parser->settings;
+    struct command_line *settings = parser->settings;
     const struct option *option = parser->options[place];
     if (option->type == OPTION_FLAG && value)
         return wrong_usage(settings, "--%s takes no value", option->name);
@@ -150,7 +150,7 @@ static int take_value(struct parser *parser, size_t place, const char *value)
                   : EXIT_DONE;
 }
 
-static int take_option(struct parser *parser, const char *argument)
+static int take_option(struct argument_parser *parser, const char *argument)
 {
     bool is_long = argument[1] == '-';
     const char *name = argument + 1 + is_long, *equals = strchr(name, '=');
@@ -168,7 +168,7 @@ static int take_option(struct parser *parser, const char *argument)
                        guess.word ? "; the nearest is --" : "", guess.word ? guess.word : "");
 }
 
-static int take_command(struct parser *parser, const char *word)
+static int take_command(struct argument_parser *parser, const char *word)
 {
     struct guess guess = {0};
     for (const struct command *const *command = commands; *command; command++) {
@@ -184,9 +184,9 @@ static int take_command(struct parser *parser, const char *word)
                        guess.word ? "; the nearest is " : "", guess.word ? guess.word : "");
 }
 
-static int take_word(struct parser *parser, const char *word)
+static int take_word(struct argument_parser *parser, const char *word)
 {
-    struct settings *settings = parser->settings;
+    struct command_line *settings = parser->settings;
     if (!settings->command && strcmp(word, "help") == 0) {
         settings->help = true;
         return EXIT_DONE;
@@ -207,18 +207,18 @@ static int take_word(struct parser *parser, const char *word)
     return EXIT_DONE;
 }
 
-int parse_arguments(struct settings *settings, char **arguments)
+int parse_arguments(struct command_line *settings, char **arguments)
 {
-    *settings = (struct settings){.s3 = S3CKPT_S3_OPTIONS(),
-                                  .policy = S3CKPT_POLICY(),
-                                  .step = UNSET,
-                                  .after = UNSET,
-                                  .rank = UNSET,
-                                  .dim = UNSET,
-                                  .request_payer = -1,
-                                  .grace = -1,
-                                  .compress = -1};
-    struct parser parser = {.settings = settings, .next = arguments};
+    *settings = (struct command_line){.s3 = S3CKPT_S3_OPTIONS(),
+                                      .policy = S3CKPT_POLICY(),
+                                      .step = UNSET,
+                                      .after = UNSET,
+                                      .rank = UNSET,
+                                      .dim = UNSET,
+                                      .request_payer = -1,
+                                      .grace = -1,
+                                      .compress = -1};
+    struct argument_parser parser = {.settings = settings, .next = arguments};
     for (const struct option *const *options = common_options; *options; options++)
         allow(&parser, *options);
 
@@ -245,7 +245,7 @@ int parse_arguments(struct settings *settings, char **arguments)
     return EXIT_DONE;
 }
 
-void settings_free(struct settings *settings)
+void settings_free(struct command_line *settings)
 {
     free((void *)settings->metrics.items);
     free((void *)settings->select.items);

@@ -139,7 +139,7 @@ static double figure(const json_t *object, const char *key)
     return json_number_value(json_object_get(object, key));
 }
 
-static void add_rates(struct table *table, const json_t *rates)
+static void add_rates(struct text_table *table, const json_t *rates)
 {
     table_cell(table, "%s/s", format_size(figure(rates, "median")).text);
     table_cell(table, "%.0f%%",
@@ -148,7 +148,7 @@ static void add_rates(struct table *table, const json_t *rates)
 
 static void print_table(const struct bench *bench, const json_t *results)
 {
-    struct table table = {.alignment = "lrrrrrr"};
+    struct text_table table = {.alignment = "lrrrrrr"};
     table_titles(&table, "COMPRESS SAVE SPREAD RESTORE SPREAD STORED RETRIES");
     for (size_t i = 0; i < json_array_size(results); i++) {
         const json_t *result = json_array_get(results, i);
@@ -181,7 +181,7 @@ static s3ckpt_status prepare(struct bench *bench)
     return s3ckpt_new_run_id(stpcpy(bench->name, "bench-"), &session->error);
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct bench bench = {.runs = settings->runs ? (size_t)settings->runs : DEFAULT_RUNS};
     json_t *results = need(json_array());

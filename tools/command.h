@@ -17,7 +17,7 @@ struct texts {
 };
 
 /* What was not given is zero, or UNSET where zero is a value. */
-struct settings {
+struct command_line {
     const struct command *command;
     const char *operands[MAX_OPERANDS];
 
@@ -73,7 +73,7 @@ struct option {
     const char *help;
     char letter;
 };
-#define SETTING(field) offsetof(struct settings, field)
+#define SETTING(field) offsetof(struct command_line, field)
 
 struct command {
     const char *name;
@@ -81,7 +81,7 @@ struct command {
     const char *required; /* the options that its usage line shows, or NULL */
     const char *summary, *description, *examples;
     const struct option *options[3];
-    int (*run)(const struct settings *settings); /* returns the exit status */
+    int (*run)(const struct command_line *settings); /* returns the exit status */
 };
 
 extern const struct command save_command, restore_command, ls_command, verify_command, prune_command,
@@ -93,12 +93,12 @@ extern const struct option *const common_options[];
 extern const struct option general_options[], store_options[], which_options[], policy_options[];
 
 /* Fills the settings, or reports and returns the exit status. Only `help` comes without a command. */
-int parse_arguments(struct settings *settings, char **arguments);
-void settings_free(struct settings *settings);
+int parse_arguments(struct command_line *settings, char **arguments);
+void settings_free(struct command_line *settings);
 
 /* Reports wrong usage and evaluates to EXIT_USAGE. */
 #define wrong_usage(settings, ...) (report_usage(settings, __VA_ARGS__), EXIT_USAGE)
-void report_usage(const struct settings *settings, const char *format, ...)
+void report_usage(const struct command_line *settings, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
 /* The overview, if the command is NULL. */

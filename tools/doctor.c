@@ -11,7 +11,7 @@ static const char *verdict_name(s3ckpt_verdict verdict)
 /* Each check shows as it ends, since the next may take a while. */
 static void print_check(void *user, const s3ckpt_check *check)
 {
-    const struct settings *settings = user;
+    const struct command_line *settings = user;
     if (settings->quiet && check->verdict == S3CKPT_CHECK_PASSED)
         return;
     say("%-8s %-18s %s", verdict_name(check->verdict), check->name, check->detail);
@@ -27,7 +27,7 @@ static void note_check(void *user, const s3ckpt_check *check)
                    "detail", text_json(check->detail), "remedy", text_json(check->remedy)));
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct session session;
     session_init(&session, settings);

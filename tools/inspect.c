@@ -9,7 +9,7 @@
 #define BOOKKEEPING ".s3ckpt/"
 
 struct inspection {
-    const struct settings *settings;
+    const struct command_line *settings;
     s3ckpt_checkpoint *checkpoint;
     const s3ckpt_entry **entries;
     size_t count;
@@ -28,7 +28,7 @@ static bool has_norm(const struct inspection *inspection, const s3ckpt_entry *en
     return inspection->settings->norms && entry->kind == S3CKPT_KIND_TENSOR && !entry->per_rank;
 }
 
-static bool is_shown(const struct settings *settings, const char *name)
+static bool is_shown(const struct command_line *settings, const char *name)
 {
     for (size_t i = 0; i < settings->select.count; i++)
         if (fnmatch(settings->select.items[i], name, FNM_LEADING_DIR) == 0)
@@ -122,14 +122,14 @@ static json_t *entry_json(const struct inspection *inspection, const s3ckpt_entr
     return json;
 }
 
-static void end_row(struct table *table)
+static void end_row(struct text_table *table)
 {
     while (table->count % strlen(table->alignment) != 0)
         table_cell(table, "%s", "");
 }
 
 /* Adds a row for each branch that the name before was not on, and begins the leaf's. Returns its depth. */
-static int begin_row(struct table *table, const char *name, const char *before)
+static int begin_row(struct text_table *table, const char *name, const char *before)
 {
     int depth = 0;
     const char *key = name;
@@ -143,7 +143,7 @@ static int begin_row(struct table *table, const char *name, const char *before)
     return depth;
 }
 
-static void add_cells(struct table *table, const s3ckpt_entry *entry, const json_t *json,
+static void add_cells(struct text_table *table, const s3ckpt_entry *entry, const json_t *json,
                       const s3ckpt_norms *norms)
 {
     bool tensor = entry->kind == S3CKPT_KIND_TENSOR;
@@ -174,7 +174,7 @@ static void add_cells(struct table *table, const s3ckpt_entry *entry, const json
     free(dims);
 }
 
-static void add_boxes(struct table *table, const json_t *boxes, int depth)
+static void add_boxes(struct text_table *table, const json_t *boxes, int depth)
 {
     for (size_t i = 0; i < json_array_size(boxes); i++) {
         const json_t *box = json_array_get(boxes, i), *extent = json_object_get(box, "extent");
@@ -231,10 +231,10 @@ static void print_json_result(const s3ckpt_info *info, json_t *entries)
 
 static void print_result(const struct inspection *inspection)
 {
-    const struct settings *settings = inspection->settings;
+    const struct command_line *settings = inspection->settings;
     const s3ckpt_info *info = s3ckpt_checkpoint_info(inspection->checkpoint);
     const s3ckpt_norms *next_norms = inspection->norms;
-    struct table table = {.alignment = settings->norms ? "lllrrlrrrr" : "lllrrl"};
+    struct text_table table = {.alignment = settings->norms ? "lllrrlrrrr" : "lllrrl"};
     json_t *entries = json_array();
     if (!settings->json) {
         print_summary(info);
@@ -258,7 +258,7 @@ static void print_result(const struct inspection *inspection)
     json_decref(entries);
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct session session;
     struct inspection inspection = {.settings = settings};

@@ -4,7 +4,7 @@
 #include "quantity.h"
 #include "session.h"
 
-static void add_row(struct table *table, const s3ckpt_item *item)
+static void add_row(struct text_table *table, const s3ckpt_item *item)
 {
     const s3ckpt_info *info = item->info;
     table_cell(table, "%s", info->name);
@@ -22,8 +22,8 @@ static void add_row(struct table *table, const s3ckpt_item *item)
 
 static void print_listing(const struct session *session, const s3ckpt_listing *listing)
 {
-    const struct settings *settings = session->settings;
-    struct table table = {.alignment = "lrlrrll"};
+    const struct command_line *settings = session->settings;
+    struct text_table table = {.alignment = "lrlrrll"};
     json_t *json = json_array();
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
@@ -46,7 +46,7 @@ static void print_listing(const struct session *session, const s3ckpt_listing *l
     json_decref(json);
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct session session;
     s3ckpt_listing *listing = NULL;

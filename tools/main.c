@@ -17,7 +17,7 @@ static int run(char **arguments)
         say("s3ckpt %s", s3ckpt_version());
         return EXIT_DONE;
     }
-    struct settings settings;
+    struct command_line settings;
     int status = parse_arguments(&settings, arguments);
     if (status == EXIT_DONE && settings.help)
         print_help(stdout, settings.command);

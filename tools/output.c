@@ -102,7 +102,7 @@ void complain(const char *format, ...)
     print_line(stderr, "s3ckpt: ", text);
 }
 
-void table_cell(struct table *table, const char *format, ...)
+void table_cell(struct text_table *table, const char *format, ...)
 {
     char *text;
     FORMAT_INTO(text, format);
@@ -114,7 +114,7 @@ void table_cell(struct table *table, const char *format, ...)
     free(text);
 }
 
-void table_titles(struct table *table, const char *words)
+void table_titles(struct text_table *table, const char *words)
 {
     while (*words) {
         size_t length = strcspn(words, " ");
@@ -123,7 +123,7 @@ void table_titles(struct table *table, const char *words)
     }
 }
 
-void table_print(struct table *table)
+void table_print(struct text_table *table)
 {
     size_t columns = strlen(table->alignment), owed = 0;
     size_t *widths = need(calloc(columns, sizeof *widths));
@@ -152,7 +152,7 @@ void table_print(struct table *table)
     }
     free(widths);
     free((void *)table->cells);
-    *table = (struct table){.alignment = table->alignment};
+    *table = (struct text_table){.alignment = table->alignment};
 }
 
 json_t *text_json(const char *text)

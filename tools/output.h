@@ -22,17 +22,17 @@ void say(const char *format, ...) FORMAT_AT(1);
 void complain(const char *format, ...) FORMAT_AT(1);
 
 /* Cells fill it row by row. */
-struct table {
+struct text_table {
     const char *alignment; /* 'l' or 'r' for each column */
     char **cells;
     size_t count;
 };
 
 /* Adds a cell for each of the words. */
-void table_titles(struct table *table, const char *words);
-void table_cell(struct table *table, const char *format, ...) FORMAT_AT(2);
+void table_titles(struct text_table *table, const char *words);
+void table_cell(struct text_table *table, const char *format, ...) FORMAT_AT(2);
 /* Also empties it. */
-void table_print(struct table *table);
+void table_print(struct text_table *table);
 
 /* Bytes that are not UTF-8 come out escaped. */
 json_t *text_json(const char *text);

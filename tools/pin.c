@@ -3,7 +3,7 @@
 #include "output.h"
 #include "session.h"
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     bool pin = settings->command == &pin_command;
     struct session session;

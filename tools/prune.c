@@ -7,7 +7,7 @@
 
 static void print_table(const s3ckpt_listing *listing)
 {
-    struct table table = {.alignment = "lllrl"};
+    struct text_table table = {.alignment = "lllrl"};
     size_t count = s3ckpt_listing_count(listing), deleted = 0;
     uint64_t freed = 0;
     table_titles(&table, "NAME STATE ACTION FREED WHY");
@@ -40,7 +40,7 @@ static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listin
 
 static s3ckpt_status prune_root(struct session *session, const char *url, json_t *rows)
 {
-    const struct settings *settings = session->settings;
+    const struct command_line *settings = session->settings;
     s3ckpt_listing *listing = NULL;
     s3ckpt_status status = session_open_series(session, url);
     if (status == S3CKPT_OK)
@@ -92,7 +92,7 @@ static s3ckpt_status prune_all(struct session *session, json_t *rows)
     return status;
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct session session;
     session_init(&session, settings);

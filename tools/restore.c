@@ -6,7 +6,7 @@
 #include "quantity.h"
 #include "session.h"
 
-struct restore {
+struct restore_command {
     struct session session;
     s3ckpt_export_options options;
     /* Of the checkpoint tried last. */
@@ -17,7 +17,7 @@ struct restore {
 
 static void note_progress(void *user, uint64_t done, uint64_t total)
 {
-    struct restore *restore = user;
+    struct restore_command *restore = user;
     if (!restore->begun)
         restore->resumed_bytes = done;
     restore->begun = true;
@@ -27,7 +27,7 @@ static void note_progress(void *user, uint64_t done, uint64_t total)
 
 static void note_file(void *user, const char *path, uint64_t bytes)
 {
-    const struct restore *restore = user;
+    const struct restore_command *restore = user;
     push(restore->files, json_pack("{sosI}", "path", text_json(path), "bytes", (json_int_t)bytes));
 }
 
@@ -35,7 +35,7 @@ static void note_file(void *user, const char *path, uint64_t bytes)
 static s3ckpt_status write_out(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
                                s3ckpt_error *error)
 {
-    struct restore *restore = user;
+    struct restore_command *restore = user;
     (void)state;
     json_decref(restore->result);
     restore->result = info_json(s3ckpt_checkpoint_info(checkpoint));
@@ -46,9 +46,9 @@ static s3ckpt_status write_out(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt
     return s3ckpt_export(checkpoint, restore->session.settings->operands[1], &restore->options, error);
 }
 
-static void print_result(const struct restore *restore, double seconds)
+static void print_result(const struct restore_command *restore, double seconds)
 {
-    const struct settings *settings = restore->session.settings;
+    const struct command_line *settings = restore->session.settings;
     size_t count = json_array_size(restore->files);
     if (settings->json) {
         put_count(restore->result, "written_bytes", restore->bytes - restore->resumed_bytes);
@@ -64,7 +64,7 @@ static void print_result(const struct restore *restore, double seconds)
     }
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     if ((settings->rank != UNSET) != (settings->world_size > 0) ||
         (settings->dim != UNSET && !settings->world_size))
@@ -72,7 +72,7 @@ static int run(const struct settings *settings)
     if (settings->world_size && (settings->rank < 0 || settings->rank >= settings->world_size))
         return wrong_usage(settings, "--rank must be from 0 to %jd", (intmax_t)settings->world_size - 1);
 
-    struct restore restore = {0};
+    struct restore_command restore = {0};
     struct session *session = &restore.session;
     restore.options =
         S3CKPT_EXPORT_OPTIONS(.select = settings->select.items, .select_count = settings->select.count,

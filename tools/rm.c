@@ -84,7 +84,7 @@ static s3ckpt_status confirm(struct session *session, const json_t *names)
 
 static s3ckpt_status remove_all(struct session *session, const json_t *names)
 {
-    const struct settings *settings = session->settings;
+    const struct command_line *settings = session->settings;
     json_t *deleted = json_array();
     s3ckpt_status status = S3CKPT_OK;
     for (size_t i = 0; status == S3CKPT_OK && i < json_array_size(names); i++) {
@@ -104,7 +104,7 @@ static s3ckpt_status remove_all(struct session *session, const json_t *names)
     return status;
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     bool after = settings->after != UNSET;
     if (after && (settings->step != UNSET || settings->name))

@@ -8,7 +8,7 @@
 #include "session.h"
 
 /* A value that reads as JSON is that, and any other is text. */
-static int add_field(const struct settings *settings, json_t *metadata, const char *field)
+static int add_field(const struct command_line *settings, json_t *metadata, const char *field)
 {
     const char *equals = strchr(field, '=');
     if (!equals || equals == field)
@@ -25,7 +25,7 @@ static int add_field(const struct settings *settings, json_t *metadata, const ch
     return EXIT_DONE;
 }
 
-static int make_metadata(const struct settings *settings, char **text)
+static int make_metadata(const struct command_line *settings, char **text)
 {
     json_error_t problem;
     json_t *metadata = json_loads(settings->metadata ? settings->metadata : "{}", 0, &problem);
@@ -40,7 +40,7 @@ static int make_metadata(const struct settings *settings, char **text)
     return status;
 }
 
-static void print_result(const struct settings *settings, const s3ckpt_report *saved)
+static void print_result(const struct command_line *settings, const s3ckpt_report *saved)
 {
     if (settings->json) {
         json_t *json = json_object();
@@ -64,7 +64,7 @@ static void print_result(const struct settings *settings, const s3ckpt_report *s
 
 static s3ckpt_status save(struct session *session, const char *metadata)
 {
-    const struct settings *settings = session->settings;
+    const struct command_line *settings = session->settings;
     s3ckpt_save_options options = S3CKPT_SAVE_OPTIONS(.name = settings->name, .metadata = metadata,
                                                       .blocking = true, .rewind = settings->rewind);
     if (settings->overwrite || settings->skip_existing)
@@ -94,7 +94,7 @@ static s3ckpt_status save(struct session *session, const char *metadata)
     return status;
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     if (settings->step < 0 && !settings->name)
         return wrong_usage(settings, "say what to call the checkpoint, with --step N or --name NAME");

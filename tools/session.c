@@ -78,7 +78,7 @@ void session_set_error(struct session *session, const char *format, ...)
     va_end(arguments);
 }
 
-void session_init(struct session *session, const struct settings *settings)
+void session_init(struct session *session, const struct command_line *settings)
 {
     *session = (struct session){
         .settings = settings, .s3 = settings->s3, .step = settings->step, .name = settings->name};
@@ -96,7 +96,7 @@ void session_init(struct session *session, const struct settings *settings)
 
 int session_take_policy(struct session *session)
 {
-    const struct settings *settings = session->settings;
+    const struct command_line *settings = session->settings;
     s3ckpt_policy *policy = &session->policy;
     *policy = settings->policy;
     if (settings->grace >= 0)

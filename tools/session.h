@@ -14,7 +14,7 @@ void end_by_signal(void);
 int report(s3ckpt_status status, const s3ckpt_error *error);
 
 struct session {
-    const struct settings *settings;
+    const struct command_line *settings;
     s3ckpt_options options;
     s3ckpt_s3_options s3;
     s3ckpt_policy policy;
@@ -27,7 +27,7 @@ struct session {
 };
 
 /* Makes no request. Its options may be changed until a root is opened. */
-void session_init(struct session *session, const struct settings *settings);
+void session_init(struct session *session, const struct command_line *settings);
 /* Checks the --keep options, and makes session->policy of them. Returns an exit status. */
 int session_take_policy(struct session *session);
 

@@ -26,7 +26,7 @@ static void print_finding(const json_t *finding)
         say("  %s", json_string_value(json_array_get(entries, i)));
 }
 
-static void print_result(const struct settings *settings, const s3ckpt_info *info, json_t *findings,
+static void print_result(const struct command_line *settings, const s3ckpt_info *info, json_t *findings,
                          bool whole)
 {
     json_t *result = info ? info_json(info) : json_object(), *damaged = json_array(), *finding;
@@ -47,7 +47,7 @@ static void print_result(const struct settings *settings, const s3ckpt_info *inf
     json_decref(result);
 }
 
-static int run(const struct settings *settings)
+static int run(const struct command_line *settings)
 {
     struct session session;
     s3ckpt_checkpoint *checkpoint;

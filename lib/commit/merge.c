@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/roster.h"
+#include "base/name_list.h"
 #include "codec/crc32c.h"
 #include "commit/replicas.h"
 #include "format/limits.h"
@@ -203,13 +203,13 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
 struct differing {
     const char *first;
     uint32_t ranks[2];
-    struct roster others;
+    struct name_list others;
 };
 
 static void note_differing(struct differing *differing, const char *name, const struct verdict *verdict)
 {
     if (differing->first)
-        roster_add(&differing->others, name);
+        name_list_add(&differing->others, name);
     else
         *differing = (struct differing){name, {verdict->ranks[0], verdict->ranks[1]}, {{0}, 0, 0, 0}};
 }

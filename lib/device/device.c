@@ -81,12 +81,12 @@ static const struct lane *lane_if_open(struct devices *devices, int device)
     return open ? &devices->slots[device].lane : NULL;
 }
 
-struct place {
+struct allocation {
     int device;
     uint64_t room; /* from the address to the end of its allocation */
 };
 
-static s3ckpt_status find_place(const struct driver *driver, uint64_t address, struct place *place,
+static s3ckpt_status find_place(const struct driver *driver, uint64_t address, struct allocation *place,
                                 s3ckpt_error *error)
 {
     /* The driver leaves these alone for memory that it does not know. */
@@ -99,14 +99,15 @@ static s3ckpt_status find_place(const struct driver *driver, uint64_t address, s
                                    CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     void *answers[] = {&type, &managed, &ordinal, &start, &size};
     CUresult result = driver->cuPointerGetAttributes(COUNT_OF(asked), asked, answers, address);
-    *place = (struct place){.device = DEVICE_HOST, .room = UINT64_MAX};
+    *place = (struct allocation){.device = DEVICE_HOST, .room = UINT64_MAX};
     if (driver_is_unused(result))
         return S3CKPT_OK;
     TRY(driver_check(driver, result, "cuPointerGetAttributes", -1, error));
     if (type != CU_MEMORYTYPE_DEVICE && !managed)
         return S3CKPT_OK;
     /* Kernels write managed memory in stream order wherever it lies, so it always goes through a lane. */
-    *place = (struct place){.device = managed ? MAX(ordinal, 0) : ordinal, .room = start + size - address};
+    *place =
+        (struct allocation){.device = managed ? MAX(ordinal, 0) : ordinal, .room = start + size - address};
     return check_ordinal(place->device, error);
 }
 
@@ -119,7 +120,7 @@ s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t 
     TRY(driver_find(&driver, error));
     if (!driver || !data || size == 0)
         return S3CKPT_OK;
-    struct place first, last;
+    struct allocation first, last;
     TRY(find_place(driver, (uintptr_t)data, &first, error));
     if (size > first.room) {
         /* Virtual memory may be mapped across neighbouring reservations. */

@@ -9,8 +9,7 @@
 #include "base/size.h"
 #include "codec/crc32c.h"
 #include "device/device.h"
-#include "root.h"
-#include "store/s3_store.h"
+#include "root_access.h"
 
 static const double CHECK_SECONDS = 30, CLEANUP_SECONDS = 10;
 static const char SAMPLE[] = "s3ckpt doctor wrote this, and deletes it when it is done.\n";
@@ -20,7 +19,7 @@ enum { PLAIN, MULTIPART, MISCHECKED, ABORTED, SCRATCH_COUNT };
 
 struct doctor {
     struct store *store;
-    struct s3_client *client; /* NULL for a directory */
+    bool remote; /* The store is reached over a network, and is not a directory. */
     void (*visit)(void *user, const s3ckpt_check *check);
     void *user;
     char folder[48], keys[SCRATCH_COUNT][64];
@@ -60,7 +59,7 @@ static void report_failure(struct doctor *doctor, const char *remedy)
     }
     /* The S3 client ends its message with the remedy, as a sentence of its own. */
     char *message = doctor->error.message, *last = NULL;
-    for (char *stop = message; doctor->client && (stop = strstr(stop, ". ")); stop++)
+    for (char *stop = message; doctor->remote && (stop = strstr(stop, ". ")); stop++)
         last = stop;
     if (last)
         *last = '\0';
@@ -72,20 +71,20 @@ static bool conclude(struct doctor *doctor, s3ckpt_status status, const char *su
     if (status == S3CKPT_OK)
         report(doctor, S3CKPT_CHECK_PASSED, "", "%s", success);
     else
-        report_failure(doctor, doctor->client ? "Check the store's health and the network."
+        report_failure(doctor, doctor->remote ? "Check the store's health and the network."
                                               : "Check the directory's permissions and free space.");
     return status == S3CKPT_OK;
 }
 
 static void check_credentials(struct doctor *doctor)
 {
-    if (s3_authenticate(doctor->client, &doctor->call) != S3CKPT_OK) {
+    if (doctor->store->ops->authenticate(doctor->store, &doctor->call) != S3CKPT_OK) {
         report_failure(doctor, "Mend that source, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.");
         doctor->hopeless = true;
         return;
     }
-    struct s3_facts facts;
-    s3_describe(doctor->client, &facts);
+    struct store_facts facts;
+    doctor->store->ops->describe(doctor->store, &facts);
     if (facts.credentials_lapse)
         report(doctor, S3CKPT_CHECK_WARNED,
                "For a long run, use a role or credential_process, which renew themselves.",
@@ -118,10 +117,9 @@ static void check_endpoint(struct doctor *doctor)
         doctor->hopeless = true;
         return;
     }
-    struct s3_facts facts;
-    s3_describe(doctor->client, &facts);
-    report(doctor, S3CKPT_CHECK_PASSED, "", "%s, region %s, %s addressing", facts.endpoint, facts.region,
-           facts.virtual_hosted ? "virtual-hosted" : "path");
+    struct store_facts facts;
+    doctor->store->ops->describe(doctor->store, &facts);
+    report(doctor, S3CKPT_CHECK_PASSED, "", "%s", facts.endpoint);
 }
 
 static void check_write(struct doctor *doctor)
@@ -243,8 +241,8 @@ static void check_checksums(struct doctor *doctor)
     body.crc32c ^= 1;
     s3ckpt_status status =
         doctor->store->ops->put(doctor->store, doctor->keys[MISCHECKED], &body, &doctor->call);
-    struct s3_facts facts;
-    s3_describe(doctor->client, &facts);
+    struct store_facts facts;
+    doctor->store->ops->describe(doctor->store, &facts);
     if (status == S3CKPT_IO_ERROR && (doctor->error.http_status == 400 || doctor->error.http_status == 200))
         report(doctor, S3CKPT_CHECK_PASSED, "", "the store refuses data whose CRC32C is wrong");
     else if (status != S3CKPT_OK)
@@ -260,9 +258,9 @@ static void check_checksums(struct doctor *doctor)
 
 static void check_versioning(struct doctor *doctor)
 {
-    bool enabled;
-    s3ckpt_status status = s3_versioning(doctor->client, &enabled, &doctor->call);
-    if (status == S3CKPT_OK && enabled)
+    bool enabled = doctor->store->ops->keeps_versions(doctor->store, &doctor->call);
+    s3ckpt_status status = doctor->error.status;
+    if (enabled)
         report(doctor, S3CKPT_CHECK_WARNED,
                "Add a lifecycle rule that expires noncurrent versions and delete markers.",
                "the bucket keeps versions, so pruning frees no space");
@@ -309,28 +307,29 @@ static void check_gpu(struct doctor *doctor)
         report_failure(doctor, "See that nvidia-smi works here, and that the container was given the GPUs.");
 }
 
-enum { S3_ONLY = 1, NEEDS_STORE = 2, NEEDS_WRITE = 4, CLEANS_UP = 8 };
+enum { REMOTE_ONLY = 1, NEEDS_STORE = 2, NEEDS_WRITE = 4, CLEANS_UP = 8 };
 
 static const struct check {
     const char *name;
     void (*run)(struct doctor *);
     unsigned flags;
-} CHECKS[] = {{"credentials", check_credentials, S3_ONLY},
-              {"endpoint", check_endpoint, S3_ONLY | NEEDS_STORE},
+} CHECKS[] = {{"credentials", check_credentials, REMOTE_ONLY},
+              {"endpoint", check_endpoint, REMOTE_ONLY | NEEDS_STORE},
               {"write", check_write, NEEDS_STORE},
               {"list", check_list, NEEDS_STORE},
               {"read", check_read, NEEDS_STORE},
               {"multipart", check_multipart, NEEDS_WRITE},
-              {"abort", check_abort, S3_ONLY | NEEDS_WRITE},
-              {"checksums", check_checksums, S3_ONLY | NEEDS_WRITE},
+              {"abort", check_abort, REMOTE_ONLY | NEEDS_WRITE},
+              {"checksums", check_checksums, REMOTE_ONLY | NEEDS_WRITE},
               {"delete", check_delete, NEEDS_STORE | CLEANS_UP},
-              {"versioning", check_versioning, S3_ONLY | NEEDS_STORE},
-              {"clock", check_clock, S3_ONLY | NEEDS_STORE},
+              {"versioning", check_versioning, REMOTE_ONLY | NEEDS_STORE},
+              {"clock", check_clock, REMOTE_ONLY | NEEDS_STORE},
               {"gpu", check_gpu, 0}};
 
 static void run_check(struct doctor *doctor, const struct check *check, struct cancel *whole)
 {
-    if (((check->flags & S3_ONLY) && !doctor->client) || ((check->flags & NEEDS_STORE) && doctor->hopeless) ||
+    if (((check->flags & REMOTE_ONLY) && !doctor->remote) ||
+        ((check->flags & NEEDS_STORE) && doctor->hopeless) ||
         ((check->flags & NEEDS_WRITE) && !doctor->written))
         return;
     bool interrupted = cancel_check(whole, NULL) != S3CKPT_OK;
@@ -352,8 +351,9 @@ s3ckpt_status s3ckpt_diagnose(s3ckpt_root *root, void (*visit)(void *user, const
     char id[17];
     TRY(root_enter(root, &cancel, error));
     TRY(random_hex(id, sizeof id - 1, error));
+    struct store *store = root_store(root);
     struct doctor doctor = {
-        .store = root->store, .client = s3_store_client(root->store), .visit = visit, .user = user};
+        .store = store, .remote = store->ops->describe != NULL, .visit = visit, .user = user};
     text_print(doctor.folder, sizeof doctor.folder, ".s3ckpt/doctor-%s/", id);
     for (size_t i = 0; i < SCRATCH_COUNT; i++)
         text_print(doctor.keys[i], sizeof doctor.keys[i], "%s%zu", doctor.folder, i);

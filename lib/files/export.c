@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "restore/checkpoint.h"
 #include "store/location.h"
 
 void export_advance(struct exporter *exporter, uint64_t bytes)
@@ -57,7 +56,7 @@ s3ckpt_status s3ckpt_export(s3ckpt_checkpoint *checkpoint, const char *destinati
     TRY(location_check(destination, error));
 
     struct exporter exporter = {
-        .plan = {.checkpoint = checkpoint, .options = &options, .log = &root->log},
+        .plan = {.checkpoint = checkpoint, .options = &options, .log = root_log(root)},
         .root = root,
         .destination = destination,
         .call = {.cancel = &cancel, .error = error},

@@ -3,7 +3,7 @@
 #define FILES_EXPORT_H
 
 #include "files/plan.h"
-#include "root.h"
+#include "root_access.h"
 
 struct exporter {
     struct export_plan plan;

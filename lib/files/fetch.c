@@ -43,7 +43,7 @@ static int receive(void *user, uint64_t offset, const void *data, size_t bytes)
     return number;
 }
 
-static s3ckpt_status add_tap(struct fetch *fetch, struct tap wanted, s3ckpt_error *error)
+static s3ckpt_status add_tap(struct file_fetch *fetch, struct tap wanted, s3ckpt_error *error)
 {
     const struct stretch *stretch = wanted.stretch;
     uint64_t size = s3ckpt_dtype_size(stretch->file_dtype);
@@ -86,7 +86,7 @@ static size_t first_stretch_past(const struct output *output, uint64_t at)
     return low;
 }
 
-s3ckpt_status fetch_add(struct fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
+s3ckpt_status fetch_add(struct file_fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
                         fetch_sink *sink, void *user, s3ckpt_error *error)
 {
     struct tap tap = {.begin = begin, .end = end, .sink = sink, .user = user};
@@ -105,7 +105,7 @@ s3ckpt_status fetch_add(struct fetch *fetch, const struct output *output, uint64
     return S3CKPT_OK;
 }
 
-s3ckpt_status fetch_finish(struct fetch *fetch, const struct export_plan *plan, s3ckpt_status status,
+s3ckpt_status fetch_finish(struct file_fetch *fetch, const struct export_plan *plan, s3ckpt_status status,
                            s3ckpt_error *error)
 {
     if (status == S3CKPT_OK && fetch->state)
@@ -116,7 +116,7 @@ s3ckpt_status fetch_finish(struct fetch *fetch, const struct export_plan *plan, 
         free(fetch->taps);
         fetch->taps = next;
     }
-    *fetch = (struct fetch){0};
+    *fetch = (struct file_fetch){0};
     return status;
 }
 
@@ -129,7 +129,7 @@ static int copy_to_memory(void *user, uint64_t at, const void *data, size_t size
 s3ckpt_status fetch_whole(const struct export_plan *plan, const struct output *output, struct buffer *to,
                           s3ckpt_error *error)
 {
-    struct fetch fetch = {0};
+    struct file_fetch fetch = {0};
     void *memory = buffer_extend(to, output->bytes);
     if (!memory)
         return fail_memory(error);

@@ -11,16 +11,16 @@
 typedef int fetch_sink(void *user, uint64_t at, const void *data, size_t size);
 
 /* Ranges to be read together. Empty when zeroed. */
-struct fetch {
+struct file_fetch {
     s3ckpt_state *state;
     struct tap *taps;
 };
 
 /* Asks for the bytes from `begin` up to `end`. Those of the head go to the sink at once. */
-s3ckpt_status fetch_add(struct fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
+s3ckpt_status fetch_add(struct file_fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
                         fetch_sink *sink, void *user, s3ckpt_error *error);
 /* Reads what was asked for, unless `status` is a failure already, and empties the fetch either way. */
-s3ckpt_status fetch_finish(struct fetch *fetch, const struct export_plan *plan, s3ckpt_status status,
+s3ckpt_status fetch_finish(struct file_fetch *fetch, const struct export_plan *plan, s3ckpt_status status,
                            s3ckpt_error *error);
 
 /* Appends a whole file to the buffer. */

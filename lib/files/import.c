@@ -5,7 +5,7 @@
 #include "files/names.h"
 #include "files/safetensors.h"
 #include "files/shards.h"
-#include "root.h"
+#include "root_access.h"
 
 struct importer;
 
@@ -13,7 +13,7 @@ struct importer;
 struct range {
     struct range *next;
     struct importer *importer;
-    const struct source *source;
+    const struct source_file *source;
     uint64_t offset;
 };
 
@@ -28,14 +28,14 @@ struct importer {
     json_t *tensor_names;
     struct buffer name;
     /* The first read that failed. */
-    _Atomic(const struct source *) failed_source;
+    _Atomic(const struct source_file *) failed_source;
     atomic_int failed_number;
 };
 
 static int read_range(void *user, uint64_t offset, void *data, size_t bytes)
 {
     const struct range *range = user;
-    const struct source *none = NULL;
+    const struct source_file *none = NULL;
     int number = source_read(range->source, range->offset + offset, data, bytes);
     if (number && atomic_compare_exchange_strong(&range->importer->failed_source, &none, range->source))
         range->importer->failed_number = number;
@@ -43,7 +43,7 @@ static int read_range(void *user, uint64_t offset, void *data, size_t bytes)
 }
 
 /* Adds part of a file: as a tensor if the part has a dtype, else as an entry of this kind. */
-static s3ckpt_status add_range(struct importer *importer, const struct source *source, const char *note,
+static s3ckpt_status add_range(struct importer *importer, const struct source_file *source, const char *note,
                                const struct safetensor *part, s3ckpt_kind kind)
 {
     const char *name = name_of_entry(&importer->name, note, part->name);
@@ -66,14 +66,15 @@ static s3ckpt_status add_range(struct importer *importer, const struct source *s
 }
 
 /* Adds the file's first bytes under its own name, or as a note. */
-static s3ckpt_status add_start(struct importer *importer, const struct source *source, const char *note,
+static s3ckpt_status add_start(struct importer *importer, const struct source_file *source, const char *note,
                                uint64_t bytes)
 {
     return add_range(importer, source, note, &(struct safetensor){.name = source->relative, .bytes = bytes},
                      *note ? S3CKPT_KIND_BLOB : S3CKPT_KIND_FILE);
 }
 
-static s3ckpt_status read_header(const struct source *source, struct safetensors *file, s3ckpt_error *error)
+static s3ckpt_status read_header(const struct source_file *source, struct safetensors *file,
+                                 s3ckpt_error *error)
 {
     uint64_t size = (uint64_t)source->seen.st_size, header_bytes;
     char prefix[SAFETENSORS_PREFIX];
@@ -107,7 +108,7 @@ static const char *find_clash(const struct importer *importer, const struct safe
     return NULL;
 }
 
-static s3ckpt_status add_tensors(struct importer *importer, const struct source *source,
+static s3ckpt_status add_tensors(struct importer *importer, const struct source_file *source,
                                  const struct safetensors *file)
 {
     const char *clash = find_clash(importer, file);
@@ -125,7 +126,7 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source 
     return add_start(importer, source, NOTE_HEADER, file->header_bytes);
 }
 
-static s3ckpt_status add_file(struct importer *importer, const struct source *source)
+static s3ckpt_status add_file(struct importer *importer, const struct source_file *source)
 {
     bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
     bool in_model = json_object_get(importer->model_files, source->relative);
@@ -148,19 +149,19 @@ static s3ckpt_status add_file(struct importer *importer, const struct source *so
     return status;
 }
 
-static s3ckpt_status join_model(struct importer *importer, const struct source *source)
+static s3ckpt_status join_model(struct importer *importer, const struct source_file *source)
 {
     bool joined = json_object_set_new_nocheck(importer->model_files, source->relative, json_true()) == 0;
     return joined ? S3CKPT_OK : fail_memory(importer->error);
 }
 
-static s3ckpt_status follow_index(struct importer *importer, const struct source *index)
+static s3ckpt_status follow_index(struct importer *importer, const struct source_file *index)
 {
     TRY(shards_of_index(&importer->tree, index, importer->model_files, importer->error));
     return add_start(importer, index, NOTE_INDEX, 0);
 }
 
-static bool is_top_level(const struct source *source, const char *suffix)
+static bool is_top_level(const struct source_file *source, const char *suffix)
 {
     return S_ISREG(source->seen.st_mode) && !strchr(source->relative, '/') &&
            name_ends_with(source->relative, suffix) && !source_is_lookalike(source);
@@ -172,10 +173,10 @@ static s3ckpt_status choose_model(struct importer *importer)
     const struct tree *tree = &importer->tree;
     if (tree->single)
         return join_model(importer, tree->sources.items);
-    const struct source *whole = tree_find(tree, "model" SAFETENSORS_SUFFIX);
+    const struct source_file *whole = tree_find(tree, "model" SAFETENSORS_SUFFIX);
     if (whole && S_ISREG(whole->seen.st_mode))
         return join_model(importer, whole);
-    const struct source *index = tree_find(tree, "model" INDEX_SUFFIX);
+    const struct source_file *index = tree_find(tree, "model" INDEX_SUFFIX);
     for (size_t i = 0; !index && i < tree->sources.count; i++)
         if (is_top_level(&tree->sources.items[i], INDEX_SUFFIX))
             index = &tree->sources.items[i];
@@ -187,7 +188,7 @@ static s3ckpt_status choose_model(struct importer *importer)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status add_source(struct importer *importer, const struct source *source)
+static s3ckpt_status add_source(struct importer *importer, const struct source_file *source)
 {
     mode_t mode = source->seen.st_mode;
     TRY(S_ISDIR(mode) ? add_start(importer, source, NOTE_FOLDER, 0) : add_file(importer, source));
@@ -214,10 +215,10 @@ static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, cons
     importer->tensor_names = json_object();
     if (!importer->model_files || !importer->tensor_names)
         return fail_memory(importer->error);
-    TRY(tree_walk(&importer->tree, path, root->store->url,
+    TRY(tree_walk(&importer->tree, path, root_store(root)->url,
                   &(struct call){.cancel = &importer->cancel, .error = importer->error}));
     /* Among several ranks, each may hold only some of a model's shards, or nothing. */
-    bool alone = root->options.world_size == 1;
+    bool alone = root_options(root)->world_size == 1;
     TRY(shards_check(&importer->tree, alone, importer->log, importer->error));
     TRY(choose_model(importer));
     for (size_t i = 0; i < importer->tree.sources.count; i++)
@@ -274,7 +275,7 @@ s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
         forfeit(root, step, options, "out of memory");
         return fail_memory(error);
     }
-    *importer = (struct importer){.log = &root->log, .cancel = cancel, .error = &own};
+    *importer = (struct importer){.log = root_log(root), .cancel = cancel, .error = &own};
     s3ckpt_job *started = NULL;
     s3ckpt_status status =
         s3ckpt_state_new(&importer->state) ? fail_memory(&own) : describe(importer, root, path);
@@ -290,7 +291,7 @@ s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
         s3ckpt_job_free(started);
 
     s3ckpt_state_free(importer->state);
-    if (status && watchdog_is_inside(&root->watchdog, WATCHED_READ_CALLBACK))
+    if (status && watchdog_is_inside(root_watchdog(root), WATCHED_READ_CALLBACK))
         return status; // NOLINT(clang-analyzer-unix.Malloc): a hung read may still use the rest
     while (importer->ranges) {
         struct range *next = importer->ranges->next;

@@ -15,7 +15,7 @@ struct totals {
     uint64_t nans, infinities;
 };
 
-struct tally {
+struct norm_sum {
     s3ckpt_dtype dtype;
     pthread_mutex_t *lock;
     struct totals totals;
@@ -23,7 +23,7 @@ struct tally {
 
 static int add_values(void *user, uint64_t offset, const void *data, size_t bytes)
 {
-    struct tally *tally = user;
+    struct norm_sum *tally = user;
     size_t size = s3ckpt_dtype_size(tally->dtype), count = bytes / size;
     struct totals more = {0};
     (void)offset;
@@ -62,10 +62,10 @@ s3ckpt_status s3ckpt_checkpoint_norms(s3ckpt_checkpoint *checkpoint, const s3ckp
 
     pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     s3ckpt_state *state = NULL;
-    struct tally *tallies = calloc(MAX(count, 1), sizeof *tallies);
+    struct norm_sum *tallies = calloc(MAX(count, 1), sizeof *tallies);
     s3ckpt_status status = tallies && s3ckpt_state_new(&state) == S3CKPT_OK ? S3CKPT_OK : fail_memory(error);
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
-        tallies[i] = (struct tally){.dtype = tensors[i]->dtype, .lock = &lock};
+        tallies[i] = (struct norm_sum){.dtype = tensors[i]->dtype, .lock = &lock};
         s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = &tallies[i], .write = add_values);
         s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = tensors[i]->dtype, .ndim = tensors[i]->ndim);
         memcpy(tensor.shape, tensors[i]->shape, sizeof tensor.shape);

@@ -60,16 +60,16 @@ s3ckpt_status output_add_stretch(struct output *output, const struct stretch *st
 /* The widest elements go first, which aligns every tensor for readers that map the file. */
 static int compare_for_alignment(const void *left, const void *right)
 {
-    const struct item *a = left, *b = right;
+    const struct named_stretch *a = left, *b = right;
     size_t a_size = s3ckpt_dtype_size(a->stretch.file_dtype),
            b_size = s3ckpt_dtype_size(b->stretch.file_dtype);
     return a_size != b_size ? COMPARE(b_size, a_size) : strcmp(a->name, b->name);
 }
 
-static s3ckpt_status fill_shard(struct output *output, const struct item *items, size_t count,
+static s3ckpt_status fill_shard(struct output *output, const struct named_stretch *items, size_t count,
                                 json_t *metadata, s3ckpt_error *error)
 {
-    struct item *sorted = calloc(count, sizeof *sorted);
+    struct named_stretch *sorted = calloc(count, sizeof *sorted);
     struct safetensor *tensors = calloc(count, sizeof *tensors);
     s3ckpt_status status = sorted && tensors ? S3CKPT_OK : fail_memory(error);
     if (status == S3CKPT_OK) {
@@ -95,7 +95,7 @@ static s3ckpt_status fill_shard(struct output *output, const struct item *items,
 }
 
 /* A tensor above the limit has a shard to itself. */
-static size_t shard_end(const struct item *tensors, size_t count, size_t first, uint64_t limit)
+static size_t shard_end(const struct named_stretch *tensors, size_t count, size_t first, uint64_t limit)
 {
     uint64_t bytes = tensors[first].stretch.bytes;
     size_t end = first + 1;
@@ -120,8 +120,9 @@ static void append_key(struct buffer *to, bool first, int indent, const char *ke
     buffer_append(to, ": ", 2);
 }
 
-static s3ckpt_status add_index(struct export_plan *plan, const char *stem, const struct item *tensors,
-                               size_t count, size_t shard_count, s3ckpt_error *error)
+static s3ckpt_status add_index(struct export_plan *plan, const char *stem,
+                               const struct named_stretch *tensors, size_t count, size_t shard_count,
+                               s3ckpt_error *error)
 {
     struct output *index;
     TRY(plan_add_output(plan, &index, error, "%s" INDEX_SUFFIX, stem));
@@ -141,7 +142,7 @@ static s3ckpt_status add_index(struct export_plan *plan, const char *stem, const
     return output_end_head(index, error);
 }
 
-s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct item *tensors,
+s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct named_stretch *tensors,
                              size_t count, json_t *metadata, s3ckpt_error *error)
 {
     uint64_t limit = plan->options->max_shard_bytes ? plan->options->max_shard_bytes : UINT64_MAX;
@@ -163,7 +164,7 @@ s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const s
 }
 
 /* Values are JSON already, so they are stretches of a text, and come out exactly as they were stored. */
-s3ckpt_status plan_add_values(struct export_plan *plan, const struct item *values, size_t count,
+s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_stretch *values, size_t count,
                               s3ckpt_error *error)
 {
     if (count == 0)

@@ -12,12 +12,12 @@
 #define MODEL_PREFIX "model/"
 
 /* What goes into one file. */
-struct group {
-    ARRAY(struct item) list;
+struct tensor_list {
+    ARRAY(struct named_stretch) list;
     json_t *entry_of_name;
 };
 
-struct planner {
+struct export_planner {
     struct export_plan *plan;
     const s3ckpt_export_options *options;
     s3ckpt_error *error;
@@ -27,15 +27,15 @@ struct planner {
     bool files_follow; /* no glob names a file, so they come along with the tensors */
     bool as_imported;  /* the model files come out byte for byte */
     bool split_model;  /* what is under MODEL_PREFIX becomes a model of its own */
-    struct group model, rest, values;
+    struct tensor_list model, rest, values;
 };
 
-static const s3ckpt_entry *entry_at(const struct planner *planner, size_t index)
+static const s3ckpt_entry *entry_at(const struct export_planner *planner, size_t index)
 {
     return s3ckpt_checkpoint_entry(planner->plan->checkpoint, index);
 }
 
-static const char *plain_name(struct planner *planner, const char *name)
+static const char *plain_name(struct export_planner *planner, const char *name)
 {
     buffer_truncate(&planner->plain, 0);
     name_append_plain(&planner->plain, name);
@@ -43,7 +43,7 @@ static const char *plain_name(struct planner *planner, const char *name)
 }
 
 /* A glob may spell a name either way, name a branch of the tree, or name the file that a tensor came from. */
-static bool matches(struct planner *planner, const char *glob, const char *name)
+static bool matches(struct export_planner *planner, const char *glob, const char *name)
 {
     const struct model_file *file = imported_file_of(&planner->imported, name);
     const char *plain = plain_name(planner, name);
@@ -52,7 +52,7 @@ static bool matches(struct planner *planner, const char *glob, const char *name)
            (file && fnmatch(glob, buffer_text(&file->path), 0) == 0);
 }
 
-static bool is_excluded(struct planner *planner, const char *name)
+static bool is_excluded(struct export_planner *planner, const char *name)
 {
     for (size_t i = 0; i < planner->options->exclude_count; i++)
         if (matches(planner, planner->options->exclude[i], name))
@@ -60,7 +60,7 @@ static bool is_excluded(struct planner *planner, const char *name)
     return false;
 }
 
-static bool is_named(struct planner *planner, const char *name)
+static bool is_named(struct export_planner *planner, const char *name)
 {
     bool named = planner->options->select_count == 0;
     for (size_t i = 0; i < planner->options->select_count; i++)
@@ -70,7 +70,7 @@ static bool is_named(struct planner *planner, const char *name)
 }
 
 /* Settles what depends on the selection as a whole. */
-static s3ckpt_status survey(struct planner *planner)
+static s3ckpt_status survey(struct export_planner *planner)
 {
     const s3ckpt_export_options *options = planner->options;
     bool tensor_named = false, file_named = false, import_whole = true, has_model = false;
@@ -128,7 +128,7 @@ static void slice_and_convert(struct stretch *stretch, const s3ckpt_export_optio
             stretch->bytes = UINT64_MAX;
 }
 
-static s3ckpt_status add_item(struct planner *planner, struct group *group, const char *name,
+static s3ckpt_status add_item(struct export_planner *planner, struct tensor_list *group, const char *name,
                               const struct stretch *stretch)
 {
     if (!group->entry_of_name)
@@ -140,14 +140,14 @@ static s3ckpt_status add_item(struct planner *planner, struct group *group, cons
     char *copy = array_reserve(&group->list, 1) ? strdup(name) : NULL;
     if (!copy)
         return fail_memory(planner->error);
-    group->list.items[group->list.count++] = (struct item){copy, *stretch};
+    group->list.items[group->list.count++] = (struct named_stretch){copy, *stretch};
     if (json_object_set_new_nocheck(group->entry_of_name, name, json_string_nocheck(stretch->entry)) != 0)
         return fail_memory(planner->error);
     return S3CKPT_OK;
 }
 
 /* `label_rank` puts the rank into the name, where several ranks' copies come out together. */
-static s3ckpt_status add_stretch(struct planner *planner, struct stretch stretch, bool label_rank)
+static s3ckpt_status add_stretch(struct export_planner *planner, struct stretch stretch, bool label_rank)
 {
     bool in_model =
         planner->split_model && stretch.kind == S3CKPT_KIND_TENSOR && name_after(stretch.entry, MODEL_PREFIX);
@@ -182,7 +182,7 @@ static s3ckpt_status add_stretch(struct planner *planner, struct stretch stretch
 }
 
 /* A slice for the world size that saved takes that rank's copy. Any other export takes them all. */
-static s3ckpt_status add_copies(struct planner *planner, const s3ckpt_entry *entry)
+static s3ckpt_status add_copies(struct export_planner *planner, const s3ckpt_entry *entry)
 {
     int saved_by = s3ckpt_checkpoint_info(planner->plan->checkpoint)->world_size;
     bool one = saved_by == MAX(planner->options->world_size, 1);
@@ -200,7 +200,7 @@ static s3ckpt_status add_copies(struct planner *planner, const s3ckpt_entry *ent
 }
 
 /* Where copies differed, a slice for the world size that saved takes that rank's, if it held one. */
-static s3ckpt_status add_shared(struct planner *planner, const s3ckpt_entry *entry)
+static s3ckpt_status add_shared(struct export_planner *planner, const s3ckpt_entry *entry)
 {
     s3ckpt_checkpoint *checkpoint = planner->plan->checkpoint;
     int rank = planner->options->rank;
@@ -210,12 +210,12 @@ static s3ckpt_status add_shared(struct planner *planner, const s3ckpt_entry *ent
     return add_stretch(planner, copy ? stretch_of_entry(copy, rank) : stretch_of_entry(entry, -1), false);
 }
 
-static bool is_wanted(struct planner *planner, const char *name, bool file)
+static bool is_wanted(struct export_planner *planner, const char *name, bool file)
 {
     return ((file && planner->files_follow) || is_named(planner, name)) && !is_excluded(planner, name);
 }
 
-static s3ckpt_status add_entry(struct planner *planner, const s3ckpt_entry *entry)
+static s3ckpt_status add_entry(struct export_planner *planner, const s3ckpt_entry *entry)
 {
     const char *folder = name_after(entry->name, NOTE_FOLDER);
     if (folder && is_wanted(planner, folder, true)) {
@@ -233,7 +233,7 @@ static s3ckpt_status add_entry(struct planner *planner, const s3ckpt_entry *entr
 }
 
 /* An imported model keeps the stem of its name, such as "adapter_model", and its metadata. */
-static s3ckpt_status add_model(struct planner *planner)
+static s3ckpt_status add_model(struct export_planner *planner)
 {
     const struct model_file *first = planner->imported.files.count ? planner->imported.files.items : NULL;
     const char *suffix = planner->imported.index ? INDEX_SUFFIX : SAFETENSORS_SUFFIX;
@@ -249,7 +249,7 @@ static s3ckpt_status add_model(struct planner *planner)
 }
 
 /* What is made from an imported model's tensors is as private as the most private of its files. */
-static void close_outputs(struct planner *planner, size_t first)
+static void close_outputs(struct export_planner *planner, size_t first)
 {
     mode_t withheld = 0;
     for (size_t i = 0; i < planner->imported.files.count; i++)
@@ -259,7 +259,7 @@ static void close_outputs(struct planner *planner, size_t first)
 }
 
 /* The index of an imported model comes last, and only beside the shards that it describes. */
-static s3ckpt_status add_index(struct planner *planner)
+static s3ckpt_status add_index(struct export_planner *planner)
 {
     const s3ckpt_entry *index =
         planner->imported.index ? s3ckpt_checkpoint_find(planner->plan->checkpoint, planner->imported.index)
@@ -269,7 +269,7 @@ static s3ckpt_status add_index(struct planner *planner)
     return add_stretch(planner, stretch_of_entry(index, -1), false);
 }
 
-static s3ckpt_status make(struct planner *planner)
+static s3ckpt_status make(struct export_planner *planner)
 {
     planner->glob_used = calloc(planner->options->select_count + 1, sizeof *planner->glob_used);
     if (!planner->glob_used)
@@ -295,7 +295,7 @@ static s3ckpt_status make(struct planner *planner)
     return plan_check(planner->plan, planner->error);
 }
 
-static void free_group(struct group *group)
+static void free_group(struct tensor_list *group)
 {
     for (size_t i = 0; i < group->list.count; i++)
         free(group->list.items[i].name);
@@ -305,7 +305,7 @@ static void free_group(struct group *group)
 
 s3ckpt_status export_plan_make(struct export_plan *plan, s3ckpt_error *error)
 {
-    struct planner planner = {.plan = plan, .options = plan->options, .error = error};
+    struct export_planner planner = {.plan = plan, .options = plan->options, .error = error};
     s3ckpt_status status = make(&planner);
     imported_free(&planner.imported);
     free_group(&planner.model);

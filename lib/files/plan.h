@@ -41,7 +41,7 @@ struct export_plan {
 };
 
 /* A stretch that is yet to be placed, and its name outside. */
-struct item {
+struct named_stretch {
     char *name;
     struct stretch stretch;
 };
@@ -63,10 +63,10 @@ s3ckpt_status output_end_head(struct output *output, s3ckpt_error *error);
 s3ckpt_status output_add_stretch(struct output *output, const struct stretch *stretch, s3ckpt_error *error);
 
 /* Adds STEM.safetensors, or shards and their index. `metadata` may be NULL. */
-s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct item *tensors,
+s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct named_stretch *tensors,
                              size_t count, json_t *metadata, s3ckpt_error *error);
 /* Adds values.json. */
-s3ckpt_status plan_add_values(struct export_plan *plan, const struct item *values, size_t count,
+s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_stretch *values, size_t count,
                               s3ckpt_error *error);
 /* Refuses paths that are unsafe or that collide, and adds up the bytes. */
 s3ckpt_status plan_check(struct export_plan *plan, s3ckpt_error *error);

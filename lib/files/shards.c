@@ -12,51 +12,51 @@
 
 #define COUNT_MARK "-of-"
 
-static const char *base_name(const struct source *source)
+static const char *base_name(const struct source_file *source)
 {
     const char *slash = strrchr(source->relative, '/');
     return slash ? slash + 1 : source->relative;
 }
 
-static int folder_length(const struct source *source)
+static int folder_length(const struct source_file *source)
 {
     return (int)(base_name(source) - source->relative);
 }
 
-static bool is_like(const struct source *source, const char *glob)
+static bool is_like(const struct source_file *source, const char *glob)
 {
     return S_ISREG(source->seen.st_mode) && fnmatch(glob, base_name(source), 0) == 0 &&
            !source_is_lookalike(source);
 }
 
-bool source_is_lookalike(const struct source *source)
+bool source_is_lookalike(const struct source_file *source)
 {
     return name_after(base_name(source), "._") ||
            (!source->seen.st_size && strstr(source->path, ".no_exist/"));
 }
 
-static bool is_weights(const struct source *source)
+static bool is_weights(const struct source_file *source)
 {
     return is_like(source, "*" SAFETENSORS_SUFFIX) || is_like(source, "*model*.bin") ||
            is_like(source, "*.gguf");
 }
 
 /* A variant has its name before the extension, as in model.safetensors.index.fp16.json. */
-static bool is_index(const struct source *source)
+static bool is_index(const struct source_file *source)
 {
     return is_like(source, "*" SAFETENSORS_SUFFIX ".index*.json") ||
            is_like(source, "*model*.bin.index*.json");
 }
 
-static const struct source *find_file(const struct tree *tree, const char *relative)
+static const struct source_file *find_file(const struct tree *tree, const char *relative)
 {
-    const struct source *found = tree_find(tree, relative);
+    const struct source_file *found = tree_find(tree, relative);
     return found && S_ISREG(found->seen.st_mode) ? found : NULL;
 }
 
 /* ---- By index ---- */
 
-static s3ckpt_status load_index(const struct source *index, json_t **json, s3ckpt_error *error)
+static s3ckpt_status load_index(const struct source_file *index, json_t **json, s3ckpt_error *error)
 {
     size_t size = (size_t)MIN(index->seen.st_size, SAFETENSORS_MAX_HEADER);
     char *text = calloc(size + 1, 1);
@@ -79,7 +79,7 @@ static s3ckpt_status load_index(const struct source *index, json_t **json, s3ckp
 }
 
 /* Sets *all_absent if the index is sound, but none of its shards is there. */
-static s3ckpt_status follow_index(const struct tree *tree, const struct source *index, json_t *paths,
+static s3ckpt_status follow_index(const struct tree *tree, const struct source_file *index, json_t *paths,
                                   bool *all_absent, s3ckpt_error *error)
 {
     json_t *json = NULL, *value;
@@ -110,14 +110,14 @@ static s3ckpt_status follow_index(const struct tree *tree, const struct source *
     return status;
 }
 
-s3ckpt_status shards_of_index(const struct tree *tree, const struct source *index, json_t *paths,
+s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
                               s3ckpt_error *error)
 {
     bool all_absent;
     return follow_index(tree, index, paths, &all_absent, error);
 }
 
-static const char *stem_of(const struct source *source)
+static const char *stem_of(const struct source_file *source)
 {
     const char *name = base_name(source), *rest = name_after(name, "pytorch_");
     return rest ? rest : name;
@@ -127,11 +127,11 @@ static const char *stem_of(const struct source *source)
  * Whether the index's model lies beside it in another form. A download of one format often takes the indexes
  * of all, and saving a model whole leaves its old index behind.
  */
-static bool has_other_form(const struct tree *tree, const struct source *index)
+static bool has_other_form(const struct tree *tree, const struct source_file *index)
 {
     const char *stem = stem_of(index);
     for (size_t i = 0; i < tree->sources.count; i++) {
-        const struct source *other = &tree->sources.items[i];
+        const struct source_file *other = &tree->sources.items[i];
         if (folder_length(other) == folder_length(index) &&
             strncmp(other->relative, index->relative, (size_t)folder_length(index)) == 0 &&
             strncmp(stem_of(other), stem, strcspn(stem, ".")) == 0 && is_weights(other))
@@ -140,7 +140,7 @@ static bool has_other_form(const struct tree *tree, const struct source *index)
     return false;
 }
 
-static s3ckpt_status check_index(const struct tree *tree, const struct source *index, json_t *indexed,
+static s3ckpt_status check_index(const struct tree *tree, const struct source_file *index, json_t *indexed,
                                  struct log *log, s3ckpt_error *error)
 {
     bool all_absent;
@@ -158,12 +158,12 @@ static s3ckpt_status check_index(const struct tree *tree, const struct source *i
 
 /* A file named BEFORE NUMBER-of-COUNT AFTER. */
 struct shard {
-    const struct source *source;
+    const struct source_file *source;
     const char *digits, *mark; /* where NUMBER starts and ends, in the relative path */
     uint64_t number, count;
 };
 
-static bool parse_shard(const struct source *source, struct shard *shard)
+static bool parse_shard(const struct source_file *source, struct shard *shard)
 {
     const char *name = base_name(source);
     *shard = (struct shard){.source = source};
@@ -195,7 +195,7 @@ static bool has_sibling(const struct tree *tree, const struct shard *shard, uint
 }
 
 /* Shards count from 1, or from 0 if there is such a one. They are complete if each has its neighbours. */
-static s3ckpt_status check_neighbours(const struct tree *tree, const struct source *source,
+static s3ckpt_status check_neighbours(const struct tree *tree, const struct source_file *source,
                                       s3ckpt_error *error)
 {
     struct shard shard;
@@ -225,7 +225,7 @@ s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *
         if (is_index(&tree->sources.items[i]))
             status = check_index(tree, &tree->sources.items[i], indexed, log, error);
     for (size_t i = 0; i < tree->sources.count && by_number && !status; i++) {
-        const struct source *source = &tree->sources.items[i];
+        const struct source_file *source = &tree->sources.items[i];
         if (is_weights(source) && !json_object_get(indexed, source->relative))
             status = check_neighbours(tree, source, error);
     }

@@ -8,7 +8,7 @@
 #include "files/tree.h"
 
 /* Adds the relative paths of the index's shards to the set. S3CKPT_DAMAGED if one is missing. */
-s3ckpt_status shards_of_index(const struct tree *tree, const struct source *index, json_t *paths,
+s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
                               s3ckpt_error *error);
 
 /*
@@ -18,6 +18,6 @@ s3ckpt_status shards_of_index(const struct tree *tree, const struct source *inde
 s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *log, s3ckpt_error *error);
 
 /* Whether the file only has a model's name: macOS's "._NAME", or Hugging Face's record of an absent file. */
-bool source_is_lookalike(const struct source *source);
+bool source_is_lookalike(const struct source_file *source);
 
 #endif

@@ -144,7 +144,7 @@ static s3ckpt_status check_space(const struct stage *stage)
         exporter->destination, (uintmax_t)(available / MIB), (uintmax_t)(needed / MIB + 1));
 }
 
-static s3ckpt_status ask_for_missing(struct staged *file, struct fetch *fetch)
+static s3ckpt_status ask_for_missing(struct staged *file, struct file_fetch *fetch)
 {
     for (size_t first = 0; first < file->unit_count; first++) {
         size_t end = first;
@@ -184,7 +184,7 @@ static s3ckpt_status create_files(const struct stage *stage)
 static s3ckpt_status fill(struct stage *stage)
 {
     struct exporter *exporter = stage->exporter;
-    struct fetch fetch = {0};
+    struct file_fetch fetch = {0};
     s3ckpt_status status = S3CKPT_OK;
     TRY(create_files(stage));
     count_recovered(stage);
@@ -283,7 +283,7 @@ static s3ckpt_status carry_out(struct stage *stage, bool *keep)
     *keep = status != S3CKPT_DAMAGED && status != S3CKPT_PRUNED && status != S3CKPT_TOO_NEW;
     TRY(status);
     TRY(cancel_check(exporter->call.cancel, exporter->call.error));
-    TRY(workers_each(exporter->root->network, count, finish_one, stage, &exporter->call));
+    TRY(root_run_each(exporter->root, count, finish_one, stage, &exporter->call));
     /* Folders come first, so that a private one is closed before anything lies in it. */
     for (int folders = 1; folders >= 0; folders--)
         for (size_t i = 0; i < count; i++)

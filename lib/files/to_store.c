@@ -6,15 +6,16 @@
 #include "files/export.h"
 #include "files/fetch.h"
 #include "files/names.h"
+#include "store/upload.h"
 
 #define PART_BYTES (16 * MIB)
 #define WINDOW_BYTES (256 * MIB)
 
 /* One part of an upload, or a whole small file. */
-struct slot {
+struct export_part {
     size_t output;
     uint64_t begin, end;
-    uint32_t number; /* 0 for a whole file */
+    uint32_t number;
     char *data;
 };
 
@@ -22,9 +23,9 @@ struct sender {
     struct exporter *exporter;
     const struct output *outputs;
     struct store *store;
-    struct store_upload **uploads; /* by output */
+    struct upload **uploads; /* by output */
     json_t *output_of_key;
-    ARRAY(struct slot) slots;
+    ARRAY(struct export_part) parts;
     char *window;
     uint64_t capacity, used;
 };
@@ -55,22 +56,21 @@ static s3ckpt_status check_destination(struct sender *sender)
     return sender->store->ops->list(sender->store, "", false, refuse_existing, sender, &exporter->call);
 }
 
-static int fill_slot(void *user, uint64_t at, const void *data, size_t size)
+static int fill_part(void *user, uint64_t at, const void *data, size_t size)
 {
-    const struct slot *slot = user;
-    memcpy(slot->data + (at - slot->begin), data, size);
+    const struct export_part *part = user;
+    memcpy(part->data + (at - part->begin), data, size);
     return 0;
 }
 
-static s3ckpt_status send_slot(void *user, size_t index, const struct call *call)
+static s3ckpt_status send_part(void *user, size_t index, const struct call *call)
 {
     const struct sender *sender = user;
-    const struct slot *slot = &sender->slots.items[index];
-    struct store *store = sender->store;
-    struct iovec span = {slot->data, slot->end - slot->begin};
+    const struct export_part *part = &sender->parts.items[index];
+    struct iovec span = {part->data, part->end - part->begin};
     struct store_body body = {&span, 1, span.iov_len, crc32c(0, span.iov_base, span.iov_len), true};
-    TRY(slot->number ? store->ops->upload_part(sender->uploads[slot->output], slot->number, &body, call)
-                     : store->ops->put(store, sender->outputs[slot->output].path, &body, call));
+    bool last = part->end == sender->outputs[part->output].bytes;
+    TRY(upload_send(sender->uploads[part->output], part->number, last, &body, call));
     export_advance(sender->exporter, body.size);
     return S3CKPT_OK;
 }
@@ -78,22 +78,25 @@ static s3ckpt_status send_slot(void *user, size_t index, const struct call *call
 static s3ckpt_status send_window(struct sender *sender)
 {
     struct exporter *exporter = sender->exporter;
-    struct fetch fetch = {0};
+    struct file_fetch fetch = {0};
     s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; status == S3CKPT_OK && i < sender->slots.count; i++) {
-        struct slot *slot = &sender->slots.items[i];
-        status = fetch_add(&fetch, &sender->outputs[slot->output], slot->begin, slot->end, fill_slot, slot,
+    for (size_t i = 0; status == S3CKPT_OK && i < sender->parts.count; i++) {
+        struct export_part *part = &sender->parts.items[i];
+        status = fetch_add(&fetch, &sender->outputs[part->output], part->begin, part->end, fill_part, part,
                            exporter->call.error);
     }
     TRY(fetch_finish(&fetch, &exporter->plan, status, exporter->call.error));
-    TRY(workers_each(exporter->root->network, sender->slots.count, send_slot, sender, &exporter->call));
+    TRY(root_run_each(exporter->root, sender->parts.count, send_part, sender, &exporter->call));
 
-    for (size_t i = 0; i < sender->slots.count; i++) {
-        const struct slot *slot = &sender->slots.items[i];
-        if (slot->number && slot->end == sender->outputs[slot->output].bytes)
-            TRY(sender->store->ops->upload_complete(sender->uploads[slot->output], &exporter->call));
+    for (size_t i = 0; i < sender->parts.count; i++) {
+        const struct export_part *part = &sender->parts.items[i];
+        if (part->end < sender->outputs[part->output].bytes)
+            continue;
+        TRY(upload_complete(sender->uploads[part->output], &exporter->call));
+        upload_end(sender->uploads[part->output]);
+        sender->uploads[part->output] = NULL;
     }
-    sender->slots.count = 0;
+    sender->parts.count = 0;
     sender->used = 0;
     return S3CKPT_OK;
 }
@@ -105,22 +108,21 @@ static s3ckpt_status send_output(struct sender *sender, size_t index)
     uint64_t size = part_size(output);
     if (name_ends_with(output->path, INDEX_SUFFIX))
         TRY(send_window(sender));
-    if (output->bytes > size)
-        TRY(sender->store->ops->upload_begin(sender->store, output->path, size, &sender->uploads[index],
-                                             call));
+    if (!(sender->uploads[index] = upload_new(sender->store, output->path, size)))
+        return fail_memory(call->error);
 
-    struct slot slot = {.output = index};
+    struct export_part part = {.output = index};
     do {
-        slot.begin = slot.end;
-        slot.end = MIN(slot.begin + size, output->bytes);
-        slot.number += output->bytes > size;
-        if (slot.end - slot.begin > sender->capacity - sender->used)
+        part.begin = part.end;
+        part.end = MIN(part.begin + size, output->bytes);
+        part.number++;
+        if (part.end - part.begin > sender->capacity - sender->used)
             TRY(send_window(sender));
-        slot.data = sender->window + sender->used;
-        sender->used += slot.end - slot.begin;
-        if (!array_push(&sender->slots, slot))
+        part.data = sender->window + sender->used;
+        sender->used += part.end - part.begin;
+        if (!array_push(&sender->parts, part))
             return fail_memory(call->error);
-    } while (slot.end < output->bytes);
+    } while (part.end < output->bytes);
     return S3CKPT_OK;
 }
 
@@ -128,19 +130,19 @@ static s3ckpt_status send_all(struct sender *sender)
 {
     struct exporter *exporter = sender->exporter;
     const struct export_plan *plan = &exporter->plan;
-    uint64_t budget = exporter->root->options.memory_budget;
+    uint64_t budget = root_options(exporter->root)->memory_budget;
     sender->capacity = budget ? MIN(WINDOW_BYTES, budget / 2) : WINDOW_BYTES;
     for (size_t i = 0; i < plan->outputs.count; i++)
         sender->capacity = MAX(sender->capacity, part_size(&sender->outputs[i]));
     sender->capacity = MIN(sender->capacity, plan->bytes);
     sender->window = malloc(sender->capacity + 1);
-    sender->uploads = (struct store_upload **)calloc(plan->outputs.count + 1, sizeof(struct store_upload *));
+    sender->uploads = (struct upload **)calloc(plan->outputs.count + 1, sizeof(struct upload *));
     sender->output_of_key = json_object();
     if (!sender->window || !sender->uploads || !sender->output_of_key)
         return fail_memory(exporter->call.error);
 
-    TRY(store_open(&sender->store, exporter->destination, exporter->root->options.s3, &exporter->root->log,
-                   exporter->call.error));
+    TRY(store_open(&sender->store, exporter->destination, root_options(exporter->root)->s3,
+                   root_log(exporter->root), exporter->call.error));
     TRY(check_destination(sender));
     export_advance(exporter, 0);
     for (size_t i = 0; i < plan->outputs.count; i++)
@@ -155,13 +157,12 @@ s3ckpt_status export_to_store(struct exporter *exporter)
     s3ckpt_status status = send_all(&sender);
     if (sender.store) {
         for (size_t i = 0; i < exporter->plan.outputs.count; i++)
-            if (sender.uploads[i])
-                sender.store->ops->upload_end(sender.uploads[i]);
+            upload_end(sender.uploads[i]);
         sender.store->ops->close(sender.store);
     }
     json_decref(sender.output_of_key);
     free((void *)sender.uploads);
-    free(sender.slots.items);
+    free(sender.parts.items);
     free(sender.window);
     return status;
 }

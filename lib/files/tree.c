@@ -13,14 +13,14 @@
 #include "base/descriptor.h"
 #include "files/disk.h"
 
-struct folder {
-    struct source source;
+struct walked_folder {
+    struct source_file source;
     size_t parent; /* the first folder is its own */
 };
 
 struct walk {
     struct tree *tree;
-    ARRAY(struct folder) folders;
+    ARRAY(struct walked_folder) folders;
     struct stat outside;
     size_t top_length, open_files;
     s3ckpt_error *error;
@@ -48,7 +48,7 @@ static s3ckpt_status look_at(const char *path, struct stat *seen, s3ckpt_error *
     return S3CKPT_OK;
 }
 
-static s3ckpt_status check_folder(const struct walk *walk, const struct source *folder, size_t parent)
+static s3ckpt_status check_folder(const struct walk *walk, const struct source_file *folder, size_t parent)
 {
     if (same_file(&folder->seen, &walk->outside))
         return fail(walk->error, S3CKPT_INVALID,
@@ -64,7 +64,7 @@ static s3ckpt_status check_folder(const struct walk *walk, const struct source *
 }
 
 /* Opening each file now refuses an unreadable one before anything is stored. */
-static s3ckpt_status open_file(struct walk *walk, struct source *file)
+static s3ckpt_status open_file(struct walk *walk, struct source_file *file)
 {
     file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file->fd < 0)
@@ -84,7 +84,7 @@ static s3ckpt_status add(struct walk *walk, const char *start, const char *name,
     if (!array_reserve(&walk->folders, 1) || !array_reserve(&walk->tree->sources, 1) ||
         asprintf(&path, "%s%s%s", start, slash, name) < 0)
         return fail_memory(walk->error);
-    struct source source = {.path = path, .relative = path + walk->top_length, .fd = -1};
+    struct source_file source = {.path = path, .relative = path + walk->top_length, .fd = -1};
     s3ckpt_status status = look_at(path, &source.seen, walk->error);
     bool folder = status == S3CKPT_OK && S_ISDIR(source.seen.st_mode);
     if (status == S3CKPT_OK)
@@ -92,7 +92,7 @@ static s3ckpt_status add(struct walk *walk, const char *start, const char *name,
     if (status != S3CKPT_OK)
         free(path);
     else if (folder)
-        walk->folders.items[walk->folders.count++] = (struct folder){source, parent};
+        walk->folders.items[walk->folders.count++] = (struct walked_folder){source, parent};
     else
         walk->tree->sources.items[walk->tree->sources.count++] = source;
     return status;
@@ -100,7 +100,7 @@ static s3ckpt_status add(struct walk *walk, const char *start, const char *name,
 
 static s3ckpt_status read_folder(struct walk *walk, size_t index)
 {
-    struct source folder = walk->folders.items[index].source;
+    struct source_file folder = walk->folders.items[index].source;
     DIR *listing = opendir(folder.path);
     if (!listing)
         return source_failed(&folder, errno, walk->error);
@@ -132,7 +132,7 @@ static s3ckpt_status read_folder(struct walk *walk, size_t index)
 
 static int compare_sources(const void *a, const void *b)
 {
-    return strcmp(((const struct source *)a)->relative, ((const struct source *)b)->relative);
+    return strcmp(((const struct source_file *)a)->relative, ((const struct source_file *)b)->relative);
 }
 
 /* The folder of this absolute path, or the one that it will be made under. Zeros for any other URL. */
@@ -164,13 +164,13 @@ s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside
     for (size_t i = 0; i < walk.folders.count; i++)
         free(walk.folders.items[i].source.path);
     free(walk.folders.items);
-    sort_items(tree->sources.items, tree->sources.count, sizeof(struct source), compare_sources);
+    sort_items(tree->sources.items, tree->sources.count, sizeof(struct source_file), compare_sources);
     return status;
 }
 
-struct source *tree_find(const struct tree *tree, const char *relative)
+struct source_file *tree_find(const struct tree *tree, const char *relative)
 {
-    struct source key = {.relative = relative};
+    struct source_file key = {.relative = relative};
     return bsearch(&key, tree->sources.items, tree->sources.count, sizeof key, compare_sources);
 }
 
@@ -183,12 +183,12 @@ void tree_free(struct tree *tree)
     free(tree->sources.items);
 }
 
-bool source_is_closed(const struct source *source)
+bool source_is_closed(const struct source_file *source)
 {
     return !(source->seen.st_mode & S_IRGRP) || !(source->seen.st_mode & S_IROTH);
 }
 
-int source_read(const struct source *source, uint64_t offset, void *data, size_t size)
+int source_read(const struct source_file *source, uint64_t offset, void *data, size_t size)
 {
     int fd = source->fd >= 0 ? source->fd : descriptor_open(AT_FDCWD, source->path, O_RDONLY | O_NONBLOCK, 0);
     if (fd < 0)
@@ -205,7 +205,7 @@ int source_read(const struct source *source, uint64_t offset, void *data, size_t
     return number;
 }
 
-s3ckpt_status source_failed(const struct source *source, int number, s3ckpt_error *error)
+s3ckpt_status source_failed(const struct source_file *source, int number, s3ckpt_error *error)
 {
     if (number == ESTALE || number == ENOENT)
         return fail(error, S3CKPT_IO_ERROR,

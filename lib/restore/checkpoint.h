@@ -26,8 +26,6 @@ struct s3ckpt_checkpoint {
     atomic_uint_least64_t copy_micros;
 };
 
-s3ckpt_root *checkpoint_root(const s3ckpt_checkpoint *checkpoint);
-
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
                               const struct call *call);
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/roster.h"
+#include "base/name_list.h"
 #include "restore/cover.h"
 #include "restore/fetch.h"
 
@@ -264,7 +264,7 @@ static s3ckpt_status cover_all(struct planner *planner, bool scalars, s3ckpt_err
 static void warn_of_other_copies(const struct planner *planner)
 {
     s3ckpt_checkpoint *checkpoint = planner->checkpoint;
-    struct roster dropped = {0}, borrowed = {0};
+    struct name_list dropped = {0}, borrowed = {0};
     for (size_t i = 0; i < planner->orders.count; i++) {
         const struct order *order = &planner->orders.items[i];
         const struct catalog_entry *entry = order->demand.entry;
@@ -272,7 +272,7 @@ static void warn_of_other_copies(const struct planner *planner)
         bool own = entry->difference == DIFFERENCE_KEPT && !order->borrowed;
         if (*warned || !entry->difference || own)
             continue;
-        roster_add(entry->difference == DIFFERENCE_KEPT ? &borrowed : &dropped, entry->name);
+        name_list_add(entry->difference == DIFFERENCE_KEPT ? &borrowed : &dropped, entry->name);
         *warned = true;
     }
     if (dropped.count)

@@ -103,7 +103,8 @@ static void warn_about_versions(struct pruning *pruning, bool in_full, const str
     struct store *store = pruning->root->store;
     struct log *log = &pruning->root->log;
     pruning->outcome.keeps_versions =
-        in_full && count_saves(pruning, DROP_OLD, DROP_ASKED) && store->ops->keeps_versions(store, call);
+        in_full && count_saves(pruning, DROP_OLD, DROP_ASKED) &&
+        store->ops->keeps_versions(store, &(struct call){call->cancel, call->traffic, NULL});
     if (pruning->outcome.keeps_versions)
         log_warn(log, pruning->warnings,
                  "the bucket of %s keeps versions, so deleting frees nothing; a lifecycle rule with "

@@ -13,7 +13,7 @@
 #define READ_BYTES (256 * KIB)
 #define CLOCK_TOLERANCE_MS 2000
 
-struct object {
+struct open_object {
     struct dir_store *dir;
     const char *key;
     int file;
@@ -21,7 +21,7 @@ struct object {
     struct watchdog *watchdog; /* NULL for whole loads, since polling a note is no progress. */
 };
 
-static s3ckpt_status open_object(struct object *object, const struct call *call)
+static s3ckpt_status open_object(struct open_object *object, const struct call *call)
 {
     struct dir_store *dir = object->dir;
     TRY(cancel_check(call->cancel, call->error));
@@ -46,13 +46,13 @@ static s3ckpt_status open_object(struct object *object, const struct call *call)
     return number ? dir_fail(dir, "read", object->key, number, call->error) : S3CKPT_OK;
 }
 
-static s3ckpt_status too_short(const struct object *object, s3ckpt_error *error)
+static s3ckpt_status too_short(const struct open_object *object, s3ckpt_error *error)
 {
     return fail(error, S3CKPT_DAMAGED, "%s/%s is shorter than it should be", object->dir->root, object->key);
 }
 
-static s3ckpt_status read_range(const struct object *object, uint64_t offset, uint64_t size, store_sink *sink,
-                                void *user, const struct call *call)
+static s3ckpt_status read_range(const struct open_object *object, uint64_t offset, uint64_t size,
+                                store_sink *sink, void *user, const struct call *call)
 {
     if (offset > object->size || size > object->size - offset)
         return too_short(object, call->error);
@@ -79,7 +79,7 @@ static s3ckpt_status read_range(const struct object *object, uint64_t offset, ui
 static s3ckpt_status dir_get(struct store *store, const char *key, uint64_t offset, uint64_t size,
                              store_sink *sink, void *user, const struct call *call)
 {
-    struct object object = {.dir = dir_of(store), .key = key, .watchdog = store->watchdog};
+    struct open_object object = {.dir = dir_of(store), .key = key, .watchdog = store->watchdog};
     TRY(open_object(&object, call));
     s3ckpt_status status = read_range(&object, offset, size, sink, user, call);
     close(object.file);
@@ -96,7 +96,7 @@ static s3ckpt_status append(void *user, const void *data, size_t size, s3ckpt_er
 static s3ckpt_status dir_load(struct store *store, const char *key, size_t limit, struct buffer *buffer,
                               const struct call *call)
 {
-    struct object object = {.dir = dir_of(store), .key = key};
+    struct open_object object = {.dir = dir_of(store), .key = key};
     buffer_truncate(buffer, 0);
     TRY(open_object(&object, call));
     s3ckpt_status status =

@@ -7,7 +7,7 @@
 
 #include "store/dir_internal.h"
 
-struct listing {
+struct dir_listing {
     struct dir_store *dir;
     bool shallow, drafts;
     store_visitor *visit;
@@ -22,10 +22,10 @@ struct trail {
     struct stat folder;
 };
 
-static s3ckpt_status list_folder(struct listing *listing, int folder, const char *start,
+static s3ckpt_status list_folder(struct dir_listing *listing, int folder, const char *start,
                                  const struct trail *above);
 
-static s3ckpt_status unless_absent(struct listing *listing, int number)
+static s3ckpt_status unless_absent(struct dir_listing *listing, int number)
 {
     if (dir_missing(listing->dir, number))
         return S3CKPT_OK;
@@ -44,7 +44,7 @@ static const char *draft_target(const char *name, char id[DRAFT_ID_DIGITS + 1])
     return name + DRAFT_ID_DIGITS + 1;
 }
 
-static s3ckpt_status list_entry(struct listing *listing, int folder, const struct dirent *entry,
+static s3ckpt_status list_entry(struct dir_listing *listing, int folder, const struct dirent *entry,
                                 const char *start, const struct trail *trail)
 {
     char id[DRAFT_ID_DIGITS + 1];
@@ -92,7 +92,7 @@ static bool on_trail(const struct trail *trail, const struct stat *folder)
 }
 
 /* Lists the entries whose names begin with `start`, and closes the folder. */
-static s3ckpt_status list_folder(struct listing *listing, int folder, const char *start,
+static s3ckpt_status list_folder(struct dir_listing *listing, int folder, const char *start,
                                  const struct trail *above)
 {
     struct trail trail = {.above = above};
@@ -128,7 +128,7 @@ static s3ckpt_status list_folder(struct listing *listing, int folder, const char
     return listing->visit(listing->user, &item, listing->call->error);
 }
 
-static s3ckpt_status list(struct listing *listing, const char *prefix)
+static s3ckpt_status list(struct dir_listing *listing, const char *prefix)
 {
     const char *start = dir_key_name(prefix);
     size_t length = (size_t)(start - prefix);
@@ -147,7 +147,7 @@ static s3ckpt_status list(struct listing *listing, const char *prefix)
 s3ckpt_status dir_list(struct store *store, const char *prefix, bool shallow, store_visitor *visit,
                        void *user, const struct call *call)
 {
-    struct listing listing = {
+    struct dir_listing listing = {
         .dir = dir_of(store), .shallow = shallow, .visit = visit, .user = user, .call = call};
     return list(&listing, prefix);
 }
@@ -155,7 +155,7 @@ s3ckpt_status dir_list(struct store *store, const char *prefix, bool shallow, st
 s3ckpt_status dir_list_uploads(struct store *store, const char *prefix, store_visitor *visit, void *user,
                                const struct call *call)
 {
-    struct listing listing = {
+    struct dir_listing listing = {
         .dir = dir_of(store), .drafts = true, .visit = visit, .user = user, .call = call};
     return list(&listing, prefix);
 }

@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "codec/crc32c.h"
+#include "s3/s3.h"
 #include "s3/text.h"
 
 struct s3_store {
@@ -209,8 +210,32 @@ static int64_t now_ms(struct store *store)
 static bool keeps_versions(struct store *store, const struct call *call)
 {
     bool enabled;
-    struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};
-    return s3_versioning(self(store)->client, &enabled, &quiet) == S3CKPT_OK && enabled;
+    s3ckpt_error error;
+    if (s3_versioning(self(store)->client, &enabled, &(struct call){call->cancel, call->traffic, &error}) ==
+        S3CKPT_OK)
+        return enabled;
+    error_copy(call->error, &error);
+    return false;
+}
+
+static double quickest_seconds(struct store *store)
+{
+    return s3_quickest_seconds(self(store)->client);
+}
+
+static s3ckpt_status authenticate(struct store *store, const struct call *call)
+{
+    return s3_authenticate(self(store)->client, call);
+}
+
+static void describe(struct store *store, struct store_facts *facts)
+{
+    struct s3_facts s3;
+    s3_describe(self(store)->client, &s3);
+    *facts = (struct store_facts){.credentials_lapse = s3.credentials_lapse, .sends_md5 = s3.sends_md5};
+    text_print(facts->credentials, sizeof facts->credentials, "%s", s3.credentials);
+    text_print(facts->endpoint, sizeof facts->endpoint, "%s, region %s, %s addressing", s3.endpoint,
+               s3.region, s3.virtual_hosted ? "virtual-hosted" : "path");
 }
 
 static void close_store(struct store *store)
@@ -233,7 +258,10 @@ static const struct store_ops OPS = {.put = put,
                                      .abort_upload = abort_upload,
                                      .now_ms = now_ms,
                                      .keeps_versions = keeps_versions,
-                                     .close = close_store};
+                                     .close = close_store,
+                                     .quickest_seconds = quickest_seconds,
+                                     .authenticate = authenticate,
+                                     .describe = describe};
 
 /* Doubled and trailing slashes are dropped, as in a path. Stores disagree on what they and dots mean in a
  * key. */
@@ -286,5 +314,5 @@ s3ckpt_status s3_store_open(struct store **store, const char *location, const s3
 
 struct s3_client *s3_store_client(struct store *store)
 {
-    return store->ops == &OPS ? self(store)->client : NULL;
+    return self(store)->client;
 }

@@ -5,7 +5,6 @@
 #include <strings.h>
 
 #include "codec/crc32c.h"
-#include "s3/s3.h"
 #include "store/dir.h"
 #include "store/location.h"
 #include "store/s3_store.h"
@@ -25,8 +24,7 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
 
 bool store_is_distant(struct store *store)
 {
-    struct s3_client *client = s3_store_client(store);
-    return client && s3_quickest_seconds(client) > DISTANT_SECONDS;
+    return store->ops->quickest_seconds && store->ops->quickest_seconds(store) > DISTANT_SECONDS;
 }
 
 void store_check_clock(struct store *store)

@@ -45,6 +45,14 @@ struct store_item {
 /* Items come in no order, on the calling thread. A failure ends the listing with that status. */
 typedef s3ckpt_status store_visitor(void *user, const struct store_item *item, s3ckpt_error *error);
 
+/* What `s3ckpt doctor` tells about a remote store. It holds no secret. */
+struct store_facts {
+    char endpoint[640];     /* The address and region, in words. */
+    char credentials[256];  /* Where the credentials came from. */
+    bool credentials_lapse; /* The credentials are temporary, and their source cannot renew them. */
+    bool sends_md5;         /* The store does not check CRC32C, so uploads carry an MD5. */
+};
+
 struct store_ops {
     /* Atomic and durable. */
     s3ckpt_status (*put)(struct store *, const char *key, const struct store_body *, const struct call *);
@@ -83,9 +91,18 @@ struct store_ops {
     int64_t (*now_ms)(struct store *);
     /* Brings now_ms up to date without writing an object. NULL where every reply shows the time. */
     void (*check_clock)(struct store *);
-    /* Whether deletes leave old versions behind. False where the store will not say. */
+    /* True if deletes leave old versions behind. If the store will not say, it sets the error and is false.
+     */
     bool (*keeps_versions)(struct store *, const struct call *);
     void (*close)(struct store *);
+
+    /* Only a store that is reached over a network has the rest. */
+
+    /* Returns the shortest wait for a reply so far, or 0 before the first. It makes no request. */
+    double (*quickest_seconds)(struct store *);
+    /* Finds credentials now, which the first request otherwise does. */
+    s3ckpt_status (*authenticate)(struct store *, const struct call *);
+    void (*describe)(struct store *, struct store_facts *);
 };
 
 /* An implementation embeds this as its first member. */

@@ -11,7 +11,9 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "codec/crc32c.h"
 #include "store/dir.h"
+#include "store/upload.h"
 #include "test/support/store_probe.h"
 
 static struct {
@@ -271,6 +273,38 @@ static void writers_survive_others_removing_their_folders(void **state)
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, probe_close)
 
+static int begins;
+
+static s3ckpt_status refuse_begin(struct store *store, const char *key, uint64_t part_size,
+                                  struct store_upload **upload, const struct call *call)
+{
+    (void)store, (void)key, (void)part_size, (void)upload;
+    begins++;
+    return fail(call->error, S3CKPT_DENIED, "no multipart uploads");
+}
+
+static void an_upload_tries_to_begin_only_once(void **state)
+{
+    struct probe *probe = *state;
+    const struct store_ops *real = probe->store->ops;
+    struct store_ops refusing = *real;
+    refusing.upload_begin = refuse_begin;
+    probe->store->ops = &refusing;
+    struct store_body body = {&(struct iovec){"x", 1}, 1, 1, crc32c(0, "x", 1), true};
+    struct upload *two = upload_new(probe->store, "two", 1), *one = upload_new(probe->store, "one", 1);
+    EXPECT(S3CKPT_DENIED, upload_send(two, 2, true, &body, &probe->call));
+    probe->error = (s3ckpt_error){0};
+    EXPECT(S3CKPT_DENIED, upload_send(two, 1, false, &body, &probe->call));
+    assert_string_equal(probe->error.message, "no multipart uploads");
+    OK(upload_send(one, 1, true, &body, &probe->call));
+    OK(upload_complete(one, &probe->call));
+    upload_end(one);
+    upload_end(two);
+    probe->store->ops = real;
+    assert_int_equal(begins, 1);
+    assert_string_equal(probe_list(probe, "", PROBE_DEEP), "one|");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -281,6 +315,7 @@ int main(void)
         TEST(syncs_come_in_the_order_that_survives_a_power_cut),
         TEST(a_full_disk_at_any_call_leaves_old_or_new),
         TEST(a_failed_sync_is_not_forgotten),
+        TEST(an_upload_tries_to_begin_only_once),
         TEST(a_limit_on_file_size_is_an_error_not_a_signal),
         TEST(a_dead_writer_leaves_only_an_open_upload),
         TEST(writers_survive_others_removing_their_folders),
