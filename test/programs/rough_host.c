@@ -89,8 +89,7 @@ static void be_child(const char *url, int number)
     _exit(0);
 }
 
-/* The children wait until the save has ended, so that they do not slow it and all the forks fall within it.
- */
+/* The children run one by one after the save, so that they slow neither it nor each other. */
 static void fork_during_save(const char *url, s3ckpt_root *root, const s3ckpt_state *state, int count)
 {
     int gate[2], hung = 0, failed = 0;
@@ -103,14 +102,14 @@ static void fork_during_save(const char *url, s3ckpt_root *root, const s3ckpt_st
         require(child >= 0, "fork");
         if (child == 0) {
             close(gate[1]);
-            require(read(gate[0], &(char){0}, 1) == 0, "read");
+            require(read(gate[0], &(char){0}, 1) == 1, "read");
             be_child(url, i);
         }
     }
     require(!s3ckpt_job_wait(job, -1, &error), "wait");
     s3ckpt_job_free(job);
-    close(gate[1]);
-    for (int status; wait(&status) > 0;) {
+    for (int i = 0, status; i < count; i++) {
+        require(write(gate[1], "", 1) == 1 && wait(&status) > 0, "wait");
         hung += WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM;
         failed += status != 0;
     }
