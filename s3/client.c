@@ -13,7 +13,7 @@ static const int64_t SKEW_MS = INT64_C(4) * 60 * 1000;
 
 static s3ckpt_status set_up(struct s3_client *client, const s3ckpt_s3_options *options, s3ckpt_error *error)
 {
-    const struct settings *settings = &client->settings;
+    const struct s3_settings *settings = &client->settings;
     TRY(settings_load(&client->settings, options, environ, error));
     const char *kind = bucket_unsupported_kind(&settings->endpoint, client->bucket);
     if (kind)
@@ -96,7 +96,7 @@ double s3_quickest_seconds(struct s3_client *client)
     return seconds;
 }
 
-void client_read_clock(struct s3_client *client, const struct http_reply *reply)
+void client_note_timing(struct s3_client *client, const struct http_reply *reply)
 {
     static const time_t YEAR_9999 = 253370764800;
     pthread_mutex_lock(&client->lock);
@@ -118,27 +118,27 @@ void client_read_clock(struct s3_client *client, const struct http_reply *reply)
 }
 
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,
-                    const struct complaint *complaint)
+                    const struct error_reply *error_reply)
 {
     int status = reply->status;
     if (status != 301 && status != 307 && status != 400 && status != 403)
         return false;
     const char *region = http_header(reply, "x-amz-bucket-region");
     if (!region)
-        region = complaint->region;
+        region = error_reply->region;
     bool moved = region_is_valid(region) && strcmp(region, used->region) != 0 &&
-                 (status < 400 || !*complaint->code ||
-                  text_among(complaint->code, "AuthorizationHeaderMalformed InvalidRegion "
-                                              "IllegalLocationConstraintException SignatureDoesNotMatch"));
+                 (status < 400 || !*error_reply->code ||
+                  text_among(error_reply->code, "AuthorizationHeaderMalformed InvalidRegion "
+                                                "IllegalLocationConstraintException SignatureDoesNotMatch"));
     bool rehosted = !used->virtual_hosted && client->settings.addressing == S3CKPT_ADDRESSING_AUTO &&
-                    text_among(complaint->code, "PathStyleRequestNotAllowed SecondLevelDomainForbidden "
-                                                "PathStyleDomainForbidden InvalidPathAccess") &&
+                    text_among(error_reply->code, "PathStyleRequestNotAllowed SecondLevelDomainForbidden "
+                                                  "PathStyleDomainForbidden InvalidPathAccess") &&
                     endpoint_can_host(&client->settings.endpoint, client->bucket);
 
     pthread_mutex_lock(&client->lock);
     int64_t offset = client->clock_offset_ms;
     bool skewed = llabs(offset - used->signing_offset_ms) >
-                  (strcmp(complaint->code, "RequestTimeTooSkewed") == 0 ? 2000 : SKEW_MS);
+                  (strcmp(error_reply->code, "RequestTimeTooSkewed") == 0 ? 2000 : SKEW_MS);
     if (moved)
         text_print(client->route.region, sizeof client->route.region, "%s", region);
     if (skewed)
@@ -166,16 +166,15 @@ void s3_describe(struct s3_client *client, struct s3_facts *facts)
                                .sends_md5 = client->needs_md5,
                                .clock_offset_ms = client->clock_offset_ms};
     pthread_mutex_unlock(&client->lock);
-    struct target target = {0};
-    target_build(
-        &target,
-        &(struct place){.endpoint = &client->settings.endpoint, .service = "s3", .region = route.region});
-    buffer_truncate(&target.url, target.url.size - 1);
-    text_print(facts->endpoint, sizeof facts->endpoint, "%s", buffer_text(&target.url));
+    struct url url = {0};
+    url_build(&url, &(struct url_spec){
+                        .endpoint = &client->settings.endpoint, .service = "s3", .region = route.region});
+    buffer_truncate(&url.text, url.text.size - 1);
+    text_print(facts->endpoint, sizeof facts->endpoint, "%s", buffer_text(&url.text));
     text_print(facts->region, sizeof facts->region, "%s", route.region);
     credentials_describe(&client->credentials, facts->credentials, sizeof facts->credentials,
                          &facts->credentials_lapse);
-    target_free(&target);
+    url_free(&url);
 }
 
 s3ckpt_status s3_authenticate(struct s3_client *client, const struct call *call)

@@ -19,7 +19,7 @@ struct s3_client {
     char bucket[256];
     pid_t process;
     struct log *log;
-    struct settings settings;
+    struct s3_settings settings;
     struct connections connections;
     struct credentials credentials;
     struct throttle throttle;
@@ -38,9 +38,9 @@ struct s3_client {
 
 struct route client_route(struct s3_client *client);
 /* Takes note of a reply's Date, and of how soon it came. */
-void client_read_clock(struct s3_client *client, const struct http_reply *reply);
+void client_note_timing(struct s3_client *client, const struct http_reply *reply);
 /* Learns from the refusal of a request sent by `used`. True if a new attempt would differ. */
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,
-                    const struct complaint *complaint);
+                    const struct error_reply *error_reply);
 
 #endif

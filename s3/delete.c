@@ -33,7 +33,7 @@ static bool fits_xml(const char *key)
 static enum fault accept_result(struct request *request)
 {
     const struct buffer *body = &request->reply.body;
-    return request_garbled(request, parse_undeleted(request->user, "", body->data, body->size));
+    return request_malformed(request, parse_undeleted(request->user, "", body->data, body->size));
 }
 
 /* Sets *refused, and succeeds, if the store will not take this batch. */
@@ -56,7 +56,7 @@ static s3ckpt_status send_batch(struct s3_client *client, const char *first_key,
                               .prefix = first_key,
                               .body =
                                   &(struct s3_body){.spans = &span, .span_count = 1, .size = span.iov_len},
-                              .patient = true,
+                              .slow_reply = true,
                               .limit = REPLY_LIMIT,
                               .accept = accept_result,
                               .user = undeleted};

@@ -156,51 +156,51 @@ bool no_proxy_names(const char *list, const char *url)
     return false;
 }
 
-static void append_aws_host(struct buffer *host, const struct place *place)
+static void append_aws_host(struct buffer *host, const struct url_spec *spec)
 {
-    const struct endpoint *endpoint = place->endpoint;
+    const struct endpoint *endpoint = spec->endpoint;
     const struct aws_partition *partition = PARTITIONS;
-    while (!text_starts(place->region, partition->region_prefix))
+    while (!text_starts(spec->region, partition->region_prefix))
         partition++;
-    bool s3 = strcmp(place->service, "s3") == 0, dualstack = endpoint->dualstack;
+    bool s3 = strcmp(spec->service, "s3") == 0, dualstack = endpoint->dualstack;
     /* GovCloud's ordinary STS is its FIPS endpoint. */
-    bool fips = endpoint->fips && (s3 || dualstack || !text_starts(place->region, "us-gov-"));
-    if (endpoint->global && !fips && !dualstack && strcmp(place->region, "us-east-1") == 0)
-        buffer_print(host, "%s.%s", place->service, partition->domain);
+    bool fips = endpoint->fips && (s3 || dualstack || !text_starts(spec->region, "us-gov-"));
+    if (endpoint->global && !fips && !dualstack && strcmp(spec->region, "us-east-1") == 0)
+        buffer_print(host, "%s.%s", spec->service, partition->domain);
     else
-        buffer_print(host, "%s%s%s.%s.%s", place->service, fips ? "-fips" : "",
-                     s3 && dualstack ? ".dualstack" : "", place->region,
+        buffer_print(host, "%s%s%s.%s.%s", spec->service, fips ? "-fips" : "",
+                     s3 && dualstack ? ".dualstack" : "", spec->region,
                      !s3 && dualstack ? partition->dualstack_domain : partition->domain);
 }
 
-bool target_build(struct target *target, const struct place *place)
+bool url_build(struct url *url, const struct url_spec *spec)
 {
-    const struct endpoint *endpoint = place->endpoint;
-    if (place->bucket && place->virtual_hosted)
-        buffer_print(&target->host, "%s.", place->bucket);
+    const struct endpoint *endpoint = spec->endpoint;
+    if (spec->bucket && spec->virtual_hosted)
+        buffer_print(&url->host, "%s.", spec->bucket);
     if (endpoint->aws)
-        append_aws_host(&target->host, place);
+        append_aws_host(&url->host, spec);
     else
-        buffer_print(&target->host, "%s", endpoint->host);
+        buffer_print(&url->host, "%s", endpoint->host);
 
-    buffer_print(&target->path, "%s/", endpoint->path);
-    if (place->bucket && !place->virtual_hosted) {
-        url_encode(&target->path, place->bucket, false);
-        buffer_print(&target->path, "%s", place->key ? "/" : "");
+    buffer_print(&url->path, "%s/", endpoint->path);
+    if (spec->bucket && !spec->virtual_hosted) {
+        url_encode(&url->path, spec->bucket, false);
+        buffer_print(&url->path, "%s", spec->key ? "/" : "");
     }
-    if (place->key)
-        url_encode(&target->path, place->key, true);
-    if (place->query)
-        fields_encode(&target->query, place->query);
-    buffer_print(&target->url, "%s://%s%s%s%s", endpoint->tls ? "https" : "http", buffer_text(&target->host),
-                 buffer_text(&target->path), target->query.size ? "?" : "", buffer_text(&target->query));
-    return !target->host.failed && !target->path.failed && !target->query.failed && !target->url.failed;
+    if (spec->key)
+        url_encode(&url->path, spec->key, true);
+    if (spec->query)
+        fields_encode(&url->query, spec->query);
+    buffer_print(&url->text, "%s://%s%s%s%s", endpoint->tls ? "https" : "http", buffer_text(&url->host),
+                 buffer_text(&url->path), url->query.size ? "?" : "", buffer_text(&url->query));
+    return !url->host.failed && !url->path.failed && !url->query.failed && !url->text.failed;
 }
 
-void target_free(struct target *target)
+void url_free(struct url *url)
 {
-    buffer_free(&target->host);
-    buffer_free(&target->path);
-    buffer_free(&target->query);
-    buffer_free(&target->url);
+    buffer_free(&url->host);
+    buffer_free(&url->path);
+    buffer_free(&url->query);
+    buffer_free(&url->text);
 }

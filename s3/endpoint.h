@@ -32,7 +32,7 @@ const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char 
 /* Whether the list, which may be NULL, names the URL's host or domain, with or without its port. */
 bool no_proxy_names(const char *list, const char *url);
 
-struct place {
+struct url_spec {
     const struct endpoint *endpoint;
     const char *service, *region;
     const char *bucket; /* or NULL */
@@ -42,12 +42,12 @@ struct place {
 };
 
 /* Empty when zeroed. */
-struct target {
-    struct buffer host, path, query, url;
+struct url {
+    struct buffer host, path, query, text;
 };
 
 /* False without memory. Free the target either way. */
-bool target_build(struct target *target, const struct place *place);
-void target_free(struct target *target);
+bool url_build(struct url *url, const struct url_spec *spec);
+void url_free(struct url *url);
 
 #endif

@@ -18,7 +18,7 @@ static s3ckpt_status advise_on_transport(const struct request *request, const st
                      facts->endpoint);
         return S3CKPT_INVALID;
     }
-    const struct settings *settings = &request->client->settings;
+    const struct s3_settings *settings = &request->client->settings;
     bool proxied = facts->tls ? settings->https_proxy : settings->http_proxy;
     if (facts->answered)
         error_append(error, "The store at %s kept failing; check its health and the network, then try again.",
@@ -74,7 +74,7 @@ static bool found_no_room(const struct request *request)
     return request->reply.status == 507 ||
            request_failed_with(request, "QuotaExceeded XMinioAdminBucketQuotaExceeded XMinioStorageFull "
                                         "InsufficientCapacity") ||
-           (request->reply.status == 403 && strstr(request->complaint.message, "quota is reached"));
+           (request->reply.status == 403 && strstr(request->error_reply.message, "quota is reached"));
 }
 
 static s3ckpt_status advise(const struct request *request, const struct s3_facts *facts, s3ckpt_error *error)
@@ -118,7 +118,7 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
     } else if (request_failed_with(request, "NoSuchUpload")) {
         error_append(error, "Something aborted the upload; check the bucket's lifecycle rules, and the grace "
                             "period of any pruning job.");
-    } else if (!facts->tls && !*request->complaint.code &&
+    } else if (!facts->tls && !*request->error_reply.code &&
                strstr(buffer_text(&request->reply.body), "HTTPS")) {
         error_append(error, "The server at %s speaks TLS; start the endpoint with https://.",
                      facts->endpoint);
@@ -142,22 +142,22 @@ static s3ckpt_status advise(const struct request *request, const struct s3_facts
 s3ckpt_status request_explain(const struct request *request, double seconds)
 {
     const struct http_reply *reply = &request->reply;
-    const struct complaint *complaint = &request->complaint;
+    const struct error_reply *error_reply = &request->error_reply;
     const char *subject = request_subject(request);
     s3ckpt_error error;
     error_set(&error, S3CKPT_IO_ERROR, "%s", request->operation);
     if (request->part)
         error_append(&error, " %u", request->part);
     error_append(&error, " of s3://%s/%s: ", request->client->bucket, subject);
-    if (*complaint->code || reply->status >= 300)
-        error_append(&error, "%d%s%s%s%s", reply->status, *complaint->code ? " " : "", complaint->code,
-                     *complaint->message ? ": " : "", complaint->message);
+    if (*error_reply->code || reply->status >= 300)
+        error_append(&error, "%d%s%s%s%s", reply->status, *error_reply->code ? " " : "", error_reply->code,
+                     *error_reply->message ? ": " : "", error_reply->message);
     else
         error_append(&error, "%s", request->flaw ? request->flaw : reply->problem);
     if (text_ends(error.message, "."))
         error.message[strlen(error.message) - 1] = '\0';
-    if (*complaint->request_id)
-        error_append(&error, " (request %s)", complaint->request_id);
+    if (*error_reply->request_id)
+        error_append(&error, " (request %s)", error_reply->request_id);
     if (request->attempts > 1 && request->fault != FAULT_FINAL)
         error_append(&error, ", after %u attempts in %.0f s", request->attempts, seconds);
     error_append(&error, ". ");
@@ -167,8 +167,8 @@ s3ckpt_status request_explain(const struct request *request, double seconds)
     error.status = advise(request, &facts, &error);
     error.http_status = reply->status;
     text_print(error.operation, sizeof error.operation, "%s", request->operation);
-    text_print(error.s3_code, sizeof error.s3_code, "%s", complaint->code);
-    text_print(error.request_id, sizeof error.request_id, "%s", complaint->request_id);
+    text_print(error.s3_code, sizeof error.s3_code, "%s", error_reply->code);
+    text_print(error.request_id, sizeof error.request_id, "%s", error_reply->request_id);
     text_print(error.key, sizeof error.key, "%s", subject);
     return error_copy(request->call->error, &error);
 }

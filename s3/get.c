@@ -21,7 +21,8 @@ static struct request get_request(struct s3_client *client, const char *key, con
 static bool refuse(struct request *request, s3ckpt_status status, const char *reason)
 {
     s3ckpt_error *error = request->call->error;
-    request->verdict = fail(error, status, "s3://%s/%s %s", request->client->bucket, request->key, reason);
+    request->final_status =
+        fail(error, status, "s3://%s/%s %s", request->client->bucket, request->key, reason);
     if (error) {
         text_print(error->operation, sizeof error->operation, "%s", request->operation);
         text_print(error->key, sizeof error->key, "%s", request->key);
@@ -103,19 +104,19 @@ static bool receive_range(void *user, const struct http_reply *reply, const char
     size_t taken = (size_t)MIN(read->end - read->next, size - skipped);
     read->skip -= skipped;
     if (taken) {
-        request->verdict = read->sink(read->user, data + skipped, taken, request->call->error);
+        request->final_status = read->sink(read->user, data + skipped, taken, request->call->error);
         request->progressed = true;
         read->next += taken;
     }
-    return request->verdict == S3CKPT_OK && skipped + taken == size;
+    return request->final_status == S3CKPT_OK && skipped + taken == size;
 }
 
 static enum fault accept_range(struct request *request)
 {
     const struct range_read *read = request->user;
     if (request->flaw || (!read->opened && !open_range(request)))
-        return FAULT_GARBLED;
-    return request_garbled(request, read->next == read->end ? NULL : "the reply ended early");
+        return FAULT_MALFORMED;
+    return request_malformed(request, read->next == read->end ? NULL : "the reply ended early");
 }
 
 s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset, uint64_t size, s3_sink *sink,
@@ -160,7 +161,7 @@ static bool receive_whole(void *user, const struct http_reply *reply, const char
     }
     buffer_append(read->content, data, size);
     if (read->content->failed)
-        request->verdict = fail_memory(request->call->error);
+        request->final_status = fail_memory(request->call->error);
     return !read->content->failed;
 }
 
@@ -170,7 +171,7 @@ static enum fault accept_whole(struct request *request)
     const struct http_reply *reply = &request->reply;
     const char *etag = http_header(reply, "etag"), *stored = http_header(reply, "x-amz-checksum-crc32c");
     if (!etag)
-        return request_garbled(request, NOT_AN_OBJECT);
+        return request_malformed(request, NOT_AN_OBJECT);
     /* This is how SeaweedFS answers for a folder. */
     if (strcmp(etag, "\"\"") == 0 && !read->content->size) {
         refuse(request, S3CKPT_NOT_FOUND, "is a folder, not an object");
@@ -178,7 +179,7 @@ static enum fault accept_whole(struct request *request)
     }
     if (reply->status != 200 ||
         (!content_length(reply, &(uint64_t){0}) && !http_header(reply, "transfer-encoding")))
-        return request_garbled(request, "the reply does not show that it holds the whole object");
+        return request_malformed(request, "the reply does not show that it holds the whole object");
     /* A multipart object, whose ETag has a dash, has a checksum of its parts' checksums. */
     if (!stored || strlen(stored) != CRC32C_BASE64_SIZE - 1 || strchr(etag, '-'))
         return FAULT_NONE;

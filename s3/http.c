@@ -147,7 +147,7 @@ static int on_start(void *user, char *remote, char *local, int remote_port, int 
 static struct curl_slist *header_list(const struct http_request *request)
 {
     struct curl_slist *list =
-        curl_slist_append(NULL, request->ask_first ? "Expect: 100-continue" : "Expect:");
+        curl_slist_append(NULL, request->expect_continue ? "Expect: 100-continue" : "Expect:");
     for (const char *line = request->headers; list && line && *line;) {
         size_t length = strcspn(line, "\n");
         char *copy = strndup(line, length);

@@ -42,8 +42,8 @@ struct http_request {
     const char *headers; /* lines, each ending in "\n"; or NULL */
     const struct iovec *spans;
     size_t span_count;
-    bool ask_first; /* send the body only after "100 Continue" */
-    bool direct;    /* use no proxy */
+    bool expect_continue; /* send the body only after "100 Continue" */
+    bool direct;          /* use no proxy */
 
     size_t limit; /* on the body of a 2xx reply, unless there is a receiver */
     http_receiver *receive;

@@ -8,7 +8,7 @@
 
 enum { PAGE_LIMIT = 16 << 20, MOST_EMPTY_PAGES = 10000 };
 
-struct listing {
+struct paginator {
     struct request request;
     page_parser *parse;
     const char *next_parameter;
@@ -23,14 +23,14 @@ struct listing {
  */
 static enum fault accept_page(struct request *request)
 {
-    struct listing *listing = request->user;
+    struct paginator *pages = request->user;
     const struct buffer *body = &request->reply.body;
-    const char *flaw = listing->parse(&listing->page, request->prefix, body->data, body->size);
+    const char *flaw = pages->parse(&pages->page, request->prefix, body->data, body->size);
     size_t parameters = request->query.count;
     if (!request->key && (flaw || strstr(buffer_text(body), "\xef\xbf\xbd")))
         fields_set(&request->query, "encoding-type", "url");
     request->flaw = flaw;
-    return request->query.count > parameters ? FAULT_CORRECTED : request_garbled(request, flaw);
+    return request->query.count > parameters ? FAULT_CORRECTED : request_malformed(request, flaw);
 }
 
 static uint64_t position_of(const struct page *page)
@@ -39,40 +39,40 @@ static uint64_t position_of(const struct page *page)
     return page->next_upload ? hash_bytes(hash, page->next_upload, strlen(page->next_upload)) : hash;
 }
 
-static s3ckpt_status walk(struct listing *listing)
+static s3ckpt_status walk(struct paginator *pages)
 {
-    struct request *request = &listing->request;
+    struct request *request = &pages->request;
     request->method = "GET";
     request->limit = PAGE_LIMIT;
     request->accept = accept_page;
-    request->user = listing;
+    request->user = pages;
     struct page page = {0}; /* the query borrows from it */
-    uint64_t landmark = 0, empty = 0;
+    uint64_t seen_position = 0, empty = 0;
     s3ckpt_status status;
     for (uint64_t number = 1; (status = request_run(request)) == S3CKPT_OK; number++) {
         page_free(&page);
-        page = listing->page;
-        listing->page = (struct page){0};
+        page = pages->page;
+        pages->page = (struct page){0};
         for (size_t i = 0; i < page.items.count && status == S3CKPT_OK; i++)
-            status = listing->visit(listing->user, &page.items.items[i], request->call->error);
+            status = pages->visit(pages->user, &page.items.items[i], request->call->error);
         if (status != S3CKPT_OK || !page.truncated)
             break;
         empty = page.items.count ? 0 : empty + 1;
-        if (position_of(&page) == landmark || empty > MOST_EMPTY_PAGES) {
-            request->fault = request_garbled(request, "the listing never ends");
+        if (position_of(&page) == seen_position || empty > MOST_EMPTY_PAGES) {
+            request->fault = request_malformed(request, "the listing never ends");
             status = request_explain(request, 0);
             break;
         }
         /* A landmark that moves at each power of two finds a cycle of any length. */
         if ((number & (number - 1)) == 0)
-            landmark = position_of(&page);
+            seen_position = position_of(&page);
         fields_set(&request->query, "marker", page.by_marker ? page.next : NULL);
-        fields_set(&request->query, listing->next_parameter, page.by_marker ? NULL : page.next);
+        fields_set(&request->query, pages->next_parameter, page.by_marker ? NULL : page.next);
         fields_set(&request->query, "upload-id-marker", page.next_upload);
         request->attempts = 0;
     }
     page_free(&page);
-    page_free(&listing->page);
+    page_free(&pages->page);
     request_free(request);
     return status;
 }
@@ -80,7 +80,7 @@ static s3ckpt_status walk(struct listing *listing)
 s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
                       void *user, const struct call *call)
 {
-    struct listing listing = {.request = {.client = client,
+    struct paginator pages = {.request = {.client = client,
                                           .call = call,
                                           .operation = "ListObjectsV2",
                                           .permission = "s3:ListBucket",
@@ -89,10 +89,10 @@ s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow
                               .next_parameter = "continuation-token",
                               .visit = visit,
                               .user = user};
-    fields_set(&listing.request.query, "list-type", "2");
-    fields_set(&listing.request.query, "prefix", prefix);
-    fields_set(&listing.request.query, "delimiter", shallow ? "/" : NULL);
-    return walk(&listing);
+    fields_set(&pages.request.query, "list-type", "2");
+    fields_set(&pages.request.query, "prefix", prefix);
+    fields_set(&pages.request.query, "delimiter", shallow ? "/" : NULL);
+    return walk(&pages);
 }
 
 struct upload_search {
@@ -122,15 +122,15 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
         return S3CKPT_OK;
     search->prefix_works |= !exact;
     struct s3_item upload = *item;
-    struct listing parts = {.request = {.client = search->client,
-                                        .call = search->call,
-                                        .operation = "ListParts",
-                                        .permission = "s3:ListMultipartUploadParts",
-                                        .key = item->key},
-                            .parse = parse_parts,
-                            .next_parameter = "part-number-marker",
-                            .visit = note_part,
-                            .user = &upload};
+    struct paginator parts = {.request = {.client = search->client,
+                                          .call = search->call,
+                                          .operation = "ListParts",
+                                          .permission = "s3:ListMultipartUploadParts",
+                                          .key = item->key},
+                              .parse = parse_parts,
+                              .next_parameter = "part-number-marker",
+                              .visit = note_part,
+                              .user = &upload};
     fields_set(&parts.request.query, "uploadId", item->upload_id);
     s3ckpt_status status = walk(&parts);
     if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
@@ -144,7 +144,7 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
 
 static s3ckpt_status search_uploads(struct upload_search *search)
 {
-    struct listing listing = {.request = {.client = search->client,
+    struct paginator pages = {.request = {.client = search->client,
                                           .call = search->call,
                                           .operation = "ListMultipartUploads",
                                           .permission = "s3:ListBucketMultipartUploads",
@@ -153,9 +153,9 @@ static s3ckpt_status search_uploads(struct upload_search *search)
                               .next_parameter = "key-marker",
                               .visit = date_upload,
                               .user = search};
-    fields_set(&listing.request.query, "uploads", "");
-    fields_set(&listing.request.query, "prefix", *listing.request.prefix ? listing.request.prefix : NULL);
-    s3ckpt_status status = walk(&listing);
+    fields_set(&pages.request.query, "uploads", "");
+    fields_set(&pages.request.query, "prefix", *pages.request.prefix ? pages.request.prefix : NULL);
+    s3ckpt_status status = walk(&pages);
     return search->whole_bucket && status == S3CKPT_DENIED && !search->visiting ? S3CKPT_OK : status;
 }
 
@@ -176,7 +176,7 @@ static enum fault accept_versioning(struct request *request)
     const char *state = xml_text(root, "Status");
     /* A suspended bucket still keeps the versions that it took earlier. */
     *(bool *)request->user = state && text_among(state, "Enabled Suspended");
-    enum fault fault = request_garbled(request, root ? NULL : XML_UNEXPECTED);
+    enum fault fault = request_malformed(request, root ? NULL : XML_UNEXPECTED);
     xml_free(root);
     return fault;
 }

@@ -10,11 +10,11 @@
 #include "s3/xml.h"
 
 /* A random mark in the object's metadata tells this upload's object from any other under its key. */
-#define MARK_HEADER "x-amz-meta-s3ckpt-upload"
+#define TOKEN_HEADER "x-amz-meta-s3ckpt-upload"
 
-enum { MARK_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, LOOKS_IN_DOUBT = 6 };
+enum { TOKEN_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, CHECKS_IN_DOUBT = 6 };
 
-struct part {
+struct uploaded_part {
     char *etag; /* NULL until it is stored */
     uint64_t size;
     uint32_t crc32c;
@@ -24,14 +24,14 @@ struct part {
 struct s3_upload {
     struct s3_client *client;
     char key[S3_MAX_KEY + 1];
-    char mark[MARK_DIGITS + 1];
+    char token[TOKEN_DIGITS + 1];
     char *id;
     bool with_crc;
-    bool has_twins; /* a Create whose reply was lost may have opened another upload */
+    bool may_have_duplicates; /* a Create whose reply was lost may have opened another upload */
     bool completed;
 
     pthread_mutex_t lock; /* guards the rest */
-    ARRAY(struct part) parts;
+    ARRAY(struct uploaded_part) parts;
 };
 
 static struct request upload_request(struct s3_upload *upload, const char *operation, const char *method,
@@ -56,9 +56,9 @@ static enum fault accept_creation(struct request *request)
     const char *id = xml_text(root, "UploadId");
     bool found = id && *id;
     if (found && !(upload->id = strdup(id)))
-        request->verdict = fail_memory(request->call->error);
+        request->final_status = fail_memory(request->call->error);
     xml_free(root);
-    return request_garbled(request, found ? NULL : XML_UNEXPECTED);
+    return request_malformed(request, found ? NULL : XML_UNEXPECTED);
 }
 
 static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
@@ -67,7 +67,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
     request.accept = accept_creation;
     put_describe_object(&request, true);
     fields_set(&request.query, "uploads", "");
-    fields_set(&request.headers, MARK_HEADER, upload->mark);
+    fields_set(&request.headers, TOKEN_HEADER, upload->token);
     fields_set(&request.headers, "x-amz-checksum-algorithm", upload->with_crc ? "CRC32C" : NULL);
     s3ckpt_status status = request_run(&request);
     if (upload->with_crc && request_refused_checksum(&request)) {
@@ -75,7 +75,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
         fields_set(&request.headers, "x-amz-checksum-algorithm", NULL);
         status = request_run(&request);
     }
-    upload->has_twins = request.in_doubt;
+    upload->may_have_duplicates = request.in_doubt;
     request_free(&request);
     return status;
 }
@@ -90,7 +90,7 @@ s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct 
     made->client = client;
     made->with_crc = !client->refuses_crc;
     s3ckpt_status status = text_print(made->key, sizeof made->key, "%s", key)
-                               ? random_hex(made->mark, MARK_DIGITS, call->error)
+                               ? random_hex(made->token, TOKEN_DIGITS, call->error)
                                : fail(call->error, S3CKPT_INVALID, "the key %s is too long", key);
     if (status == S3CKPT_OK)
         status = create(made, call);
@@ -101,12 +101,12 @@ s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct 
     return status;
 }
 
-static bool record_part(struct s3_upload *upload, uint32_t number, struct part part)
+static bool record_part(struct s3_upload *upload, uint32_t number, struct uploaded_part part)
 {
     pthread_mutex_lock(&upload->lock);
     bool ok = part.etag != NULL;
     while (ok && upload->parts.count < number)
-        ok = array_push(&upload->parts, (struct part){0});
+        ok = array_push(&upload->parts, (struct uploaded_part){0});
     free(ok ? upload->parts.items[number - 1].etag : part.etag);
     if (ok)
         upload->parts.items[number - 1] = part;
@@ -129,9 +129,9 @@ s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const st
     request.body = &bulk;
     request.bulk = true;
     fields_set(&request.query, "partNumber", digits);
-    struct part part = {.size = body->size,
-                        .crc32c = body->crc32c,
-                        .with_crc = upload->with_crc && !upload->client->refuses_crc};
+    struct uploaded_part part = {.size = body->size,
+                                 .crc32c = body->crc32c,
+                                 .with_crc = upload->with_crc && !upload->client->refuses_crc};
     s3ckpt_status status = put_checked(&request, &part.with_crc);
     if (status == S3CKPT_OK) {
         part.etag = strdup(http_header(&request.reply, "etag"));
@@ -161,7 +161,7 @@ static enum fault accept_completion(struct request *request)
 {
     xmlNode *root =
         xml_parse(request->reply.body.data, request->reply.body.size, "CompleteMultipartUploadResult");
-    enum fault fault = request_garbled(request, root ? NULL : XML_UNEXPECTED);
+    enum fault fault = request_malformed(request, root ? NULL : XML_UNEXPECTED);
     xml_free(root);
     return fault;
 }
@@ -179,26 +179,26 @@ static s3ckpt_status send_parts(struct request *request, bool with_crc)
 }
 
 /* Whether the key holds this upload's object. A Complete that is still at work gets a moment to finish. */
-static bool has_landed(struct s3_upload *upload, uint64_t size, int looks, const struct call *call)
+static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, const struct call *call)
 {
     struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};
-    bool landed = false;
-    for (int look = 0; look < looks && !landed; look++) {
-        if (look && cancel_sleep(call->cancel, 0.05 * (1 << look), NULL) != S3CKPT_OK)
+    bool exists = false;
+    for (int check = 0; check < checks && !exists; check++) {
+        if (check && cancel_sleep(call->cancel, 0.05 * (1 << check), NULL) != S3CKPT_OK)
             break;
         struct request request = upload_request(upload, "HeadObject", "HEAD", &quiet);
         request.query.count = 0;
         if (request_run(&request) == S3CKPT_OK) {
-            const char *mark = http_header(&request.reply, MARK_HEADER);
+            const char *token = http_header(&request.reply, TOKEN_HEADER);
             uint64_t length;
-            landed = mark && strcmp(mark, upload->mark) == 0 &&
+            exists = token && strcmp(token, upload->token) == 0 &&
                      text_number(http_header(&request.reply, "content-length"), &length) && length == size;
         } else if (request.reply.status != 404) {
-            looks = 0;
+            checks = 0;
         }
         request_free(&request);
     }
-    return landed;
+    return exists;
 }
 
 s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call)
@@ -212,16 +212,16 @@ s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *ca
         with_crc &= upload->parts.items[i].with_crc;
     }
     struct request request = upload_request(upload, "CompleteMultipartUpload", "POST", call);
-    request.patient = true;
+    request.slow_reply = true;
     request.limit = COMPLETE_REPLY_LIMIT;
     request.accept = accept_completion;
     fields_set(&request.headers, "content-type", "application/xml");
     s3ckpt_status status = send_parts(&request, with_crc);
     if (with_crc && (request_refused_checksum(&request) || request_failed_with(&request, "InvalidPart")))
         status = send_parts(&request, false);
-    if ((request.fault == FAULT_FINAL || request.fault == FAULT_GARBLED) &&
+    if ((request.fault == FAULT_FINAL || request.fault == FAULT_MALFORMED) &&
         (request.in_doubt || request_failed_with(&request, "NoSuchUpload"))) {
-        if (has_landed(upload, size, request.in_doubt ? LOOKS_IN_DOUBT : 1, call))
+        if (object_exists(upload, size, request.in_doubt ? CHECKS_IN_DOUBT : 1, call))
             status = S3CKPT_OK;
     }
     upload->completed = status == S3CKPT_OK;
@@ -249,15 +249,15 @@ s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *up
     return status;
 }
 
-struct cleanup {
+struct upload_cleanup {
     struct s3_upload *upload;
     struct call call;
 };
 
-static s3ckpt_status abort_twin(void *user, const struct s3_item *item, s3ckpt_error *error)
+static s3ckpt_status abort_duplicate(void *user, const struct s3_item *item, s3ckpt_error *error)
 {
     (void)error;
-    struct cleanup *cleanup = user;
+    struct upload_cleanup *cleanup = user;
     return strcmp(item->key, cleanup->upload->key) == 0
                ? s3_abort(cleanup->upload->client, item->key, item->upload_id, &cleanup->call)
                : S3CKPT_OK;
@@ -269,12 +269,12 @@ void s3_upload_end(struct s3_upload *upload)
         return;
     s3ckpt_error error;
     struct cancel cancel = {.deadline = clock_now() + CLEANUP_SECONDS};
-    struct cleanup cleanup = {upload, {.cancel = &cancel, .error = &error}};
+    struct upload_cleanup cleanup = {upload, {.cancel = &cancel, .error = &error}};
     s3ckpt_status status = S3CKPT_OK;
     if (upload->id && !upload->completed)
         status = s3_abort(upload->client, upload->key, upload->id, &cleanup.call);
-    if (status == S3CKPT_OK && upload->has_twins && upload->client->answered)
-        status = s3_list_uploads(upload->client, upload->key, abort_twin, &cleanup, &cleanup.call);
+    if (status == S3CKPT_OK && upload->may_have_duplicates && upload->client->answered)
+        status = s3_list_uploads(upload->client, upload->key, abort_duplicate, &cleanup, &cleanup.call);
     if (status != S3CKPT_OK)
         log_print(upload->client->log, S3CKPT_LOG_INFO, "an upload of %s may be left open: %s", upload->key,
                   error.message);

@@ -13,7 +13,7 @@ enum { FILE_LIMIT = 4 << 20 };
 
 static const char NO_BREAK_SPACE[] = "\xc2\xa0";
 
-struct parser {
+struct ini_parser {
     struct ini *ini;
     s3ckpt_error *error;
     unsigned line;
@@ -23,7 +23,7 @@ struct parser {
     size_t open_indent;
 };
 
-static s3ckpt_status refuse_line(const struct parser *parser, const char *problem)
+static s3ckpt_status refuse_line(const struct ini_parser *parser, const char *problem)
 {
     return fail(parser->error, S3CKPT_INVALID, "%s, line %u: %s", parser->ini->path, parser->line, problem);
 }
@@ -47,14 +47,15 @@ static char *trim(char *text)
     return text;
 }
 
-static s3ckpt_status add_entry(struct parser *parser, const char *block, const char *key, const char *value)
+static s3ckpt_status add_entry(struct ini_parser *parser, const char *block, const char *key,
+                               const char *value)
 {
     struct ini_entry entry = {
         .section = parser->section, .block = block, .key = key, .value = value, .line = parser->line};
     return array_push(&parser->ini->entries, entry) ? S3CKPT_OK : fail_memory(parser->error);
 }
 
-static s3ckpt_status parse_heading(struct parser *parser, char *text)
+static s3ckpt_status parse_heading(struct ini_parser *parser, char *text)
 {
     char *close = strrchr(text, ']');
     if (!close || close == text + 1)
@@ -71,7 +72,7 @@ static s3ckpt_status parse_heading(struct parser *parser, char *text)
     return add_entry(parser, NULL, NULL, NULL);
 }
 
-static s3ckpt_status parse_indented(struct parser *parser, char *text)
+static s3ckpt_status parse_indented(struct ini_parser *parser, char *text)
 {
     struct ini_entry *parent = &parser->ini->entries.items[parser->open - 1];
     if (*parent->value) {
@@ -85,7 +86,7 @@ static s3ckpt_status parse_indented(struct parser *parser, char *text)
     return add_entry(parser, parent->key, trim(text), trim(equals + 1));
 }
 
-static s3ckpt_status parse_pair(struct parser *parser, char *text, size_t indent)
+static s3ckpt_status parse_pair(struct ini_parser *parser, char *text, size_t indent)
 {
     char *split = strpbrk(text, "=:");
     if (!parser->section)
@@ -106,7 +107,7 @@ static s3ckpt_status parse_pair(struct parser *parser, char *text, size_t indent
     return add_entry(parser, NULL, key, trim(split + 1));
 }
 
-static s3ckpt_status parse_line(struct parser *parser, char *line)
+static s3ckpt_status parse_line(struct ini_parser *parser, char *line)
 {
     size_t indent = 0;
     for (; space_at(line); indent++)
@@ -125,7 +126,7 @@ s3ckpt_status ini_parse(struct ini *ini, const char *path, const char *data, siz
     buffer_append(&ini->text, data, size);
     if (ini->text.failed)
         return fail_memory(error);
-    struct parser parser = {.ini = ini, .error = error};
+    struct ini_parser parser = {.ini = ini, .error = error};
     char *line = ini->text.data, *end = line + size;
     if (text_starts(line, "\xef\xbb\xbf"))
         line += 3;

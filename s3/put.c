@@ -21,7 +21,7 @@ static enum fault accept_write(struct request *request)
     const char *sent = request->user, *etag = http_header(&request->reply, "etag");
     const char *echo = http_header(&request->reply, CRC_HEADER);
     if (!etag || !text_is_token(etag) || strlen(etag) > 256)
-        return request_garbled(request, "the reply has no ETag, so it does not come from S3");
+        return request_malformed(request, "the reply has no ETag, so it does not come from S3");
     if (sent && echo && *echo && strcmp(sent, echo) != 0) {
         request->flaw = "the store computed another checksum";
         return FAULT_CHECKSUM;

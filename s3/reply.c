@@ -9,9 +9,9 @@
 
 static const char NO_MEMORY[] = "there was no memory to read the reply";
 
-bool parse_complaint(struct complaint *complaint, const char *data, size_t size)
+bool parse_error_reply(struct error_reply *error_reply, const char *data, size_t size)
 {
-    *complaint = (struct complaint){0};
+    *error_reply = (struct error_reply){0};
     if (!size || !memmem(data, size, "<Error", strlen("<Error")))
         return false;
     xmlNode *root = xml_parse(data, size, "Error");
@@ -20,10 +20,10 @@ bool parse_complaint(struct complaint *complaint, const char *data, size_t size)
         root = xml_parse(data, size, "ErrorResponse"); /* as STS words it */
         error = xml_child(root, "Error");
     }
-    text_copy_clean(complaint->code, sizeof complaint->code, xml_text(error, "Code"));
-    text_copy_clean(complaint->message, sizeof complaint->message, xml_text(error, "Message"));
-    text_copy_clean(complaint->request_id, sizeof complaint->request_id, xml_text(root, "RequestId"));
-    text_copy_clean(complaint->region, sizeof complaint->region, xml_text(error, "Region"));
+    text_copy_clean(error_reply->code, sizeof error_reply->code, xml_text(error, "Code"));
+    text_copy_clean(error_reply->message, sizeof error_reply->message, xml_text(error, "Message"));
+    text_copy_clean(error_reply->request_id, sizeof error_reply->request_id, xml_text(root, "RequestId"));
+    text_copy_clean(error_reply->region, sizeof error_reply->region, xml_text(error, "Region"));
     bool found = error != NULL;
     xml_free(root);
     return found;
@@ -51,7 +51,7 @@ void page_free(struct page *page)
     *page = (struct page){0};
 }
 
-struct reader {
+struct page_reader {
     struct page *page;
     xmlNode *root;
     const char *prefix;
@@ -59,24 +59,24 @@ struct reader {
     const char *flaw;
 };
 
-static struct reader reader_open(struct page *page, const char *prefix, xmlNode *root)
+static struct page_reader reader_open(struct page *page, const char *prefix, xmlNode *root)
 {
     page_free(page);
     const char *encoding = xml_text(root, "EncodingType");
-    return (struct reader){.page = page,
-                           .root = root,
-                           .prefix = prefix,
-                           .encoded = encoding && strcmp(encoding, "url") == 0,
-                           .flaw = root ? NULL : XML_UNEXPECTED};
+    return (struct page_reader){.page = page,
+                                .root = root,
+                                .prefix = prefix,
+                                .encoded = encoding && strcmp(encoding, "url") == 0,
+                                .flaw = root ? NULL : XML_UNEXPECTED};
 }
 
-static const char *reader_close(struct reader *reader)
+static const char *reader_close(struct page_reader *reader)
 {
     xml_free(reader->root);
     return reader->flaw;
 }
 
-static char *copy_text(struct reader *reader, const char *text)
+static char *copy_text(struct page_reader *reader, const char *text)
 {
     char *copy = text && *text ? strdup(text) : NULL;
     if (text && *text && !copy)
@@ -85,7 +85,7 @@ static char *copy_text(struct reader *reader, const char *text)
 }
 
 /* Some stores claim an encoding and leave folders as they are; the prefix gives those away. */
-static char *copy_key(struct reader *reader, const char *text)
+static char *copy_key(struct page_reader *reader, const char *text)
 {
     char *key = copy_text(reader, text);
     if (key && reader->encoded && url_decode(key) && !text_starts(key, reader->prefix))
@@ -94,7 +94,7 @@ static char *copy_key(struct reader *reader, const char *text)
 }
 
 /* Takes the item's strings. */
-static void add(struct reader *reader, struct s3_item item)
+static void add(struct page_reader *reader, struct s3_item item)
 {
     if (!array_push(&reader->page->items, item)) {
         reader->flaw = NO_MEMORY;
@@ -103,7 +103,7 @@ static void add(struct reader *reader, struct s3_item item)
     }
 }
 
-static void add_keyed(struct reader *reader, const char *key, struct s3_item item)
+static void add_keyed(struct page_reader *reader, const char *key, struct s3_item item)
 {
     item.key = copy_key(reader, key);
     if (!reader->flaw && (!item.key || !text_starts(item.key, reader->prefix)))
@@ -118,7 +118,7 @@ static int64_t time_of(const xmlNode *node, const char *name)
 }
 
 /* Call it once page->next is set. */
-static void read_truncation(struct reader *reader)
+static void read_truncation(struct page_reader *reader)
 {
     if (reader->flaw)
         return;
@@ -132,7 +132,7 @@ static void read_truncation(struct reader *reader)
 
 const char *parse_objects(struct page *page, const char *prefix, const char *data, size_t size)
 {
-    struct reader reader = reader_open(page, prefix, xml_parse(data, size, "ListBucketResult"));
+    struct page_reader reader = reader_open(page, prefix, xml_parse(data, size, "ListBucketResult"));
     for (const xmlNode *node = xml_child(reader.root, "Contents"); node; node = xml_next(node)) {
         struct s3_item item = {.modified_ms = time_of(node, "LastModified")};
         const char *rest = text_number(xml_text(node, "Size"), &item.size);
@@ -153,7 +153,8 @@ const char *parse_objects(struct page *page, const char *prefix, const char *dat
 
 const char *parse_uploads(struct page *page, const char *prefix, const char *data, size_t size)
 {
-    struct reader reader = reader_open(page, prefix, xml_parse(data, size, "ListMultipartUploadsResult"));
+    struct page_reader reader =
+        reader_open(page, prefix, xml_parse(data, size, "ListMultipartUploadsResult"));
     for (const xmlNode *node = xml_child(reader.root, "Upload"); node; node = xml_next(node)) {
         struct s3_item item = {.modified_ms = time_of(node, "Initiated"),
                                .upload_id = copy_text(&reader, xml_text(node, "UploadId"))};
@@ -172,7 +173,7 @@ const char *parse_uploads(struct page *page, const char *prefix, const char *dat
 
 const char *parse_parts(struct page *page, const char *prefix, const char *data, size_t size)
 {
-    struct reader reader = reader_open(page, prefix, xml_parse(data, size, "ListPartsResult"));
+    struct page_reader reader = reader_open(page, prefix, xml_parse(data, size, "ListPartsResult"));
     for (const xmlNode *node = xml_child(reader.root, "Part"); node; node = xml_next(node))
         add(&reader, (struct s3_item){.modified_ms = time_of(node, "LastModified")});
     page->next = copy_text(&reader, xml_text(reader.root, "NextPartNumberMarker"));
@@ -182,7 +183,7 @@ const char *parse_parts(struct page *page, const char *prefix, const char *data,
 
 const char *parse_undeleted(struct page *page, const char *prefix, const char *data, size_t size)
 {
-    struct reader reader = reader_open(page, prefix, xml_parse(data, size, "DeleteResult"));
+    struct page_reader reader = reader_open(page, prefix, xml_parse(data, size, "DeleteResult"));
     for (const xmlNode *node = xml_child(reader.root, "Error"); node; node = xml_next(node))
         add_keyed(&reader, xml_text(node, "Key"), (struct s3_item){0});
     return reader_close(&reader);

@@ -6,11 +6,11 @@
 #include "s3/s3.h"
 
 /* An <Error> document. What it lacks is empty. */
-struct complaint {
+struct error_reply {
     char code[64], message[512], request_id[64], region[64];
 };
 
-bool parse_complaint(struct complaint *complaint, const char *data, size_t size);
+bool parse_error_reply(struct error_reply *error_reply, const char *data, size_t size);
 
 struct content_range {
     uint64_t first, last, total;

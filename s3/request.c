@@ -9,11 +9,11 @@
 #include "s3/text.h"
 
 static const double MISTYPED_RETRY_SECONDS = 2;
-static const double PATIENCE = 4;
+static const double SLOW_REPLY_FACTOR = 4;
 /* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
-enum { SIGNED_BODY_LIMIT = 1 << 20, ASK_FIRST_ABOVE = 64 << 10 };
+enum { SIGNED_BODY_LIMIT = 1 << 20, EXPECT_CONTINUE_ABOVE = 64 << 10 };
 
-struct run {
+struct attempts {
     struct request *request;
     struct keys keys;
     struct route route;
@@ -24,22 +24,22 @@ struct run {
     bool without_keys; /* the last attempt found no credentials, and left that in the call's error */
 };
 
-enum fault request_garbled(struct request *request, const char *flaw)
+enum fault request_malformed(struct request *request, const char *flaw)
 {
     request->flaw = flaw;
-    return flaw ? FAULT_GARBLED : FAULT_NONE;
+    return flaw ? FAULT_MALFORMED : FAULT_NONE;
 }
 
 bool request_failed_with(const struct request *request, const char *codes)
 {
-    return request->fault != FAULT_NONE && text_among(request->complaint.code, codes);
+    return request->fault != FAULT_NONE && text_among(request->error_reply.code, codes);
 }
 
 bool request_unsupported(const struct request *request)
 {
     int status = request->reply.status;
     return request->fault == FAULT_FINAL &&
-           (status == 501 || status == 405 || (status == 400 && !*request->complaint.code) ||
+           (status == 501 || status == 405 || (status == 400 && !*request->error_reply.code) ||
             request_failed_with(request,
                                 "NotImplemented InvalidArgument InvalidRequest BadRequest MalformedXML "
                                 "UnsupportedHeader UnsupportedArgument MissingContentMD5"));
@@ -48,7 +48,7 @@ bool request_unsupported(const struct request *request)
 bool request_refused_checksum(const struct request *request)
 {
     return request_unsupported(request) || request_failed_with(request, "SignatureDoesNotMatch") ||
-           (request->fault == FAULT_CHECKSUM && *request->complaint.code);
+           (request->fault == FAULT_CHECKSUM && *request->error_reply.code);
 }
 
 void request_free(struct request *request)
@@ -57,19 +57,19 @@ void request_free(struct request *request)
 }
 
 /* Each stall doubles the wait, so that a store that is only slow gets there in the end. */
-static double stall_seconds(const struct run *run)
+static double stall_seconds(const struct attempts *run)
 {
     const struct request *request = run->request;
     struct s3_client *client = request->client;
     double seconds = client->settings.options.stall_seconds;
-    if (request->patient)
-        seconds *= PATIENCE;
+    if (request->slow_reply)
+        seconds *= SLOW_REPLY_FACTOR;
     else if (request->part && !run->stalls)
         seconds = throttle_straggler_seconds(&client->throttle, seconds);
     return seconds * (1U << MIN(run->stalls, 2));
 }
 
-static bool sign(const struct run *run, struct target *target, struct buffer *headers)
+static bool sign(const struct attempts *run, struct url *url, struct buffer *headers)
 {
     const struct request *request = run->request;
     const struct s3_body *body = request->body;
@@ -77,17 +77,17 @@ static bool sign(const struct run *run, struct target *target, struct buffer *he
     if ((!body || (!body->bulk && body->size <= SIGNED_BODY_LIMIT)) &&
         !digest_sha256(hash, body ? body->spans : NULL, body ? body->span_count : 0))
         return false;
-    return target_build(target, &(struct place){.endpoint = &request->client->settings.endpoint,
-                                                .service = "s3",
-                                                .region = run->route.region,
-                                                .bucket = request->client->bucket,
-                                                .virtual_hosted = run->route.virtual_hosted,
-                                                .key = request->key,
-                                                .query = &request->query}) &&
+    return url_build(url, &(struct url_spec){.endpoint = &request->client->settings.endpoint,
+                                             .service = "s3",
+                                             .region = run->route.region,
+                                             .bucket = request->client->bucket,
+                                             .virtual_hosted = run->route.virtual_hosted,
+                                             .key = request->key,
+                                             .query = &request->query}) &&
            sign_request(headers, &(struct signing){.method = request->method,
-                                                   .host = target->host.data,
-                                                   .path = target->path.data,
-                                                   .query = buffer_text(&target->query),
+                                                   .host = url->host.data,
+                                                   .path = url->path.data,
+                                                   .query = buffer_text(&url->query),
                                                    .headers = &request->headers,
                                                    .payload_hash = hash,
                                                    .region = run->route.region,
@@ -96,21 +96,22 @@ static bool sign(const struct run *run, struct target *target, struct buffer *he
                                                    .now_ms = clock_wall_ms() + run->route.signing_offset_ms});
 }
 
-static s3ckpt_status transmit(struct run *run)
+static s3ckpt_status transmit(struct attempts *run)
 {
     struct request *request = run->request;
     struct s3_client *client = request->client;
     const struct s3_body *body = request->body;
-    struct target target = {0};
+    struct url url = {0};
     struct buffer headers = {0};
-    s3ckpt_status status = sign(run, &target, &headers) ? S3CKPT_OK : fail_memory(request->call->error);
+    s3ckpt_status status = sign(run, &url, &headers) ? S3CKPT_OK : fail_memory(request->call->error);
     if (status == S3CKPT_OK) {
         struct http_request http = {.method = request->method,
-                                    .url = target.url.data,
+                                    .url = url.text.data,
                                     .headers = headers.data,
                                     .spans = body ? body->spans : NULL,
                                     .span_count = body ? body->span_count : 0,
-                                    .ask_first = run->broke && body && body->size > ASK_FIRST_ABOVE,
+                                    .expect_continue =
+                                        run->broke && body && body->size > EXPECT_CONTINUE_ABOVE,
                                     .limit = request->limit,
                                     .receive = request->receive,
                                     .user = request,
@@ -127,48 +128,48 @@ static s3ckpt_status transmit(struct run *run)
         request->attempts++;
         status = http_send(&client->connections, &http, &request->reply, request->call);
     }
-    target_free(&target);
+    url_free(&url);
     buffer_free(&headers);
     return status;
 }
 
-static bool read_complaint(struct run *run)
+static bool read_error_reply(struct attempts *run)
 {
-    struct complaint *complaint = &run->request->complaint;
+    struct error_reply *error_reply = &run->request->error_reply;
     const struct http_reply *reply = &run->request->reply;
-    bool found = parse_complaint(complaint, reply->body.data, reply->body.size);
-    if (!*complaint->request_id)
-        text_copy_clean(complaint->request_id, sizeof complaint->request_id,
+    bool found = parse_error_reply(error_reply, reply->body.data, reply->body.size);
+    if (!*error_reply->request_id)
+        text_copy_clean(error_reply->request_id, sizeof error_reply->request_id,
                         http_header(reply, "x-amz-request-id"));
-    text_redact(complaint->message, run->keys.secret);
-    text_redact(complaint->message, run->keys.token);
+    text_redact(error_reply->message, run->keys.secret);
+    text_redact(error_reply->message, run->keys.token);
     return found;
 }
 
-static enum fault judge(struct run *run)
+static enum fault classify(struct attempts *run)
 {
     struct request *request = run->request;
     struct s3_client *client = request->client;
     const struct http_reply *reply = &request->reply;
-    bool complained = read_complaint(run);
+    bool has_error = read_error_reply(run);
     if (reply->outcome != HTTP_UNREACHABLE)
         client->reached = true;
     const char *version = http_header(reply, "x-amz-version-id");
     if (version && *version)
         client->saw_versions = true;
     /* A bare 5xx may come from a gateway with nothing behind it. */
-    if (reply->status && (reply->status < 500 || complained)) {
+    if (reply->status && (reply->status < 500 || has_error)) {
         client->answered = true;
-        client_read_clock(client, reply);
+        client_note_timing(client, reply);
     }
-    if (!complained && (http_succeeded(reply) || reply->outcome == HTTP_STOPPED))
+    if (!has_error && (http_succeeded(reply) || reply->outcome == HTTP_STOPPED))
         return request->accept ? request->accept(request) : FAULT_NONE;
-    if (client_correct(client, &run->route, reply, &request->complaint))
+    if (client_correct(client, &run->route, reply, &request->error_reply))
         return FAULT_CORRECTED;
-    return fault_of(reply->outcome, reply->status, request->complaint.code);
+    return fault_of(reply->outcome, reply->status, request->error_reply.code);
 }
 
-static s3ckpt_status attempt(struct run *run)
+static s3ckpt_status attempt(struct attempts *run)
 {
     struct request *request = run->request;
     struct s3_client *client = request->client;
@@ -185,8 +186,8 @@ static s3ckpt_status attempt(struct run *run)
         request->prepare(request);
     status = transmit(run);
     const struct http_reply *reply = &request->reply;
-    if (status == S3CKPT_OK && request->verdict == S3CKPT_OK)
-        request->fault = judge(run);
+    if (status == S3CKPT_OK && request->final_status == S3CKPT_OK)
+        request->fault = classify(run);
     request->in_doubt |=
         reply->resent || (request->fault != FAULT_NONE && reply->outcome != HTTP_UNREACHABLE &&
                           (reply->status < 300 || reply->status >= 500 || reply->status == 408));
@@ -201,15 +202,15 @@ static s3ckpt_status attempt(struct run *run)
             request->fault = status == S3CKPT_OK ? FAULT_CORRECTED : FAULT_TRANSIENT;
         status = cancel_check(request->call->cancel, request->call->error);
     }
-    return request->verdict != S3CKPT_OK ? request->verdict : status;
+    return request->final_status != S3CKPT_OK ? request->final_status : status;
 }
 
-static s3ckpt_status attempt_in_turn(struct run *run)
+static s3ckpt_status attempt_in_turn(struct attempts *run)
 {
     struct request *request = run->request;
     struct throttle *throttle = &request->client->throttle;
     request_free(request);
-    request->complaint = (struct complaint){0};
+    request->error_reply = (struct error_reply){0};
     request->flaw = NULL;
     request->progressed = false;
     request->fault = FAULT_TRANSIENT;
@@ -236,7 +237,7 @@ static bool seems_mistyped(const struct request *request)
 }
 
 /* An attempt that began during an outage may hang past its end, so the window must close on a fresh one. */
-static double next_delay(struct run *run, double began)
+static double next_delay(struct attempts *run, double began)
 {
     const struct request *request = run->request;
     struct s3_client *client = request->client;
@@ -248,19 +249,19 @@ static double next_delay(struct run *run, double began)
     bool mistyped = seems_mistyped(request);
     return retry_delay(
         &run->retries, request->fault,
-        &(struct retry_terms){.now = mistyped ? clock_now() : began,
-                              .window = mistyped ? MIN(window, MISTYPED_RETRY_SECONDS) : window,
-                              .retry_after = rest && !*rest ? (double)retry_after : 0,
-                              .chance = random_unit()});
+        &(struct retry_inputs){.now = mistyped ? clock_now() : began,
+                               .window = mistyped ? MIN(window, MISTYPED_RETRY_SECONDS) : window,
+                               .retry_after = rest && !*rest ? (double)retry_after : 0,
+                               .jitter = random_unit()});
 }
 
-static void note_retry(struct run *run, double delay)
+static void note_retry(struct attempts *run, double delay)
 {
     enum { WARN_AT_FAILURE = 8 };
     const struct request *request = run->request;
     const struct http_reply *reply = &request->reply;
     char status[128];
-    text_print(status, sizeof status, "%d %s", reply->status, request->complaint.code);
+    text_print(status, sizeof status, "%d %s", reply->status, request->error_reply.code);
     const char *problem = request->flaw ? request->flaw : *reply->problem ? reply->problem : status;
     text_print(run->last_failure, sizeof run->last_failure, "%s of s3://%s/%s: %s", request->operation,
                request->client->bucket, request_subject(request),
@@ -272,7 +273,7 @@ static void note_retry(struct run *run, double delay)
               "%s; trying again in %.2f s", run->last_failure, delay);
 }
 
-static s3ckpt_status repeat(struct run *run)
+static s3ckpt_status repeat(struct attempts *run)
 {
     struct request *request = run->request;
     const struct call *call = request->call;
@@ -296,7 +297,7 @@ s3ckpt_status request_run(struct request *request)
     s3ckpt_error *error = request->call->error;
     if (request->client->process != getpid())
         return fail(error, S3CKPT_INVALID, "this root was opened before a fork; open another in the child");
-    struct run run = {.request = request};
+    struct attempts run = {.request = request};
     if (request->client->settings.options.requester_pays)
         fields_set(&request->headers, "x-amz-request-payer", "requester");
     request->fault = FAULT_NONE;

@@ -20,9 +20,9 @@ struct request {
     uint32_t part;
     struct fields query, headers;
     const struct s3_body *body;
-    bool bulk;    /* subject to the limit on requests in flight */
-    bool patient; /* the store may think for long before it answers */
-    size_t limit; /* on the reply's body; default 64 KiB */
+    bool bulk;       /* subject to the limit on requests in flight */
+    bool slow_reply; /* the store may think for long before it answers */
+    size_t limit;    /* on the reply's body; default 64 KiB */
 
     /* Each is optional. The first runs before every attempt, the second gets the request as its `user`. */
     void (*prepare)(struct request *request);
@@ -32,12 +32,12 @@ struct request {
     void *user;
 
     /* Set by those three. */
-    bool progressed;       /* this attempt brought the operation forward, so the retries start afresh */
-    s3ckpt_status verdict; /* ends the operation as it is, with the call's error already set */
+    bool progressed;            /* this attempt brought the operation forward, so the retries start afresh */
+    s3ckpt_status final_status; /* ends the operation as it is, with the call's error already set */
 
     /* Of the last attempt. */
     struct http_reply reply;
-    struct complaint complaint;
+    struct error_reply error_reply;
     enum fault fault;
     const char *flaw;
 
@@ -52,7 +52,7 @@ void request_free(struct request *request);
 /* The key or prefix, for messages. */
 const char *request_subject(const struct request *request);
 /* FAULT_GARBLED with this reason, or FAULT_NONE if it is NULL. */
-enum fault request_garbled(struct request *request, const char *flaw);
+enum fault request_malformed(struct request *request, const char *flaw);
 /* Whether the last run failed with one of these space-separated S3 codes. */
 bool request_failed_with(const struct request *request, const char *codes);
 /* Whether the last run failed as it would on a store that lacks something it used. */

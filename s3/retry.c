@@ -3,9 +3,9 @@
 #include "base/size.h"
 #include "s3/text.h"
 
-static const double FIRST_DELAY = 0.04, LONGEST_DELAY = 5, LONGEST_GARBLED_DELAY = 0.2,
+static const double FIRST_DELAY = 0.04, LONGEST_DELAY = 5, LONGEST_MALFORMED_DELAY = 0.2,
                     LONGEST_RETRY_AFTER = 120;
-enum { MOST_GARBLED = 8, MOST_CORRECTIONS = 6 };
+enum { MOST_MALFORMED = 8, MOST_CORRECTIONS = 6 };
 
 enum fault fault_of(enum http_outcome outcome, int status, const char *code)
 {
@@ -32,24 +32,24 @@ enum fault fault_of(enum http_outcome outcome, int status, const char *code)
         return FAULT_TRANSIENT;
     return status < 300 && !text_among(code, "AccessDenied InvalidPart InvalidPartOrder EntityTooSmall "
                                              "NoSuchUpload NoSuchBucket")
-               ? FAULT_GARBLED
+               ? FAULT_MALFORMED
                : FAULT_FINAL;
 }
 
-double retry_delay(struct retries *retries, enum fault fault, const struct retry_terms *terms)
+double retry_delay(struct retries *retries, enum fault fault, const struct retry_inputs *terms)
 {
     if (fault == FAULT_CORRECTED)
         return ++retries->corrections <= MOST_CORRECTIONS ? 0 : -1;
-    bool garbled = fault == FAULT_GARBLED || fault == FAULT_CHECKSUM;
-    if (!garbled && fault != FAULT_TRANSIENT && fault != FAULT_SLOW_DOWN)
+    bool malformed = fault == FAULT_MALFORMED || fault == FAULT_CHECKSUM;
+    if (!malformed && fault != FAULT_TRANSIENT && fault != FAULT_SLOW_DOWN)
         return -1;
     if (retries->failures++ == 0)
         retries->since = terms->now;
     double left = retries->since + terms->window - terms->now;
-    if (left <= 0 || (garbled && ++retries->garbled >= MOST_GARBLED))
+    if (left <= 0 || (malformed && ++retries->malformed >= MOST_MALFORMED))
         return -1;
     double ceiling = MIN(FIRST_DELAY * (1U << MIN(retries->failures - 1, 16)),
-                         garbled ? LONGEST_GARBLED_DELAY : LONGEST_DELAY);
-    double delay = MIN(terms->retry_after, LONGEST_RETRY_AFTER) + ceiling * (0.25 + 0.75 * terms->chance);
+                         malformed ? LONGEST_MALFORMED_DELAY : LONGEST_DELAY);
+    double delay = MIN(terms->retry_after, LONGEST_RETRY_AFTER) + ceiling * (0.25 + 0.75 * terms->jitter);
     return MIN(delay, left);
 }

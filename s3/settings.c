@@ -11,7 +11,7 @@
 #include "s3/text.h"
 
 /* A copy that lives as long as the settings. NULL if the text is NULL or empty. */
-static char *keep(struct settings *settings, const char *text)
+static char *keep(struct s3_settings *settings, const char *text)
 {
     if (!text || !*text)
         return NULL;
@@ -24,7 +24,7 @@ static char *keep(struct settings *settings, const char *text)
 }
 
 /* Services and batch jobs often run without HOME. False if the user has no home at all. */
-static bool append_home(struct buffer *path, const struct settings *settings)
+static bool append_home(struct buffer *path, const struct s3_settings *settings)
 {
     const char *home = settings_variable(settings, "HOME").value;
     char strings[16384];
@@ -40,7 +40,7 @@ static bool append_home(struct buffer *path, const struct settings *settings)
 }
 
 /* Appends the value of the $NAME or ${NAME} that starts `text`, or else one byte. Returns what follows. */
-static const char *append_expanded(struct buffer *path, const struct settings *settings, const char *text)
+static const char *append_expanded(struct buffer *path, const struct s3_settings *settings, const char *text)
 {
     char name[128];
     bool braced = text_starts(text, "${");
@@ -54,7 +54,7 @@ static const char *append_expanded(struct buffer *path, const struct settings *s
 }
 
 /* Expands "~/" and variables, which no shell does for a path in a pod's or a service's definition. */
-static const char *keep_path(struct settings *settings, const char *text)
+static const char *keep_path(struct s3_settings *settings, const char *text)
 {
     struct buffer path = {0};
     if (text_starts(text, "~/") && !append_home(&path, settings))
@@ -67,7 +67,7 @@ static const char *keep_path(struct settings *settings, const char *text)
     return kept;
 }
 
-struct setting settings_variable(const struct settings *settings, const char *name)
+struct setting settings_variable(const struct s3_settings *settings, const char *name)
 {
     size_t length = strlen(name);
     for (char **entry = settings->environment; *entry; entry++)
@@ -81,12 +81,12 @@ static struct setting either(struct setting first, struct setting second)
     return first.value ? first : second;
 }
 
-static const char *either_variable(const struct settings *settings, const char *first, const char *second)
+static const char *either_variable(const struct s3_settings *settings, const char *first, const char *second)
 {
     return either(settings_variable(settings, first), settings_variable(settings, second)).value;
 }
 
-struct setting settings_find(const struct settings *settings, const struct profiles *profiles,
+struct setting settings_find(const struct s3_settings *settings, const struct profiles *profiles,
                              const char *variable, const char *key)
 {
     return either(settings_variable(settings, variable),
@@ -98,7 +98,7 @@ bool setting_is_true(struct setting setting)
     return setting.value && strcasecmp(setting.value, "true") == 0;
 }
 
-static s3ckpt_status copy_environment(struct settings *settings, char *const *environment,
+static s3ckpt_status copy_environment(struct s3_settings *settings, char *const *environment,
                                       s3ckpt_error *error)
 {
     size_t count = 0, kept = 0;
@@ -114,7 +114,7 @@ static s3ckpt_status copy_environment(struct settings *settings, char *const *en
     return S3CKPT_OK;
 }
 
-static s3ckpt_status copy_options(struct settings *settings, const s3ckpt_s3_options *given,
+static s3ckpt_status copy_options(struct s3_settings *settings, const s3ckpt_s3_options *given,
                                   s3ckpt_error *error)
 {
     s3ckpt_s3_options *options = &settings->options;
@@ -152,7 +152,8 @@ static s3ckpt_status copy_options(struct settings *settings, const s3ckpt_s3_opt
                               error);
 }
 
-static s3ckpt_status choose_profile(struct settings *settings, struct profiles *profiles, s3ckpt_error *error)
+static s3ckpt_status choose_profile(struct s3_settings *settings, struct profiles *profiles,
+                                    s3ckpt_error *error)
 {
     const char *config = settings_variable(settings, "AWS_CONFIG_FILE").value;
     const char *credentials = settings_variable(settings, "AWS_SHARED_CREDENTIALS_FILE").value;
@@ -171,7 +172,7 @@ static s3ckpt_status choose_profile(struct settings *settings, struct profiles *
     return S3CKPT_OK;
 }
 
-static s3ckpt_status find_endpoint(const struct settings *settings, const struct profiles *profiles,
+static s3ckpt_status find_endpoint(const struct s3_settings *settings, const struct profiles *profiles,
                                    const char *service, const char *variable, struct setting url,
                                    struct endpoint *endpoint, s3ckpt_error *error)
 {
@@ -203,7 +204,7 @@ static s3ckpt_status find_endpoint(const struct settings *settings, const struct
     return problem ? setting_refuse(&url, problem, error) : S3CKPT_OK;
 }
 
-s3ckpt_status settings_sts_endpoint(const struct settings *settings, const struct profiles *profiles,
+s3ckpt_status settings_sts_endpoint(const struct s3_settings *settings, const struct profiles *profiles,
                                     struct endpoint *endpoint, s3ckpt_error *error)
 {
     TRY(find_endpoint(settings, profiles, "sts", "AWS_ENDPOINT_URL_STS", (struct setting){0}, endpoint,
@@ -213,7 +214,7 @@ s3ckpt_status settings_sts_endpoint(const struct settings *settings, const struc
     return S3CKPT_OK;
 }
 
-static s3ckpt_status locate_store(struct settings *settings, const struct profiles *profiles,
+static s3ckpt_status locate_store(struct s3_settings *settings, const struct profiles *profiles,
                                   s3ckpt_error *error)
 {
     const s3ckpt_s3_options *options = &settings->options;
@@ -261,7 +262,7 @@ static const char *system_ca_bundle(void)
 }
 
 /* Setting the lower-case variable to nothing turns the other off. */
-static const char *proxy_variable(const struct settings *settings, const char *lower, const char *upper)
+static const char *proxy_variable(const struct s3_settings *settings, const char *lower, const char *upper)
 {
     for (char **entry = settings->environment; *entry; entry++)
         if (text_starts(*entry, lower) && strcmp(*entry + strlen(lower), "=") == 0)
@@ -269,7 +270,7 @@ static const char *proxy_variable(const struct settings *settings, const char *l
     return either_variable(settings, lower, upper);
 }
 
-static s3ckpt_status find_transport(struct settings *settings, const struct profiles *profiles,
+static s3ckpt_status find_transport(struct s3_settings *settings, const struct profiles *profiles,
                                     s3ckpt_error *error)
 {
     struct setting bundle =
@@ -294,7 +295,7 @@ static s3ckpt_status read_checksum_rule(struct setting rule, bool *when_required
     return S3CKPT_OK;
 }
 
-static s3ckpt_status find_checksum_rules(struct settings *settings, const struct profiles *profiles,
+static s3ckpt_status find_checksum_rules(struct s3_settings *settings, const struct profiles *profiles,
                                          s3ckpt_error *error)
 {
     TRY(read_checksum_rule(
@@ -305,10 +306,10 @@ static s3ckpt_status find_checksum_rules(struct settings *settings, const struct
         &settings->no_crc_on_reads, error);
 }
 
-s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *options,
+s3ckpt_status settings_load(struct s3_settings *settings, const s3ckpt_s3_options *options,
                             char *const *environment, s3ckpt_error *error)
 {
-    *settings = (struct settings){0};
+    *settings = (struct s3_settings){0};
     TRY(copy_environment(settings, environment, error));
     TRY(copy_options(settings, options, error));
     struct profiles profiles = {0};
@@ -323,7 +324,7 @@ s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *
     return settings->failed ? fail_memory(error) : status;
 }
 
-void settings_free(struct settings *settings)
+void settings_free(struct s3_settings *settings)
 {
     for (size_t i = 0; i < settings->strings.count; i++) {
         explicit_bzero(settings->strings.items[i], strlen(settings->strings.items[i]));
@@ -331,5 +332,5 @@ void settings_free(struct settings *settings)
     }
     free((void *)settings->strings.items);
     free((void *)settings->environment);
-    *settings = (struct settings){0};
+    *settings = (struct s3_settings){0};
 }

@@ -10,7 +10,7 @@
 #define DEFAULT_RETRY_SECONDS 400.0
 
 /* Empty when zeroed. It owns every string. */
-struct settings {
+struct s3_settings {
     s3ckpt_s3_options options; /* with the times filled in, and empty strings as NULL */
     /* A copy, since worker threads must not read the real one while the trainer sets a variable. */
     char **environment;
@@ -27,18 +27,18 @@ struct settings {
 };
 
 /* Free the result either way. */
-s3ckpt_status settings_load(struct settings *settings, const s3ckpt_s3_options *options,
+s3ckpt_status settings_load(struct s3_settings *settings, const s3ckpt_s3_options *options,
                             char *const *environment, s3ckpt_error *error);
-void settings_free(struct settings *settings);
+void settings_free(struct s3_settings *settings);
 
 /* An empty variable counts as unset. */
-struct setting settings_variable(const struct settings *settings, const char *name);
+struct setting settings_variable(const struct s3_settings *settings, const char *name);
 /* The variable if it is set, else the key of the chosen profile. */
-struct setting settings_find(const struct settings *settings, const struct profiles *profiles,
+struct setting settings_find(const struct s3_settings *settings, const struct profiles *profiles,
                              const char *variable, const char *key);
 bool setting_is_true(struct setting setting);
 /* Where STS is, by the same rules as for S3. */
-s3ckpt_status settings_sts_endpoint(const struct settings *settings, const struct profiles *profiles,
+s3ckpt_status settings_sts_endpoint(const struct s3_settings *settings, const struct profiles *profiles,
                                     struct endpoint *endpoint, s3ckpt_error *error);
 
 #endif

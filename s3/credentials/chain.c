@@ -7,19 +7,20 @@
 
 enum { MOST_CHAINED_ROLES = 8 };
 
-static struct setting get(const struct search *search, const char *profile, const char *key)
+static struct setting get(const struct key_search *search, const char *profile, const char *key)
 {
     return profile_get(&search->profiles, IN_EITHER, profile, NULL, key);
 }
 
-static s3ckpt_status found_at(struct search *search, s3ckpt_status status, const char *kind, const char *name)
+static s3ckpt_status found_at(struct key_search *search, s3ckpt_status status, const char *kind,
+                              const char *name)
 {
     if (status == S3CKPT_OK)
         text_print(search->found.origin, sizeof search->found.origin, "%s \"%s\"", kind, name);
     return status;
 }
 
-static s3ckpt_status take_keys(struct search *search, struct setting id, struct setting secret,
+static s3ckpt_status take_keys(struct key_search *search, struct setting id, struct setting secret,
                                struct setting token)
 {
     s3ckpt_error *error = search->call->error;
@@ -41,7 +42,7 @@ static s3ckpt_status take_keys(struct search *search, struct setting id, struct 
     return flaw ? setting_refuse(&id, flaw, error) : S3CKPT_OK;
 }
 
-static s3ckpt_status search_options(struct search *search)
+static s3ckpt_status search_options(struct key_search *search)
 {
     const s3ckpt_s3_options *options = &search->settings->options;
     text_print(search->found.origin, sizeof search->found.origin, "the options%s",
@@ -53,9 +54,9 @@ static s3ckpt_status search_options(struct search *search)
                      (struct setting){.value = options->session_token, .name = "session_token"});
 }
 
-static s3ckpt_status search_variables(struct search *search)
+static s3ckpt_status search_variables(struct key_search *search)
 {
-    const struct settings *settings = search->settings;
+    const struct s3_settings *settings = search->settings;
     struct setting token = settings_variable(settings, "AWS_SECURITY_TOKEN");
     text_print(search->found.origin, sizeof search->found.origin,
                "the environment (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)");
@@ -65,12 +66,12 @@ static s3ckpt_status search_variables(struct search *search)
 }
 
 /* A profile that the caller chose outranks the environment. */
-static s3ckpt_status search_environment(struct search *search)
+static s3ckpt_status search_environment(struct key_search *search)
 {
     return search->settings->options.profile ? S3CKPT_NOT_FOUND : search_variables(search);
 }
 
-static s3ckpt_status search_file(struct search *search, enum profile_files file, const char *profile)
+static s3ckpt_status search_file(struct key_search *search, enum profile_files file, const char *profile)
 {
     const struct profiles *profiles = &search->profiles;
     struct setting token = profile_get(profiles, file, profile, NULL, "aws_security_token");
@@ -82,14 +83,14 @@ static s3ckpt_status search_file(struct search *search, enum profile_files file,
         "profile", profile);
 }
 
-static struct setting role_setting(const struct search *search, const char *profile, const char *variable,
+static struct setting role_setting(const struct key_search *search, const char *profile, const char *variable,
                                    const char *key)
 {
     struct setting setting = variable ? settings_variable(search->settings, variable) : (struct setting){0};
     return setting.value ? setting : get(search, profile, key);
 }
 
-static s3ckpt_status search_web_identity(struct search *search, const char *profile, bool variables)
+static s3ckpt_status search_web_identity(struct key_search *search, const char *profile, bool variables)
 {
     struct setting file = role_setting(search, profile, variables ? "AWS_WEB_IDENTITY_TOKEN_FILE" : NULL,
                                        "web_identity_token_file");
@@ -109,7 +110,7 @@ static s3ckpt_status search_web_identity(struct search *search, const char *prof
  * Only the AWS CLI can renew a session of SSO or `aws login`, so such a profile needs a credential_process.
  * No later source may stand in for it, since that would be another identity.
  */
-static s3ckpt_status search_process_or_session(struct search *search, const char *profile,
+static s3ckpt_status search_process_or_session(struct key_search *search, const char *profile,
                                                struct setting session)
 {
     struct setting command = get(search, profile, "credential_process");
@@ -128,7 +129,7 @@ static s3ckpt_status search_process_or_session(struct search *search, const char
 }
 
 /* Everything that a profile can hold but a role with a source. */
-static s3ckpt_status search_plain(struct search *search, const char *profile, bool variables)
+static s3ckpt_status search_plain(struct key_search *search, const char *profile, bool variables)
 {
     struct setting sso = get(search, profile, "sso_account_id");
     if (!sso.value)
@@ -142,12 +143,12 @@ static s3ckpt_status search_plain(struct search *search, const char *profile, bo
     return status == S3CKPT_NOT_FOUND ? search_file(search, IN_CONFIG, profile) : status;
 }
 
-static bool assumes_role(const struct search *search, const char *profile)
+static bool assumes_role(const struct key_search *search, const char *profile)
 {
     return get(search, profile, "role_arn").value && !get(search, profile, "web_identity_token_file").value;
 }
 
-static s3ckpt_status search_named_source(struct search *search, const struct setting *source)
+static s3ckpt_status search_named_source(struct key_search *search, const struct setting *source)
 {
     if (strcasecmp(source->value, "Environment") == 0)
         return search_variables(search);
@@ -159,7 +160,7 @@ static s3ckpt_status search_named_source(struct search *search, const struct set
                           search->call->error);
 }
 
-static s3ckpt_status search_assumed(struct search *search, const char *profile, int depth)
+static s3ckpt_status search_assumed(struct key_search *search, const char *profile, int depth)
 {
     s3ckpt_error *error = search->call->error;
     struct setting arn = get(search, profile, "role_arn"), mfa = get(search, profile, "mfa_serial");
@@ -192,22 +193,22 @@ static s3ckpt_status search_assumed(struct search *search, const char *profile, 
     return found_at(search, search_role(search, &role), "role", arn.value);
 }
 
-static s3ckpt_status search_profile(struct search *search)
+static s3ckpt_status search_profile(struct key_search *search)
 {
-    const struct settings *settings = search->settings;
+    const struct s3_settings *settings = search->settings;
     return assumes_role(search, settings->profile)
                ? search_assumed(search, settings->profile, 0)
                : search_plain(search, settings->profile, !settings->options.profile);
 }
 
-s3ckpt_status search_chain(struct search *search, enum source only)
+s3ckpt_status search_chain(struct key_search *search, enum credential_source only)
 {
-    static s3ckpt_status (*const sources[])(struct search *) = {[SOURCE_OPTIONS] = search_options,
-                                                                [SOURCE_ENVIRONMENT] = search_environment,
-                                                                [SOURCE_PROFILE] = search_profile,
-                                                                [SOURCE_CONTAINER] = search_container,
-                                                                [SOURCE_INSTANCE] = search_instance};
-    const struct settings *settings = search->settings;
+    static s3ckpt_status (*const sources[])(struct key_search *) = {[SOURCE_OPTIONS] = search_options,
+                                                                    [SOURCE_ENVIRONMENT] = search_environment,
+                                                                    [SOURCE_PROFILE] = search_profile,
+                                                                    [SOURCE_CONTAINER] = search_container,
+                                                                    [SOURCE_INSTANCE] = search_instance};
+    const struct s3_settings *settings = search->settings;
     s3ckpt_error *error = search->call->error;
     search->renewing = only != SOURCE_NONE;
     s3ckpt_status status =
@@ -216,7 +217,7 @@ s3ckpt_status search_chain(struct search *search, enum source only)
     if (loaded)
         status = S3CKPT_NOT_FOUND;
     for (size_t i = SOURCE_OPTIONS; i < COUNT_OF(sources) && status == S3CKPT_NOT_FOUND; i++) {
-        search->found.source = (enum source)i;
+        search->found.source = (enum credential_source)i;
         if (!search->renewing || i == only)
             status = sources[i](search);
     }

@@ -29,15 +29,15 @@ static int64_t renewal_time(int64_t expires_ms, int64_t now_ms)
 /* Called with the lock held, which it lets go meanwhile. Fails only if the call was cancelled. */
 static s3ckpt_status fetch(struct credentials *credentials, int64_t now_ms, const struct call *call)
 {
-    enum source known = credentials->found.source;
+    enum credential_source known = credentials->found.source;
     credentials->fetching = true;
     credentials->after_refusal = false;
     pthread_mutex_unlock(&credentials->lock);
     s3ckpt_error error = {0};
-    struct search search = {.settings = credentials->settings,
-                            .connections = credentials->connections,
-                            .call = &(struct call){.cancel = call->cancel, .error = &error},
-                            .now_ms = now_ms};
+    struct key_search search = {.settings = credentials->settings,
+                                .connections = credentials->connections,
+                                .call = &(struct call){.cancel = call->cancel, .error = &error},
+                                .now_ms = now_ms};
     s3ckpt_status status = search_chain(&search, known);
     s3ckpt_status cancelled = status == S3CKPT_OK ? S3CKPT_OK : cancel_check(call->cancel, call->error);
     if (status == S3CKPT_OK)
@@ -119,7 +119,7 @@ s3ckpt_status credentials_renew(struct credentials *credentials, int64_t now_ms,
 void credentials_describe(struct credentials *credentials, char *origin, size_t size, bool *lapse)
 {
     pthread_mutex_lock(&credentials->lock);
-    const struct found *found = &credentials->found;
+    const struct sourced_keys *found = &credentials->found;
     text_print(origin, size, "%s", found->origin);
     *lapse = *found->keys.token && !found->keys.expires_ms;
     pthread_mutex_unlock(&credentials->lock);

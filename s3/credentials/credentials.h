@@ -10,15 +10,15 @@
 
 /* Zeroed but for the first three. */
 struct credentials {
-    const struct settings *settings;
+    const struct s3_settings *settings;
     struct connections *connections;
     struct log *log;
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t fetched;
     bool fetching;
-    struct found found; /* its source is SOURCE_NONE until the first success */
-    int64_t renew_ms;   /* when to fetch again, or 0 */
+    struct sourced_keys found; /* its source is SOURCE_NONE until the first success */
+    int64_t renew_ms;          /* when to fetch again, or 0 */
 
     /* The last fetch answers for its successors for a moment, so that many workers make one request. */
     double quiet_until;

@@ -9,40 +9,41 @@
 static const double CONTAINER_STALL_SECONDS = 2;
 enum { ATTEMPTS = 3, FIRST_CONTAINER_ATTEMPTS = 5, LARGEST_SETTING = 3600 };
 
-struct inquiry {
+struct metadata_call {
     struct buffer url, token, headers;
     struct http_reply reply;
     double stall_seconds;
 };
 
-static s3ckpt_status finish(struct inquiry *inquiry, s3ckpt_status status)
+static s3ckpt_status finish(struct metadata_call *query, s3ckpt_status status)
 {
-    buffer_free(&inquiry->url);
-    buffer_free(&inquiry->token);
-    buffer_free(&inquiry->headers);
-    http_reply_free(&inquiry->reply);
+    buffer_free(&query->url);
+    buffer_free(&query->token);
+    buffer_free(&query->headers);
+    http_reply_free(&query->reply);
     return status;
 }
 
-static s3ckpt_status ask(struct search *search, struct inquiry *inquiry, const char *method, int attempts)
+static s3ckpt_status ask(struct key_search *search, struct metadata_call *query, const char *method,
+                         int attempts)
 {
-    if (inquiry->url.failed || inquiry->headers.failed)
+    if (query->url.failed || query->headers.failed)
         return fail_memory(search->call->error);
-    return search_ask(search,
-                      &(struct http_request){.method = method,
-                                             .url = inquiry->url.data,
-                                             .headers = inquiry->headers.data,
-                                             .direct = true,
-                                             .stall_seconds = inquiry->stall_seconds},
-                      (struct attempt_limits){.passing = ATTEMPTS, .any = attempts}, &inquiry->reply);
+    return search_send(search,
+                       &(struct http_request){.method = method,
+                                              .url = query->url.data,
+                                              .headers = query->headers.data,
+                                              .direct = true,
+                                              .stall_seconds = query->stall_seconds},
+                       (struct attempt_limits){.passing = ATTEMPTS, .any = attempts}, &query->reply);
 }
 
-static s3ckpt_status take_keys(struct search *search, const struct inquiry *inquiry, const char *service,
-                               const char *remedy)
+static s3ckpt_status take_keys(struct key_search *search, const struct metadata_call *query,
+                               const char *service, const char *remedy)
 {
-    const struct buffer *body = &inquiry->reply.body;
-    if (!http_succeeded(&inquiry->reply))
-        return search_refused(search, service, &inquiry->reply, inquiry->token.data, remedy);
+    const struct buffer *body = &query->reply.body;
+    if (!http_succeeded(&query->reply))
+        return search_refused(search, service, &query->reply, query->token.data, remedy);
     text_print(search->found.origin, sizeof search->found.origin, "%s", service);
     return search_parsed(search, service,
                          parse_metadata_keys(&search->found.keys, buffer_text(body), body->size));
@@ -64,7 +65,7 @@ static const char *check_container_url(const char *url)
     return "plain HTTP is allowed only to loopback and to the fixed addresses of ECS and EKS; use https://";
 }
 
-s3ckpt_status container_url(const struct settings *settings, struct buffer *url, s3ckpt_error *error)
+s3ckpt_status container_url(const struct s3_settings *settings, struct buffer *url, s3ckpt_error *error)
 {
     struct setting relative = settings_variable(settings, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
     struct setting given =
@@ -78,35 +79,35 @@ s3ckpt_status container_url(const struct settings *settings, struct buffer *url,
     return problem ? setting_refuse(&given, problem, error) : S3CKPT_OK;
 }
 
-static s3ckpt_status ask_container(struct search *search, struct inquiry *inquiry)
+static s3ckpt_status ask_container(struct key_search *search, struct metadata_call *query)
 {
-    TRY(container_url(search->settings, &inquiry->url, search->call->error));
+    TRY(container_url(search->settings, &query->url, search->call->error));
     struct setting token = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
     const char *file = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").value;
     if (file)
-        TRY(search_read_token(search, file, &inquiry->token));
+        TRY(search_read_token(search, file, &query->token));
     else if (token.value && text_has_control(token.value))
         return setting_refuse(&token, "it holds a line end", search->call->error);
     else if (token.value)
-        buffer_print(&inquiry->token, "%s", token.value);
-    if (inquiry->token.size)
-        buffer_print(&inquiry->headers, "Authorization: %s\n", inquiry->token.data);
+        buffer_print(&query->token, "%s", token.value);
+    if (query->token.size)
+        buffer_print(&query->headers, "Authorization: %s\n", query->token.data);
     /* The Pod Identity agent refuses a new pod for a moment. A failed renewal is repeated by the caller. */
-    inquiry->stall_seconds = CONTAINER_STALL_SECONDS;
-    TRY(ask(search, inquiry, "GET", search->renewing ? 1 : FIRST_CONTAINER_ATTEMPTS));
-    return take_keys(search, inquiry, "the container endpoint",
+    query->stall_seconds = CONTAINER_STALL_SECONDS;
+    TRY(ask(search, query, "GET", search->renewing ? 1 : FIRST_CONTAINER_ATTEMPTS));
+    return take_keys(search, query, "the container endpoint",
                      "Check the task's role or the pod's identity, and the AWS_CONTAINER_* variables.");
 }
 
-s3ckpt_status search_container(struct search *search)
+s3ckpt_status search_container(struct key_search *search)
 {
-    struct inquiry inquiry = {0};
-    return finish(&inquiry, ask_container(search, &inquiry));
+    struct metadata_call query = {0};
+    return finish(&query, ask_container(search, &query));
 }
 
-s3ckpt_status instance_url(const struct search *search, struct buffer *url)
+s3ckpt_status instance_url(const struct key_search *search, struct buffer *url)
 {
-    const struct settings *settings = search->settings;
+    const struct s3_settings *settings = search->settings;
     if (setting_is_true(settings_variable(settings, "AWS_EC2_METADATA_DISABLED")))
         return S3CKPT_NOT_FOUND;
     struct setting given = settings_find(settings, &search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT",
@@ -134,18 +135,18 @@ static bool lacks_sessions(const struct http_reply *reply)
 }
 
 /* Leaves the header that later requests need, or none where only the first version of the protocol works. */
-static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry, int attempts)
+static s3ckpt_status open_session(struct key_search *search, struct metadata_call *query, int attempts)
 {
-    const struct http_reply *reply = &inquiry->reply;
-    buffer_print(&inquiry->url, "api/token");
-    buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token-ttl-seconds: 60\n");
+    const struct http_reply *reply = &query->reply;
+    buffer_print(&query->url, "api/token");
+    buffer_print(&query->headers, "x-aws-ec2-metadata-token-ttl-seconds: 60\n");
     /* A refusal, or silence on an open connection, means the first version, and repeating would not help. */
     do
-        TRY(ask(search, inquiry, "PUT", 1));
+        TRY(ask(search, query, "PUT", 1));
     while (--attempts > 0 && !http_succeeded(reply) && !lacks_sessions(reply));
-    buffer_truncate(&inquiry->headers, 0);
+    buffer_truncate(&query->headers, 0);
     if (http_succeeded(reply) && text_is_token(buffer_text(&reply->body))) {
-        buffer_print(&inquiry->headers, "x-aws-ec2-metadata-token: %s\n", reply->body.data);
+        buffer_print(&query->headers, "x-aws-ec2-metadata-token: %s\n", reply->body.data);
         return S3CKPT_OK;
     }
     if (reply->outcome == HTTP_UNREACHABLE && !search->renewing)
@@ -162,7 +163,7 @@ static s3ckpt_status open_session(struct search *search, struct inquiry *inquiry
 }
 
 /* A setting that is not made counts as 1. */
-static s3ckpt_status read_count(const struct search *search, const char *variable, const char *key,
+static s3ckpt_status read_count(const struct key_search *search, const char *variable, const char *key,
                                 int *count)
 {
     struct setting setting = settings_find(search->settings, &search->profiles, variable, key);
@@ -174,32 +175,32 @@ static s3ckpt_status read_count(const struct search *search, const char *variabl
     return S3CKPT_OK;
 }
 
-static s3ckpt_status ask_instance(struct search *search, struct inquiry *inquiry)
+static s3ckpt_status ask_instance(struct key_search *search, struct metadata_call *query)
 {
-    TRY(instance_url(search, &inquiry->url));
-    size_t base = inquiry->url.size;
+    TRY(instance_url(search, &query->url));
+    size_t base = query->url.size;
     int seconds, attempts;
     TRY(read_count(search, "AWS_METADATA_SERVICE_TIMEOUT", "metadata_service_timeout", &seconds));
     TRY(read_count(search, "AWS_METADATA_SERVICE_NUM_ATTEMPTS", "metadata_service_num_attempts", &attempts));
-    inquiry->stall_seconds = seconds;
-    TRY(open_session(search, inquiry, attempts));
-    buffer_truncate(&inquiry->url, base);
-    buffer_print(&inquiry->url, "meta-data/iam/security-credentials/");
-    TRY(ask(search, inquiry, "GET", attempts));
-    struct http_reply *reply = &inquiry->reply;
+    query->stall_seconds = seconds;
+    TRY(open_session(search, query, attempts));
+    buffer_truncate(&query->url, base);
+    buffer_print(&query->url, "meta-data/iam/security-credentials/");
+    TRY(ask(search, query, "GET", attempts));
+    struct http_reply *reply = &query->reply;
     /* The instance has no role, or belongs to another cloud that answers at the same address. */
     if (!search->renewing && (reply->status == 404 || reply->status == 403 || !reply->status))
         return S3CKPT_NOT_FOUND;
     if (http_succeeded(reply)) {
         buffer_truncate(&reply->body, strcspn(buffer_text(&reply->body), "\r\n"));
-        url_encode(&inquiry->url, buffer_text(&reply->body), false);
-        TRY(ask(search, inquiry, "GET", attempts));
+        url_encode(&query->url, buffer_text(&reply->body), false);
+        TRY(ask(search, query, "GET", attempts));
     }
-    return take_keys(search, inquiry, INSTANCE, INSTANCE_REMEDY);
+    return take_keys(search, query, INSTANCE, INSTANCE_REMEDY);
 }
 
-s3ckpt_status search_instance(struct search *search)
+s3ckpt_status search_instance(struct key_search *search)
 {
-    struct inquiry inquiry = {0};
-    return finish(&inquiry, ask_instance(search, &inquiry));
+    struct metadata_call query = {0};
+    return finish(&query, ask_instance(search, &query));
 }

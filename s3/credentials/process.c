@@ -16,7 +16,7 @@
 static const double TIMEOUT_SECONDS = 60;
 enum { OUTPUT_LIMIT = 64 << 10 };
 
-struct child {
+struct child_process {
     struct buffer words, output;
     ARRAY(char *) arguments;
     int pipe[2];
@@ -47,7 +47,7 @@ static int arrange(posix_spawn_file_actions_t *actions, posix_spawnattr_t *attri
 }
 
 /* Returns 0 or an errno value. */
-static int start(struct child *child, char *const *environment)
+static int start(struct child_process *child, char *const *environment)
 {
     for (size_t at = 0; at < child->words.size; at += strlen(child->words.data + at) + 1)
         if (!array_push(&child->arguments, child->words.data + at))
@@ -72,7 +72,7 @@ static int start(struct child *child, char *const *environment)
 }
 
 /* Waits for its exit, not for the pipe's end, which any process that the trainer forks may hold open. */
-static s3ckpt_status collect(struct child *child, const struct call *call, const char **problem)
+static s3ckpt_status collect(struct child_process *child, const struct call *call, const char **problem)
 {
     double deadline = clock_now() + TIMEOUT_SECONDS;
     for (bool ended = false; !*problem;) {
@@ -100,7 +100,8 @@ static s3ckpt_status collect(struct child *child, const struct call *call, const
     return S3CKPT_OK;
 }
 
-static s3ckpt_status run(struct search *search, const struct setting *command, struct child *child)
+static s3ckpt_status run(struct key_search *search, const struct setting *command,
+                         struct child_process *child)
 {
     s3ckpt_error *error = search->call->error;
     const char *problem = parse_command(&child->words, command->value);
@@ -132,9 +133,9 @@ static s3ckpt_status run(struct search *search, const struct setting *command, s
         parse_process_keys(&search->found.keys, buffer_text(&child->output), child->output.size));
 }
 
-s3ckpt_status search_process(struct search *search, const struct setting *command)
+s3ckpt_status search_process(struct key_search *search, const struct setting *command)
 {
-    struct child child = {.pipe = {-1, -1}};
+    struct child_process child = {.pipe = {-1, -1}};
     s3ckpt_status status = run(search, command, &child);
     if (child.pid > 0) {
         kill(-child.pid, SIGKILL);

@@ -7,22 +7,22 @@
 #include "s3/retry.h"
 #include "s3/text.h"
 
-static bool may_pass(const struct http_reply *reply, struct complaint *complaint)
+static bool is_transient(const struct http_reply *reply, struct error_reply *error_reply)
 {
-    parse_complaint(complaint, reply->body.data, reply->body.size);
-    enum fault fault = fault_of(reply->outcome, reply->status, complaint->code);
+    parse_error_reply(error_reply, reply->body.data, reply->body.size);
+    enum fault fault = fault_of(reply->outcome, reply->status, error_reply->code);
     return fault == FAULT_TRANSIENT || fault == FAULT_SLOW_DOWN;
 }
 
-s3ckpt_status search_ask(struct search *search, const struct http_request *request,
-                         struct attempt_limits limits, struct http_reply *reply)
+s3ckpt_status search_send(struct key_search *search, const struct http_request *request,
+                          struct attempt_limits limits, struct http_reply *reply)
 {
     struct http_request bounded = *request;
     bounded.total_seconds = 3 * request->stall_seconds;
     for (int attempt = 1;; attempt++) {
         TRY(http_send(search->connections, &bounded, reply, search->call));
         /* A service that is silent has already cost its timeout. */
-        bool passing = may_pass(reply, &(struct complaint){0}) && !reply->timed_out;
+        bool passing = is_transient(reply, &(struct error_reply){0}) && !reply->timed_out;
         if (http_succeeded(reply) || attempt >= MAX(limits.any, passing ? limits.passing : 0))
             return S3CKPT_OK;
         TRY(cancel_sleep(search->call->cancel, (1 << MIN(attempt, 4)) * (0.07 + 0.03 * random_unit()),
@@ -30,24 +30,24 @@ s3ckpt_status search_ask(struct search *search, const struct http_request *reque
     }
 }
 
-s3ckpt_status search_refused(struct search *search, const char *service, const struct http_reply *reply,
+s3ckpt_status search_refused(struct key_search *search, const char *service, const struct http_reply *reply,
                              const char *secret, const char *remedy)
 {
-    struct complaint complaint;
+    struct error_reply error_reply;
     /* A source that has worked before is given time: its token file may be about to be replaced. */
-    search->transient =
-        (may_pass(reply, &complaint) && !reply->no_server) || (search->renewing && reply->status != 403);
+    search->transient = (is_transient(reply, &error_reply) && !reply->no_server) ||
+                        (search->renewing && reply->status != 403);
     if (reply->status < 300)
         return fail(search->call->error, S3CKPT_DENIED, "cannot get credentials from %s: %s. %s", service,
                     reply->problem, remedy);
-    text_redact(complaint.message, secret);
-    text_redact(complaint.message, search->found.keys.token);
+    text_redact(error_reply.message, secret);
+    text_redact(error_reply.message, search->found.keys.token);
     return fail(search->call->error, S3CKPT_DENIED, "cannot get credentials from %s: %d%s%s%s%s. %s", service,
-                reply->status, *complaint.code ? " " : "", complaint.code, *complaint.message ? ": " : "",
-                complaint.message, remedy);
+                reply->status, *error_reply.code ? " " : "", error_reply.code,
+                *error_reply.message ? ": " : "", error_reply.message, remedy);
 }
 
-s3ckpt_status search_parsed(struct search *search, const char *service, const char *flaw)
+s3ckpt_status search_parsed(struct key_search *search, const char *service, const char *flaw)
 {
     if (!flaw)
         return S3CKPT_OK;
@@ -55,7 +55,7 @@ s3ckpt_status search_parsed(struct search *search, const char *service, const ch
     return fail(search->call->error, S3CKPT_DENIED, "cannot use the answer of %s: %s", service, flaw);
 }
 
-s3ckpt_status search_read_token(struct search *search, const char *path, struct buffer *token)
+s3ckpt_status search_read_token(struct key_search *search, const char *path, struct buffer *token)
 {
     s3ckpt_error *error = search->call->error;
     int number = read_small_file(path, token);

@@ -5,7 +5,7 @@
 #include "s3/http.h"
 #include "s3/settings.h"
 
-enum source {
+enum credential_source {
     SOURCE_NONE,
     SOURCE_OPTIONS,
     SOURCE_ENVIRONMENT,
@@ -14,21 +14,21 @@ enum source {
     SOURCE_INSTANCE
 };
 
-struct found {
+struct sourced_keys {
     struct keys keys;
-    enum source source;
+    enum credential_source source;
     char origin[256]; /* for messages, such as: profile "train" */
 };
 
 /* One search. A source that is not set up returns S3CKPT_NOT_FOUND, and leaves the error alone. */
-struct search {
-    const struct settings *settings;
+struct key_search {
+    const struct s3_settings *settings;
     struct connections *connections;
     const struct call *call;
     int64_t now_ms;
     bool renewing; /* credentials have been found before */
     struct profiles profiles;
-    struct found found;
+    struct sourced_keys found;
     bool transient; /* the failure may pass */
 };
 
@@ -36,13 +36,13 @@ struct search {
  * Reads the files afresh and asks each source in turn. After a first success, `only` names that source: a run
  * must not change its identity because one source had a bad moment.
  */
-s3ckpt_status search_chain(struct search *search, enum source only);
+s3ckpt_status search_chain(struct key_search *search, enum credential_source only);
 
 /* ---- The sources, which fill in search->found.keys ---- */
 
-s3ckpt_status search_process(struct search *search, const struct setting *command);
-s3ckpt_status search_container(struct search *search);
-s3ckpt_status search_instance(struct search *search);
+s3ckpt_status search_process(struct key_search *search, const struct setting *command);
+s3ckpt_status search_container(struct key_search *search);
+s3ckpt_status search_instance(struct key_search *search);
 
 /* What may be NULL is left out of the request. */
 struct role {
@@ -50,11 +50,11 @@ struct role {
     const char *token_file; /* for web identity; without it, the keys found so far sign the request */
 };
 
-s3ckpt_status search_role(struct search *search, const struct role *role);
+s3ckpt_status search_role(struct key_search *search, const struct role *role);
 
 /* Where the two metadata sources are, without contacting them. Both append to `url`. */
-s3ckpt_status container_url(const struct settings *settings, struct buffer *url, s3ckpt_error *error);
-s3ckpt_status instance_url(const struct search *search, struct buffer *url);
+s3ckpt_status container_url(const struct s3_settings *settings, struct buffer *url, s3ckpt_error *error);
+s3ckpt_status instance_url(const struct key_search *search, struct buffer *url);
 
 /* ---- For the sources ---- */
 
@@ -64,14 +64,14 @@ struct attempt_limits {
 };
 
 /* Sends a request until it works or its attempts are used up. It succeeds on any outcome. */
-s3ckpt_status search_ask(struct search *search, const struct http_request *request,
-                         struct attempt_limits limits, struct http_reply *reply);
+s3ckpt_status search_send(struct key_search *search, const struct http_request *request,
+                          struct attempt_limits limits, struct http_reply *reply);
 /* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */
-s3ckpt_status search_refused(struct search *search, const char *service, const struct http_reply *reply,
+s3ckpt_status search_refused(struct key_search *search, const char *service, const struct http_reply *reply,
                              const char *secret, const char *remedy);
 /* Fails because a parser found this flaw in what `service` gave, or succeeds if it is NULL. */
-s3ckpt_status search_parsed(struct search *search, const char *service, const char *flaw);
+s3ckpt_status search_parsed(struct key_search *search, const char *service, const char *flaw);
 /* Reads a token file, without the whitespace that ends it. */
-s3ckpt_status search_read_token(struct search *search, const char *path, struct buffer *token);
+s3ckpt_status search_read_token(struct key_search *search, const char *path, struct buffer *token);
 
 #endif

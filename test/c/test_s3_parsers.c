@@ -67,14 +67,15 @@ static void no_cut_of_a_page_passes_for_a_page(void **state)
 static void a_dtd_is_refused_in_any_encoding(void **state)
 {
     (void)state;
-    struct complaint complaint;
-    assert_true(parse_complaint(&complaint, BYTES(COMPLAINT)));
-    assert_string_equal(complaint.message, "two lines");
-    assert_false(parse_complaint(&complaint, BYTES("<!DOCTYPE Error [<!ENTITY e 'x'>]><Error>&e;</Error>")));
-    assert_false(parse_complaint(&complaint, BYTES("<Error><Code>&e;</Code></Error>")));
-    assert_false(parse_complaint(&complaint, BYTES("\xff\xfe<\0E\0r\0r\0o\0r\0/\0>\0")));
-    assert_false(parse_complaint(&complaint, BYTES("<?xml version='1.0' encoding='UTF-7'?>"
-                                                   "+ADw-!DOCTYPE Error+AD4-<Error/>")));
+    struct error_reply error_reply;
+    assert_true(parse_error_reply(&error_reply, BYTES(COMPLAINT)));
+    assert_string_equal(error_reply.message, "two lines");
+    assert_false(
+        parse_error_reply(&error_reply, BYTES("<!DOCTYPE Error [<!ENTITY e 'x'>]><Error>&e;</Error>")));
+    assert_false(parse_error_reply(&error_reply, BYTES("<Error><Code>&e;</Code></Error>")));
+    assert_false(parse_error_reply(&error_reply, BYTES("\xff\xfe<\0E\0r\0r\0o\0r\0/\0>\0")));
+    assert_false(parse_error_reply(&error_reply, BYTES("<?xml version='1.0' encoding='UTF-7'?>"
+                                                       "+ADw-!DOCTYPE Error+AD4-<Error/>")));
 }
 
 static void times_in_every_form(void **state)
@@ -142,9 +143,9 @@ static void check_all(const char *data, size_t size)
     page_parser *const pages[] = {parse_objects, parse_uploads, parse_parts, parse_undeleted};
     for (size_t i = 0; i < COUNT_OF(pages); i++)
         check_page(pages[i], data, size);
-    struct complaint complaint;
-    parse_complaint(&complaint, data, size);
-    assert_false(text_has_control(complaint.code) || text_has_control(complaint.message));
+    struct error_reply error_reply;
+    parse_error_reply(&error_reply, data, size);
+    assert_false(text_has_control(error_reply.code) || text_has_control(error_reply.message));
     struct keys keys;
     check_keys(&keys, parse_sts_keys(&keys, "AssumeRole", data, size));
     check_keys(&keys, parse_metadata_keys(&keys, data, size));

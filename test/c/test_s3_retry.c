@@ -7,10 +7,10 @@
 #include "test/support/testing.h"
 
 /* When the last attempt starts, if each takes `attempt_seconds` to fail. */
-static double last_attempt(enum fault fault, double attempt_seconds, double chance, unsigned *attempts)
+static double last_attempt(enum fault fault, double attempt_seconds, double jitter, unsigned *attempts)
 {
     struct retries retries = {0};
-    struct retry_terms terms = {.window = DEFAULT_RETRY_SECONDS, .chance = chance};
+    struct retry_inputs terms = {.window = DEFAULT_RETRY_SECONDS, .jitter = jitter};
     *attempts = 1;
     for (double delay; (delay = retry_delay(&retries, fault, &terms)) >= 0; ++*attempts) {
         assert_true(delay <= 5);
@@ -25,9 +25,9 @@ static void the_default_rides_out_five_minutes(void **state)
     const double attempt_seconds[] = {0, 20, 320};
     unsigned attempts;
     for (size_t i = 0; i < COUNT_OF(attempt_seconds); i++)
-        for (int chance = 0; chance < 2; chance++) {
-            double last = last_attempt(chance ? FAULT_TRANSIENT : FAULT_SLOW_DOWN, attempt_seconds[i],
-                                       chance * 0.99, &attempts);
+        for (int jitter = 0; jitter < 2; jitter++) {
+            double last = last_attempt(jitter ? FAULT_TRANSIENT : FAULT_SLOW_DOWN, attempt_seconds[i],
+                                       jitter * 0.99, &attempts);
             assert_in_range((unsigned)last, 360, 720);
             assert_in_range(attempts, 2, 400);
         }
@@ -36,7 +36,7 @@ static void the_default_rides_out_five_minutes(void **state)
 static void other_faults_end_within_seconds(void **state)
 {
     (void)state;
-    const enum fault faults[] = {FAULT_FINAL, FAULT_CREDENTIALS, FAULT_GARBLED, FAULT_CHECKSUM,
+    const enum fault faults[] = {FAULT_FINAL, FAULT_CREDENTIALS, FAULT_MALFORMED, FAULT_CHECKSUM,
                                  FAULT_CORRECTED};
     const unsigned wanted[] = {1, 1, 8, 8, 7};
     for (size_t i = 0; i < COUNT_OF(faults); i++) {

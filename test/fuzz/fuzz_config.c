@@ -46,7 +46,7 @@ static void settle(int file, const char *profile)
 {
     char variable[64];
     s3ckpt_error error;
-    struct settings settings;
+    struct s3_settings settings;
     text_print(variable, sizeof variable, "AWS_CONFIG_FILE=/proc/self/fd/%d", file);
     char *environment[] = {variable, "HOME=/nonexistent", NULL};
     s3ckpt_status status =

@@ -59,10 +59,10 @@ static void check_keys(const struct keys *keys, const char *flaw)
 
 void fuzz_one(const char *data, size_t size, const char *text)
 {
-    struct complaint complaint;
-    parse_complaint(&complaint, data, size);
-    text_redact(complaint.message, "secret");
-    REQUIRE(!text_has_control(complaint.message) && !strstr(complaint.message, "secret"));
+    struct error_reply error_reply;
+    parse_error_reply(&error_reply, data, size);
+    text_redact(error_reply.message, "secret");
+    REQUIRE(!text_has_control(error_reply.message) && !strstr(error_reply.message, "secret"));
 
     page_parser *parsers[] = {parse_objects, parse_uploads, parse_parts, parse_undeleted};
     for (size_t i = 0; i < COUNT_OF(parsers); i++)

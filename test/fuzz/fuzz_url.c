@@ -34,17 +34,17 @@ static void as_endpoint(const char *text)
     if (endpoint_parse(&endpoint, text))
         return;
     endpoint_is_loopback(&endpoint);
-    struct target target = {0};
-    REQUIRE(target_build(&target, &(struct place){.endpoint = &endpoint,
+    struct url target = {0};
+    REQUIRE(url_build(&target, &(struct url_spec){.endpoint = &endpoint,
                                                   .bucket = "bucket",
                                                   .virtual_hosted = endpoint_can_host(&endpoint, "bucket"),
                                                   .key = text}));
-    REQUIRE(text_is_token(target.url.data) && !strpbrk(target.url.data, "@?#\\"));
-    buffer_truncate(&target.url, 0);
-    buffer_print(&target.url, "http%s://%s%s", endpoint.tls ? "s" : "", endpoint.host, endpoint.path);
-    REQUIRE(!endpoint_parse(&again, target.url.data));
+    REQUIRE(text_is_token(target.text.data) && !strpbrk(target.text.data, "@?#\\"));
+    buffer_truncate(&target.text, 0);
+    buffer_print(&target.text, "http%s://%s%s", endpoint.tls ? "s" : "", endpoint.host, endpoint.path);
+    REQUIRE(!endpoint_parse(&again, target.text.data));
     REQUIRE(!strcmp(again.host, endpoint.host) && !strcmp(again.path, endpoint.path));
-    target_free(&target);
+    url_free(&target);
 }
 
 static struct store *open_store(const char *url)

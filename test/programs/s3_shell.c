@@ -304,17 +304,17 @@ static s3ckpt_status do_sign(const struct call *call)
     struct keys keys;
     bool transient;
     TRY(credentials_get(&client->credentials, 0, &keys, &transient, call));
-    struct target target = {0};
+    struct url target = {0};
     struct buffer lines = {0};
     struct route route = client_route(client);
-    if (!target_build(&target, &(struct place){&client->settings.endpoint, "s3", route.region, client->bucket,
+    if (!url_build(&target, &(struct url_spec){&client->settings.endpoint, "s3", route.region, client->bucket,
                                                route.virtual_hosted, string("key"), &query}) ||
         !sign_request(&lines, &(struct signing){string("method"), target.host.data, target.path.data,
                                                 buffer_text(&target.query), &headers, UNSIGNED_PAYLOAD,
                                                 route.region, "s3", &keys, (int64_t)number("now_ms")}))
         abort();
-    result = json_pack("[ss]", target.url.data, lines.data);
-    target_free(&target);
+    result = json_pack("[ss]", target.text.data, lines.data);
+    url_free(&target);
     buffer_free(&lines);
     return S3CKPT_OK;
 }
@@ -361,7 +361,7 @@ static s3ckpt_status do_exit(const struct call *call)
 /* Where the metadata sources would be asked. They are not. */
 static s3ckpt_status do_metadata_urls(const struct call *call)
 {
-    struct search search = {.settings = &s3_store_client(store)->settings, .call = call};
+    struct key_search search = {.settings = &s3_store_client(store)->settings, .call = call};
     struct buffer container = {0}, instance = {0};
     s3ckpt_status status = container_url(search.settings, &container, call->error);
     if (status != S3CKPT_INVALID)
