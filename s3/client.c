@@ -108,8 +108,7 @@ void client_note_timing(struct s3_client *client, const struct http_reply *reply
     time_t seconds = date ? curl_getdate(date, NULL) : -1;
     if (seconds <= 0 || seconds > YEAR_9999)
         return;
-    /* The store's clock showed that second at some time during the exchange. Move no further than that needs.
-     */
+    /* The store's clock showed that second during the exchange, so the offset moves just enough to agree. */
     int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
     int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
     pthread_mutex_lock(&client->lock);

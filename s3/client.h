@@ -1,4 +1,4 @@
-/* What the parts of the client share. */
+/* This is the client's internal state, which all of its operations share. */
 #ifndef S3_CLIENT_H
 #define S3_CLIENT_H
 
@@ -8,7 +8,7 @@
 #include "s3/s3.h"
 #include "s3/throttle.h"
 
-/* How requests must be addressed and signed, which the store's refusals may correct. */
+/* A route says how to address and sign requests. The store's refusals may correct it. */
 struct route {
     char region[REGION_SIZE];
     bool virtual_hosted;
@@ -24,22 +24,22 @@ struct s3_client {
     struct credentials credentials;
     struct throttle throttle;
 
-    /* Learnt from replies. Each only ever turns true. */
+    /* The client learns these from replies, and never clears them. */
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;
     atomic_bool reached;         /* something took a connection, if only a gateway */
     atomic_bool saw_versions;    /* a reply named an object's version */
-    atomic_bool outage_reported; /* so that many workers give one warning */
+    atomic_bool outage_reported; /* It keeps many workers to one warning. */
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards the members below. */
     struct route route;
-    int64_t clock_offset_ms; /* the store's clock less ours */
+    int64_t clock_offset_ms; /* This is the store's time minus ours. */
     double quickest_seconds;
 };
 
 struct route client_route(struct s3_client *client);
-/* Takes note of a reply's Date, and of how soon it came. */
+/* Updates the clock offset and the shortest wait from a reply. */
 void client_note_timing(struct s3_client *client, const struct http_reply *reply);
-/* Learns from the refusal of a request sent by `used`. True if a new attempt would differ. */
+/* Corrects the route after a refusal of `used`. Returns true if a new attempt would differ. */
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,
                     const struct error_reply *error_reply);
 

@@ -86,7 +86,7 @@ static bool configure(const struct connections *pool, struct connection *connect
     /* Each handle has its own DNS cache, so this spreads connections over the endpoint's addresses. */
     curl_easy_setopt(easy, CURLOPT_DNS_SHUFFLE_ADDRESSES, 1L);
 #if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* do not wait for a name lookup that hangs */
+    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* Do not wait for a name lookup that hangs. */
 #endif
     curl_easy_setopt(easy, CURLOPT_RESOLVER_START_FUNCTION, begin_lookup);
     curl_easy_setopt(easy, CURLOPT_RESOLVER_START_DATA, connection);

@@ -1,4 +1,4 @@
-/* libcurl handles with their connections, kept alive between requests. */
+/* The pool keeps libcurl handles, and their connections, alive between requests. */
 #ifndef S3_CONNECTION_H
 #define S3_CONNECTION_H
 
@@ -11,28 +11,28 @@
 #error "s3ckpt needs libcurl 7.80 or newer, as in Debian 12 and Ubuntu 22.04"
 #endif
 
-/* One thread uses it at a time. */
+/* Only one thread uses a connection at a time. */
 struct connection {
     CURLM *multi;
     CURL *easy;
-    int sockets[4];      /* open ones, or -1 */
-    double lookup_began; /* by clock_now, while libcurl looks up a name; otherwise 0 */
+    int sockets[4];      /* Unused places hold -1. */
+    double lookup_began; /* It is 0 unless libcurl is looking up a name. */
     struct connection *next;
 };
 
-/* Empty when zeroed. The strings are borrowed, and may be NULL. */
+/* A zeroed pool is empty. Its strings are borrowed, and may be NULL. */
 struct connections {
     const char *ca_bundle, *http_proxy, *https_proxy, *no_proxy;
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards `idle`. */
     struct connection *idle;
 };
 
-/* An idle one or a new one, with the options that all requests share. NULL without memory. */
+/* Returns an idle or new connection with the common options set, or NULL if memory ran out. */
 struct connection *connection_take(struct connections *pool);
-/* Without `reuse` it is closed, and its successor looks the host up afresh. */
+/* Without `reuse`, the connection is closed, so that the next one looks up the host again. */
 void connection_give(struct connections *pool, struct connection *connection, bool reuse);
-/* Bytes that the kernel has taken and the peer has not acknowledged. */
+/* Counts the bytes that the kernel has taken and the peer has not acknowledged. */
 uint64_t connection_backlog(const struct connection *connection);
 void connections_close(struct connections *pool);
 

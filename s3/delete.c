@@ -1,4 +1,4 @@
-/* Deleting in batches, and one by one whatever a batch cannot. */
+/* Keys are deleted in batches, and one by one where a batch fails. */
 #include <string.h>
 
 #include <libxml/xmlstring.h>
@@ -44,7 +44,7 @@ static s3ckpt_status send_batch(struct s3_client *client, const char *first_key,
     struct iovec span = {document->data, document->size};
     struct md5 md5;
     TRY(runtime_enter(call->error));
-    *refused = !digest_md5(&md5, &span, 1); /* as under FIPS */
+    *refused = !digest_md5(&md5, &span, 1); /* FIPS mode has no MD5. */
     runtime_leave();
     if (*refused)
         return S3CKPT_OK;
@@ -97,7 +97,8 @@ static s3ckpt_status delete_batch(struct s3_client *client, const char *const *k
     if (status == S3CKPT_OK && !singly)
         status = send_batch(client, keys[0], &document, &undeleted, &singly, call);
 
-    /* A reply never chooses what is deleted: one that names a foreign key only shows that it is unreliable.
+    /*
+     * A reply must never choose what is deleted. If it names a foreign key, all of ours are deleted singly.
      */
     for (size_t i = 0; i < undeleted.items.count && status == S3CKPT_OK && !singly; i++) {
         const char *key = undeleted.items.items[i].key;

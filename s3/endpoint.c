@@ -28,7 +28,7 @@ static bool made_of(const char *text, const char *allowed)
     return *text && !text[strspn(text, allowed)];
 }
 
-/* The length of a host without its port. */
+/* Returns the length of a host without its port. */
 static size_t name_length(const char *host)
 {
     if (*host != '[')
@@ -81,7 +81,7 @@ bool endpoint_is_loopback(const struct endpoint *endpoint)
 
 bool endpoint_can_host(const struct endpoint *endpoint, const char *bucket)
 {
-    /* A wildcard certificate covers one label, so no dots. */
+    /* A wildcard certificate covers one label, so under TLS the bucket may have no dots. */
     return *endpoint->host != '[' && !parse_ipv4(endpoint->host, &(struct in_addr){0}) &&
            strlen(bucket) <= 63 &&
            made_of(bucket, endpoint->tls ? LOWER_AND_DIGITS "-" : LOWER_AND_DIGITS "-.");

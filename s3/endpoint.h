@@ -1,4 +1,4 @@
-/* From an endpoint, bucket and key to the URL of a request. All pure. */
+/* These pure functions build a request's URL from an endpoint, a bucket and a key. */
 #ifndef S3_ENDPOINT_H
 #define S3_ENDPOINT_H
 
@@ -8,17 +8,17 @@ enum { REGION_SIZE = 64 };
 
 struct endpoint {
     bool tls;
-    bool aws; /* nobody named one, so the host follows from the region */
+    bool aws; /* No endpoint was given, so the host is Amazon's for the region. */
     bool fips, dualstack;
     bool global;    /* the region was given as aws-global */
-    char host[264]; /* with its port, unless that is the scheme's own */
-    char path[256]; /* empty, or with a slash at its start and none at its end */
+    char host[264]; /* It includes the port, unless that is the default. */
+    char path[256]; /* It is empty, or starts with a slash and does not end in one. */
 };
 
-/* NULL, or what is wrong with it. That never quotes the URL, which may hold a password. */
+/* Returns NULL, or what is wrong. The text never quotes the URL, which may hold a password. */
 const char *endpoint_parse(struct endpoint *endpoint, const char *url);
 bool endpoint_is_loopback(const struct endpoint *endpoint);
-/* Whether the bucket can be put in the host name. */
+/* Returns true if the bucket can be part of the host name. */
 bool endpoint_can_host(const struct endpoint *endpoint, const char *bucket);
 
 bool region_is_valid(const char *region);
@@ -35,18 +35,17 @@ bool no_proxy_names(const char *list, const char *url);
 struct url_spec {
     const struct endpoint *endpoint;
     const char *service, *region;
-    const char *bucket; /* or NULL */
+    const char *bucket; /* The bucket, key and query may each be NULL. */
     bool virtual_hosted;
-    const char *key;            /* or NULL */
-    const struct fields *query; /* or NULL */
+    const char *key;
+    const struct fields *query;
 };
 
-/* Empty when zeroed. */
 struct url {
     struct buffer host, path, query, text;
 };
 
-/* False without memory. Free the target either way. */
+/* Fills a zeroed `url`, which must be freed either way. Returns false if memory ran out. */
 bool url_build(struct url *url, const struct url_spec *spec);
 void url_free(struct url *url);
 

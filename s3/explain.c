@@ -1,4 +1,4 @@
-/* The message and status for a request that failed for good. */
+/* This file chooses the message and status of a request that has failed for good. */
 #include <errno.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* Reading objects: a range that is resumed, or a whole one that is started afresh. */
+/* After a failure, a ranged read resumes where it stopped, and a whole read starts again. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -17,7 +17,7 @@ static struct request get_request(struct s3_client *client, const char *key, con
                             .key = key};
 }
 
-/* Ends the read for good. Returns false, for a receiver to pass on. */
+/* Fails the read without a retry. It returns false, for a receiver to pass on. */
 static bool refuse(struct request *request, s3ckpt_status status, const char *reason)
 {
     s3ckpt_error *error = request->call->error;
@@ -37,12 +37,12 @@ static bool content_length(const struct http_reply *reply, uint64_t *length)
 }
 
 struct range_read {
-    uint64_t next, end; /* what the sink has yet to get */
+    uint64_t next, end; /* The sink has yet to get this range. */
     s3_sink *sink;
     void *user;
-    char etag[264]; /* of the object that it has had bytes of */
+    char etag[264]; /* It identifies the object that the sink has had bytes of. */
 
-    /* Of this attempt. */
+    /* Each attempt resets these. */
     char header[64];
     bool opened;
     uint64_t skip;
@@ -72,7 +72,7 @@ static bool open_range(struct request *request)
             range.last >= read->end || (sized && length != range.last - range.first + 1))
             request->flaw = "the reply holds another range than was asked for";
     } else if (reply->status == 200 && sized && etag && !http_header(reply, "content-range")) {
-        range.total = length; /* the store ignored the range */
+        range.total = length; /* The store ignored the range. */
     } else {
         request->flaw = etag ? "the reply does not say which bytes it holds" : NOT_AN_OBJECT;
     }

@@ -22,11 +22,11 @@ struct exchange {
     const struct call *call;
     struct connection *connection;
     s3ckpt_status status;
-    size_t span, span_offset; /* of the next byte to send */
+    size_t span, span_offset; /* These locate the next byte to send. */
     size_t header_bytes;
     int starts;
     double started;
-    bool moved; /* since the last look */
+    bool moved; /* Bytes have moved since the last check. */
 };
 
 static bool give_up(struct exchange *exchange, enum http_outcome outcome, const char *problem)
@@ -217,7 +217,7 @@ static CURLcode pause_transfer(struct exchange *exchange)
     return code;
 }
 
-/* Runs the transfer in short steps, which libcurl's own loop would not let a cancel interrupt. */
+/* Runs the transfer in short steps, since a cancel could not interrupt libcurl's own loop. */
 static CURLcode drive(struct exchange *exchange)
 {
     const struct http_request *request = exchange->request;
@@ -236,7 +236,7 @@ static CURLcode drive(struct exchange *exchange)
             return message ? message->data.result : CURLE_RECV_ERROR;
         }
         double now = clock_now();
-        /* On a slow link the kernel holds seconds' worth of a body that libcurl has long handed over. */
+        /* On a slow link, the kernel is still sending seconds after libcurl has handed it the body. */
         uint64_t left = exchange->moved ? backlog : connection_backlog(exchange->connection);
         if (exchange->moved || left != backlog)
             last_move = now;

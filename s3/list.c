@@ -1,4 +1,4 @@
-/* Listings of objects, uploads and parts, and the bucket's versioning. */
+/* This file lists objects, uploads and parts, and reads the bucket's versioning. */
 #include <string.h>
 
 #include "base/random.h"
@@ -46,7 +46,7 @@ static s3ckpt_status walk(struct paginator *pages)
     request->limit = PAGE_LIMIT;
     request->accept = accept_page;
     request->user = pages;
-    struct page page = {0}; /* the query borrows from it */
+    struct page page = {0}; /* The query borrows its strings. */
     uint64_t seen_position = 0, empty = 0;
     s3ckpt_status status;
     for (uint64_t number = 1; (status = request_run(request)) == S3CKPT_OK; number++) {
@@ -63,7 +63,7 @@ static s3ckpt_status walk(struct paginator *pages)
             status = request_explain(request, 0);
             break;
         }
-        /* A landmark that moves at each power of two finds a cycle of any length. */
+        /* Remembering the position at each power of two finds a cycle of any length. */
         if ((number & (number - 1)) == 0)
             seen_position = position_of(&page);
         fields_set(&request->query, "marker", page.by_marker ? page.next : NULL);
@@ -102,8 +102,8 @@ struct upload_search {
     s3_visitor *visit;
     void *user;
     bool whole_bucket;
-    bool prefix_works; /* the store has listed an upload whose key is longer than the prefix */
-    bool visiting;     /* so a failure is not the bucket listing's own */
+    bool prefix_works; /* The store has listed an upload whose key is longer than the prefix. */
+    bool visiting;     /* The failure came from visiting an upload, not from the listing. */
 };
 
 static s3ckpt_status note_part(void *user, const struct s3_item *part, s3ckpt_error *error)
@@ -135,7 +135,7 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
     s3ckpt_status status = walk(&parts);
     if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
         return S3CKPT_OK;
-    /* Where parts may not be listed, the start is all that is known. */
+    /* If listing parts is denied, the upload is dated by its start. */
     if (status == S3CKPT_OK || parts.request.fault == FAULT_FINAL)
         status = search->visit(search->user, &upload, error);
     search->visiting = status != S3CKPT_OK;

@@ -1,4 +1,4 @@
-/* Multipart uploads, whose every step may take effect without its reply arriving. */
+/* Every step of a multipart upload may take effect although its reply is lost. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,13 +9,13 @@
 #include "s3/text.h"
 #include "s3/xml.h"
 
-/* A random mark in the object's metadata tells this upload's object from any other under its key. */
+/* A random token in the metadata tells this upload's object from any other under its key. */
 #define TOKEN_HEADER "x-amz-meta-s3ckpt-upload"
 
 enum { TOKEN_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, CHECKS_IN_DOUBT = 6 };
 
 struct uploaded_part {
-    char *etag; /* NULL until it is stored */
+    char *etag; /* It is NULL until the part is stored. */
     uint64_t size;
     uint32_t crc32c;
     bool with_crc;
@@ -27,10 +27,10 @@ struct s3_upload {
     char token[TOKEN_DIGITS + 1];
     char *id;
     bool with_crc;
-    bool may_have_duplicates; /* a Create whose reply was lost may have opened another upload */
+    bool may_have_duplicates; /* A Create whose reply was lost may have opened another upload. */
     bool completed;
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards `parts`. */
     ARRAY(struct uploaded_part) parts;
 };
 
@@ -178,7 +178,7 @@ static s3ckpt_status send_parts(struct request *request, bool with_crc)
     return status;
 }
 
-/* Whether the key holds this upload's object. A Complete that is still at work gets a moment to finish. */
+/* Returns true if the key holds this upload's object. Checking again lets a slow Complete finish. */
 static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, const struct call *call)
 {
     struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};

@@ -18,8 +18,8 @@ struct ini_parser {
     s3ckpt_error *error;
     unsigned line;
     const char *section;
-    size_t section_start; /* index of its first entry */
-    size_t open;          /* one more than the index of the entry that indented lines belong to, or 0 */
+    size_t section_start; /* This is the index of the section's first entry. */
+    size_t open;          /* Indented lines belong to entry `open - 1`, or to none if it is 0. */
     size_t open_indent;
 };
 
@@ -198,7 +198,7 @@ void profiles_free(struct profiles *profiles)
     ini_free(&profiles->credentials);
 }
 
-/* Whether a heading is `kind`, space, and `name`, which may be quoted. */
+/* Returns true if a heading is `kind`, a space, and `name`, which may be quoted. */
 static bool heading_is(const char *heading, const char *kind, const char *name)
 {
     if (!text_starts(heading, kind))
@@ -213,7 +213,7 @@ static bool heading_is(const char *heading, const char *kind, const char *name)
     return !after[strspn(after, " \t")];
 }
 
-/* The last section that fits. With no `kind`, the heading is the bare name. */
+/* Finds the last section that matches. With no `kind`, the heading is the bare name. */
 static const char *find_section(const struct ini *ini, const char *kind, const char *name)
 {
     bool bare = !kind || (strcmp(kind, "profile") == 0 && strcmp(name, "default") == 0);
@@ -242,10 +242,10 @@ static struct setting ini_get(const struct ini *ini, const char *section, const 
 {
     const struct ini_entry *entry = section ? find_entry(ini, section, block, key) : NULL;
     if (section && !entry)
-        entry = find_entry(ini, "DEFAULT", block, key); /* which every section inherits */
+        entry = find_entry(ini, "DEFAULT", block, key); /* Every section inherits these. */
     if (!entry || !*entry->value)
         return (struct setting){.name = key};
-    /* No setting takes several lines, and every check refuses this value. */
+    /* No setting takes several lines, so return a value that every check refuses. */
     if (entry->continued)
         return (struct setting){"\n", key, ini->path, entry->continued};
     return (struct setting){entry->value, key, ini->path, entry->line};

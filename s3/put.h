@@ -1,4 +1,4 @@
-/* What a plain PUT and a multipart upload share. */
+/* A plain PUT and a multipart upload share these functions. */
 #ifndef S3_PUT_H
 #define S3_PUT_H
 

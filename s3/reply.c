@@ -17,7 +17,7 @@ bool parse_error_reply(struct error_reply *error_reply, const char *data, size_t
     xmlNode *root = xml_parse(data, size, "Error");
     const xmlNode *error = root;
     if (!root) {
-        root = xml_parse(data, size, "ErrorResponse"); /* as STS words it */
+        root = xml_parse(data, size, "ErrorResponse"); /* STS wraps its errors in this. */
         error = xml_child(root, "Error");
     }
     text_copy_clean(error_reply->code, sizeof error_reply->code, xml_text(error, "Code"));
@@ -84,7 +84,7 @@ static char *copy_text(struct page_reader *reader, const char *text)
     return copy;
 }
 
-/* Some stores claim an encoding and leave folders as they are; the prefix gives those away. */
+/* Some stores claim to encode keys but leave folders as they are. Decoding those breaks the prefix. */
 static char *copy_key(struct page_reader *reader, const char *text)
 {
     char *key = copy_text(reader, text);
@@ -93,7 +93,7 @@ static char *copy_key(struct page_reader *reader, const char *text)
     return key;
 }
 
-/* Takes the item's strings. */
+/* The page takes ownership of the item's strings. */
 static void add(struct page_reader *reader, struct s3_item item)
 {
     if (!array_push(&reader->page->items, item)) {
@@ -117,7 +117,7 @@ static int64_t time_of(const xmlNode *node, const char *name)
     return text_time(xml_text(node, name), &ms) && ms > 0 ? ms : 0;
 }
 
-/* Call it once page->next is set. */
+/* Call this once page->next is set. */
 static void read_truncation(struct page_reader *reader)
 {
     if (reader->flaw)
@@ -164,7 +164,7 @@ const char *parse_uploads(struct page *page, const char *prefix, const char *dat
     }
     page->next = copy_key(&reader, xml_text(reader.root, "NextKeyMarker"));
     page->next_upload = copy_text(&reader, xml_text(reader.root, "NextUploadIdMarker"));
-    /* Some stores page by the id alone. */
+    /* Some stores page by the upload id alone. */
     if (!page->next && page->next_upload && page->items.count)
         page->next = copy_text(&reader, page->items.items[page->items.count - 1].key);
     read_truncation(&reader);

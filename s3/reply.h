@@ -1,11 +1,11 @@
-/* Parsers of the store's replies: pure functions of untrusted bytes. */
+/* These pure functions parse the store's replies, which are untrusted. */
 #ifndef S3_REPLY_H
 #define S3_REPLY_H
 
 #include "base/size.h"
 #include "s3/s3.h"
 
-/* An <Error> document. What it lacks is empty. */
+/* This holds an <Error> document. Fields that the document lacks are empty. */
 struct error_reply {
     char code[64], message[512], request_id[64], region[64];
 };
@@ -18,21 +18,18 @@ struct content_range {
 
 bool parse_content_range(struct content_range *range, const char *text);
 
-/* A page of objects, uploads or parts. Empty when zeroed. */
+/* A page lists objects, uploads or parts. A zeroed one is empty. */
 struct page {
     ARRAY(struct s3_item) items;
     bool truncated;
-    char *next, *next_upload; /* where the next page starts */
-    bool by_marker;           /* a store without ListObjectsV2 answered in the older form */
+    char *next, *next_upload; /* The next page starts at these markers. */
+    bool by_marker;           /* A store without ListObjectsV2 answered in the older form. */
 };
 
-/*
- * These replace the page and return NULL, or what is wrong with the reply. Running out of memory counts as
- * that. `prefix` is the one asked for.
- */
+/* A parser replaces the page. It returns NULL, or what went wrong. `prefix` is the one that was asked for. */
 typedef const char *page_parser(struct page *page, const char *prefix, const char *data, size_t size);
 page_parser parse_objects, parse_uploads, parse_parts;
-/* The keys that a DeleteObjects failed on. */
+/* This one lists the keys that a DeleteObjects failed on. */
 page_parser parse_undeleted;
 void page_free(struct page *page);
 

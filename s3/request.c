@@ -20,8 +20,8 @@ struct attempts {
     struct retries retries;
     unsigned stalls;
     char last_failure[S3_MAX_KEY + 640];
-    bool broke; /* a connection broke, perhaps over a refusal that came while the body was being sent */
-    bool without_keys; /* the last attempt found no credentials, and left that in the call's error */
+    bool broke;        /* A connection broke, perhaps because the store refused a body in mid-upload. */
+    bool without_keys; /* The last attempt found no credentials, and said so in the call's error. */
 };
 
 enum fault request_malformed(struct request *request, const char *flaw)
@@ -56,7 +56,7 @@ void request_free(struct request *request)
     http_reply_free(&request->reply);
 }
 
-/* Each stall doubles the wait, so that a store that is only slow gets there in the end. */
+/* A stall doubles the wait, so that a store that is only slow still succeeds. */
 static double stall_seconds(const struct attempts *run)
 {
     const struct request *request = run->request;
@@ -116,7 +116,7 @@ static s3ckpt_status transmit(struct attempts *run)
                                     .receive = request->receive,
                                     .user = request,
                                     .stall_seconds = stall_seconds(run)};
-        /* Only objects may take as long as they like, and only they count toward the cap. */
+        /* Only bulk data counts toward the bandwidth cap, and only objects have no time limit. */
         if (request->bulk)
             http.throttle = &client->throttle;
         else if (!request->receive && (!body || body->size <= SIGNED_BODY_LIMIT))

@@ -25,7 +25,7 @@ enum fault fault_of(enum http_outcome outcome, int status, const char *code)
                    "RequestTimeout IncompleteBody ClientDisconnect ClientDisconnected InternalError "
                    "ServiceUnavailable OperationAborted ConditionalRequestConflict IDPCommunicationError"))
         return FAULT_TRANSIENT;
-    /* 507 is a full disk, which only a person can cure. */
+    /* A 507 means a full disk, which waiting does not cure. */
     if (status == 408 || status == 499 || (status >= 500 && status != 501 && status != 507))
         return status == 503 && !*code ? FAULT_SLOW_DOWN : FAULT_TRANSIENT;
     if (!*code && (outcome == HTTP_UNREACHABLE || outcome == HTTP_BROKEN || outcome == HTTP_STALLED))

@@ -1,4 +1,4 @@
-/* What a failed attempt means, and whether and when to try again. All pure. */
+/* These pure functions classify a failed attempt, and decide when to try again. */
 #ifndef S3_RETRY_H
 #define S3_RETRY_H
 
@@ -6,29 +6,29 @@
 
 enum fault {
     FAULT_NONE,
-    FAULT_FINAL,       /* no retry can cure it */
-    FAULT_TRANSIENT,   /* retried for as long as an outage may last */
-    FAULT_SLOW_DOWN,   /* the same, with fewer requests at once */
-    FAULT_MALFORMED,   /* the reply is malformed; retried a few times */
-    FAULT_CHECKSUM,    /* the bytes changed on the way; retried a few times */
-    FAULT_CREDENTIALS, /* retried if the source has newer ones */
-    FAULT_CORRECTED    /* the client has learnt what was wrong, and retries at once */
+    FAULT_FINAL,       /* No retry can cure it. */
+    FAULT_TRANSIENT,   /* It is retried for as long as an outage may last. */
+    FAULT_SLOW_DOWN,   /* It is retried likewise, with fewer requests at once. */
+    FAULT_MALFORMED,   /* A malformed reply is retried a few times. */
+    FAULT_CHECKSUM,    /* Bytes that changed on the way are retried a few times. */
+    FAULT_CREDENTIALS, /* It is retried if the source has newer keys. */
+    FAULT_CORRECTED    /* The client has corrected its request, and retries at once. */
 };
 
-/* For an exchange that did not end in a good 2xx reply. `code` is S3's, or empty. */
+/* Classifies an exchange that did not end in a good 2xx reply. `code` is S3's error code, or empty. */
 enum fault fault_of(enum http_outcome outcome, int status, const char *code);
 
-/* One request's failures since it last made progress. Fresh when zeroed. */
+/* This counts one request's failures since it last made progress. It starts zeroed. */
 struct retries {
-    double since; /* the time of the first */
+    double since; /* The first of them happened then. */
     unsigned failures, malformed, corrections;
 };
 
 struct retry_inputs {
-    double now;         /* the time of this failure */
-    double window;      /* how long failures may go on */
-    double retry_after; /* the store's wish, or 0 */
-    double jitter;      /* in [0, 1) */
+    double now;         /* This failure happened then. */
+    double window;      /* Retries go on for this many seconds. */
+    double retry_after; /* The store asked for this wait, or it is 0. */
+    double jitter;      /* It is random, in [0, 1). */
 };
 
 /* Counts the failure, and returns the seconds to wait, or a negative number to give up. */

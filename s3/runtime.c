@@ -17,8 +17,7 @@ static _Thread_local int depth;
 static _Thread_local bool has_entered;
 static CURLcode started;
 
-/* As a destructor it runs after the program's atexit handlers, and before the destructors of our libraries.
- */
+/* A destructor runs after the program's atexit handlers, and before the destructors of our dependencies. */
 __attribute__((destructor)) static void wait_for_threads(void)
 {
     if (atomic_exchange(&exiting, true))
@@ -35,7 +34,9 @@ static void forget_threads(void)
 
 static void start(void)
 {
-    /* The flag counts only if OpenSSL was unused so far. Otherwise it cleans up at exit, and calls us first.
+    /*
+     * The flag works only if OpenSSL is still unused. Otherwise OpenSSL cleans up at exit, and calls us
+     * first.
      */
     OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
     OPENSSL_atexit(wait_for_threads);

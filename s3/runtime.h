@@ -1,4 +1,4 @@
-/* Living in someone else's process: one-time set-up, exit and SIGPIPE. */
+/* The client runs in another program's process, so it must take care over set-up, exit and SIGPIPE. */
 #ifndef S3_RUNTIME_H
 #define S3_RUNTIME_H
 
@@ -14,11 +14,10 @@ s3ckpt_status runtime_start(s3ckpt_error *error);
  */
 s3ckpt_status runtime_enter(s3ckpt_error *error);
 void runtime_leave(void);
-/* S3CKPT_CANCELLED once the process is exiting. */
+/* Fails with S3CKPT_CANCELLED once the process is exiting. */
 s3ckpt_status runtime_check(s3ckpt_error *error);
 
-/* A thread calls this last. OpenSSL would otherwise clean up after it, under a lock, where a fork cannot
- * wait. */
+/* A thread calls this last. OpenSSL would otherwise take a lock at thread exit, unguarded against a fork. */
 void runtime_end_thread(void);
 
 struct pipe_guard {

@@ -1,9 +1,7 @@
 /*
- * A client for one bucket of an S3-compatible store.
- *
- * Every call blocks, honours its cancel and retries what is transient. Any number of threads may share a
- * client. In a forked child an inherited client refuses work, and closing it does nothing.
- * S3CKPT_NOT_FOUND means a missing key and nothing else.
+ * This is a client for one bucket of an S3-compatible store. Every call blocks, honours its cancel and
+ * retries what is transient. Any number of threads may share a client. In a forked child an inherited client
+ * refuses work, and closing it does nothing. S3CKPT_NOT_FOUND means a missing key and nothing else.
  */
 #ifndef S3_S3_H
 #define S3_S3_H
@@ -24,9 +22,9 @@ s3ckpt_status s3_open(struct s3_client **client, const char *bucket, const s3ckp
                       struct log *log, s3ckpt_error *error);
 void s3_close(struct s3_client *client);
 
-/* Milliseconds since 1970 by the store's clock, as far as its replies have shown it. */
+/* Estimates the store's time from its replies, in milliseconds since 1970. */
 int64_t s3_now_ms(struct s3_client *client);
-/* The shortest wait for a reply so far, not counting the time to connect. 0 before the first. */
+/* Returns the shortest wait for a reply so far, without the time to connect, or 0 before the first. */
 double s3_quickest_seconds(struct s3_client *client);
 
 /* ---- Objects ---- */
@@ -40,7 +38,7 @@ struct s3_body {
     uint64_t size;
     uint32_t crc32c;
     s3_crc32c *recompute; /* tells changed bytes from a store that wrongly refuses `crc32c` */
-    bool bulk; /* takes the storage class, and waits its turn when the store asks for fewer requests */
+    bool bulk; /* Bulk data takes the storage class, and is throttled. */
 };
 
 /* Takes a range's bytes in order, each once. A failure ends the read with that status. */
@@ -48,41 +46,38 @@ typedef s3ckpt_status s3_sink(void *user, const void *data, size_t size, s3ckpt_
 
 s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_body *body,
                      const struct call *call);
-/* Exactly this range, resumed where a connection broke. S3CKPT_DAMAGED if the object ends before it does. */
+/* Reads exactly this range, resuming after a break. An object that is too short is S3CKPT_DAMAGED. */
 s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset, uint64_t size, s3_sink *sink,
                      void *user, const struct call *call);
-/* A whole object, checked against the store's checksum if it has one. S3CKPT_DAMAGED if over `limit`. */
+/* Reads a whole object, and checks the store's checksum of it if any. One over `limit` is S3CKPT_DAMAGED. */
 s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s3_crc32c *crc32c,
                       struct buffer *content, const struct call *call);
 /* Missing keys are no failure. */
 s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_t count,
                         const struct call *call);
 
-/* ---- Multipart uploads. A key has one uploader at a time. ---- */
-
+/* Begins a multipart upload. A key must have only one uploader at a time. */
 s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct s3_upload **upload,
                               const struct call *call);
 /* Parts count from 1, and may come in any order from any thread. */
 s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
                              const struct call *call);
 s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call);
-/* Frees it, after spending at most a few seconds on aborting what it left open. */
+/* Frees the upload, after spending at most a few seconds on aborting what it left open. */
 void s3_upload_end(struct s3_upload *upload);
 /* An upload that is already gone is no failure. */
 s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *upload_id,
                        const struct call *call);
 
-/* ---- Listings ---- */
-
 struct s3_item {
     char *key;
-    char *upload_id; /* of an open upload */
+    char *upload_id; /* Only an open upload has one. */
     bool folder;
     uint64_t size;
-    int64_t modified_ms; /* 0 if unknown */
+    int64_t modified_ms; /* It is 0 if unknown. */
 };
 
-/* A failure ends the listing with that status. */
+/* A visitor's failure ends the listing with that status. */
 typedef s3ckpt_status s3_visitor(void *user, const struct s3_item *item, s3ckpt_error *error);
 
 s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
@@ -97,13 +92,13 @@ s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_v
  * tell. */
 s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call);
 
-/* What the client was told and has since learnt. It holds no secret. */
+/* These facts are what the client was told and has since learnt. They hold no secret. */
 struct s3_facts {
     char endpoint[512];
     char region[64];
-    char credentials[256]; /* where they came from; empty until some were found */
+    char credentials[256]; /* It names their source, once some have been found. */
     bool tls, virtual_hosted, answered, sends_md5;
-    bool credentials_lapse; /* they are temporary, and their source cannot renew them */
+    bool credentials_lapse; /* The credentials are temporary, and cannot be renewed. */
     int64_t clock_offset_ms;
 };
 

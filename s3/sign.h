@@ -1,4 +1,4 @@
-/* AWS Signature Version 4, and the digests that requests carry. All pure. */
+/* These pure functions compute AWS Signature Version 4, and the digests that requests carry. */
 #ifndef S3_SIGN_H
 #define S3_SIGN_H
 
@@ -6,7 +6,7 @@
 
 #include "base/buffer.h"
 
-/* Headers, with lower-case names, or query parameters. The strings are borrowed. */
+/* Fields are query parameters, or headers with lower-case names. Their strings are borrowed. */
 struct fields {
     struct field {
         const char *name, *value;
@@ -14,19 +14,19 @@ struct fields {
     size_t count;
 };
 
-/* Adds or replaces one, keeping them sorted. A NULL value removes it. */
+/* Adds or replaces a field, and keeps the fields sorted. A NULL value removes it. */
 void fields_set(struct fields *fields, const char *name, const char *value);
-/* Appends them as a canonical query string. */
+/* Appends the fields as a canonical query string. */
 void fields_encode(struct buffer *to, const struct fields *query);
 
 struct keys {
     char id[256], secret[256], token[8192];
-    int64_t expires_ms; /* or 0 */
+    int64_t expires_ms; /* It is 0 if the keys do not expire. */
 };
 
 struct signing {
     const char *method, *host;
-    const char *path, *query; /* encoded, as they are sent */
+    const char *path, *query; /* These are already URL-encoded. */
     const struct fields *headers;
     const char *payload_hash;
     const char *region, *service;

@@ -65,7 +65,7 @@ void text_copy_clean(char *to, size_t size, const char *from)
 
 void text_redact(char *text, const char *secret)
 {
-    enum { SHORTEST = 6 }; /* anything shorter would star out ordinary words */
+    enum { SHORTEST = 6 }; /* A shorter match would hide ordinary words. */
     size_t length = secret ? strlen(secret) : 0;
     for (size_t left = strlen(text); MIN(left, length) >= SHORTEST; text++, left--)
         if (memcmp(text, secret, MIN(left, length)) == 0)

@@ -4,7 +4,9 @@
 #include "base/size.h"
 
 static const double CUT = 0.7;
-/* Requests in flight may be blocked in their sinks by one that waits here, so one is let in this often. */
+/*
+ * The requests in flight may be blocked by one that waits for its turn, so one is admitted this often anyway.
+ */
 static const double ENTRY_SECONDS = 5;
 static const double BURST_SECONDS = 0.05;
 static const double STRAGGLER_FLOOR_SECONDS = 3, STRAGGLER_FACTOR = 8, SILENCE_FADE = 0.99;

@@ -1,21 +1,21 @@
-/* How hard a client may press: requests in flight, bytes a second, and how long a part may stay silent. */
+/* A throttle limits a client's requests in flight and its bandwidth, and detects straggling parts. */
 #ifndef S3_THROTTLE_H
 #define S3_THROTTLE_H
 
 #include "base/call.h"
 
-/* Unlimited when zeroed. */
+/* A zeroed throttle limits nothing. */
 struct throttle {
-    double bytes_per_second; /* or 0; fixed before use */
+    double bytes_per_second; /* Set it before use. Zero means no cap. */
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards the members below. */
     pthread_cond_t vacancy;
     unsigned in_flight;
-    double limit;   /* on in_flight; 0 until the store first pushes back */
-    unsigned round; /* counts cuts of the limit, so that one burst of refusals makes one cut */
+    double limit;   /* It bounds in_flight, and is 0 until the store first asks to slow down. */
+    unsigned round; /* It counts cuts of the limit, so that a burst of refusals makes one cut. */
     double last_entry;
-    double paid_until;      /* when the bytes let through so far will have had their time */
-    double typical_silence; /* a fading maximum over parts that succeeded */
+    double paid_until;      /* The bytes admitted so far use up the cap until this time. */
+    double typical_silence; /* This is a decaying maximum over the parts that succeeded. */
     unsigned silences;
 };
 
@@ -25,14 +25,14 @@ enum pressure { PRESSURE_UNKNOWN, PRESSURE_ACCEPTED, PRESSURE_REFUSED };
 s3ckpt_status throttle_enter(struct throttle *throttle, unsigned *round, const struct call *call);
 void throttle_leave(struct throttle *throttle, unsigned round, enum pressure pressure);
 
-/* How many of `bytes` to move in one go, so that connections take short turns under a cap. */
+/* Returns how many of `bytes` to move at once, so that connections take short turns under a cap. */
 size_t throttle_portion(const struct throttle *throttle, size_t bytes);
 /* Sleeps until `bytes` more are within the cap. */
 s3ckpt_status throttle_pace(struct throttle *throttle, size_t bytes, const struct call *call);
 
 /* Records the longest silence within a part that succeeded. */
 void throttle_note_silence(struct throttle *throttle, double seconds);
-/* The silence that marks a part as a straggler, going by the others; at most `most`. */
+/* Returns the silence, at most `most`, after which a part counts as a straggler. */
 double throttle_straggler_seconds(struct throttle *throttle, double most);
 
 #endif

@@ -33,7 +33,7 @@ xmlNode *xml_parse(const char *data, size_t size, const char *root)
     if (!size || size > INT_MAX || memchr(data, '\0', size) || memmem(data, size, "<!DOCTYPE", 9))
         return NULL;
     const char *end = data + size, *start = skip_preamble(data, end);
-    /* With this first byte and no NUL, libxml2 cannot take it for an encoding that would hide a DTD. */
+    /* Given this first byte and no NUL, libxml2 cannot detect an encoding that would hide a DTD. */
     if (start == end || *start != '<')
         return NULL;
     fork_block();

@@ -1,4 +1,4 @@
-/* The order of the sources, which is botocore's. */
+/* The sources of credentials are tried in botocore's order. */
 #include <string.h>
 #include <strings.h>
 
@@ -33,7 +33,7 @@ static s3ckpt_status take_keys(struct key_search *search, struct setting id, str
     }
     TRY(setting_check_word(&id, error));
     TRY(setting_check_word(&token, error));
-    /* Some stores allow any password, so only what must be a slip is refused. */
+    /* Some stores allow any password, so only obvious typing errors are refused. */
     size_t length = strlen(secret.value);
     if (strpbrk(secret.value, "\r\n") || strstr(secret.value, " #") || strstr(secret.value, " ;") ||
         (strchr("\"'", *secret.value) && secret.value[length - 1] == *secret.value))
@@ -222,7 +222,7 @@ s3ckpt_status search_chain(struct key_search *search, enum credential_source onl
             status = sources[i](search);
     }
     profiles_free(&search->profiles);
-    /* Something may be in the middle of rewriting the files. */
+    /* Another program may be rewriting the files. */
     search->transient |= search->renewing && (!loaded || status == S3CKPT_NOT_FOUND);
     if (status != S3CKPT_NOT_FOUND)
         return status;

@@ -19,14 +19,17 @@ static bool usable(const struct credentials *credentials, int64_t now_ms)
     return credentials->found.source != SOURCE_NONE && (!expires || now_ms < expires);
 }
 
-/* 10 to 15 minutes ahead, so that ranks do not all ask at once, and half way for short-lived keys. */
+/*
+ * Keys are renewed 10 to 15 minutes early, so that ranks ask at different times, or half way if that is
+ * later.
+ */
 static int64_t renewal_time(int64_t expires_ms, int64_t now_ms)
 {
     int64_t lead = (int64_t)((10 + 5 * random_unit()) * MINUTE_MS);
     return expires_ms ? expires_ms - MIN(lead, MAX(expires_ms - now_ms, 0) / 2) : 0;
 }
 
-/* Called with the lock held, which it lets go meanwhile. Fails only if the call was cancelled. */
+/* The caller holds the lock, which is released meanwhile. This fails only if the call was cancelled. */
 static s3ckpt_status fetch(struct credentials *credentials, int64_t now_ms, const struct call *call)
 {
     enum credential_source known = credentials->found.source;

@@ -1,4 +1,4 @@
-/* Credentials from the machine itself: the container endpoint (ECS, EKS Pod Identity) and EC2's metadata. */
+/* These sources ask the container endpoint (ECS, EKS Pod Identity) and EC2's instance metadata. */
 #include <string.h>
 #include <strings.h>
 

@@ -1,5 +1,4 @@
-/* Parsers of what credential sources give: pure functions that return NULL or a flaw, which quotes nothing.
- */
+/* These parsers return NULL on success, or a description of the flaw that quotes none of the input. */
 #ifndef S3_CREDENTIALS_PARSE_H
 #define S3_CREDENTIALS_PARSE_H
 
@@ -10,7 +9,7 @@ const char *keys_set(struct keys *keys, const char *id, const char *secret, cons
                      const char *expiry);
 
 const char *parse_process_keys(struct keys *keys, const char *data, size_t size);
-/* From the container endpoint or instance metadata. */
+/* Parses a reply of the container endpoint or of instance metadata. */
 const char *parse_metadata_keys(struct keys *keys, const char *data, size_t size);
 const char *parse_sts_keys(struct keys *keys, const char *action, const char *data, size_t size);
 

@@ -1,4 +1,4 @@
-/* credential_process, started without a fork of the trainer and without its signal masks or open files. */
+/* A credential_process is spawned without a fork, and inherits no signal mask or open file. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -20,11 +20,11 @@ struct child_process {
     struct buffer words, output;
     ARRAY(char *) arguments;
     int pipe[2];
-    pid_t pid; /* until it has been waited for */
+    pid_t pid; /* It is 0 once the child has been reaped. */
     int ending;
 };
 
-/* Its standard error is dropped: the library never prints, and a secret there must not reach a message. */
+/* The child's standard error is dropped, since the library never prints and the text may hold a secret. */
 static int arrange(posix_spawn_file_actions_t *actions, posix_spawnattr_t *attributes, int output)
 {
     sigset_t none, all;
@@ -71,7 +71,7 @@ static int start(struct child_process *child, char *const *environment)
     return number;
 }
 
-/* Waits for its exit, not for the pipe's end, which any process that the trainer forks may hold open. */
+/* Waits for the child to exit. The pipe may never close, since the trainer's forks can hold it. */
 static s3ckpt_status collect(struct child_process *child, const struct call *call, const char **problem)
 {
     double deadline = clock_now() + TIMEOUT_SECONDS;
@@ -109,7 +109,7 @@ static s3ckpt_status run(struct key_search *search, const struct setting *comman
         return setting_refuse(command, problem, error);
     if (child->words.failed)
         return fail_memory(error);
-    /* Its arguments may hold a secret, so messages name only the program. */
+    /* The arguments may hold a secret, so messages name only the program. */
     char name[1024], text[128];
     text_print(name, sizeof name, "credential_process %s (%s, line %u)", child->words.data, command->file,
                command->line);

@@ -1,4 +1,4 @@
-/* What the sources that ask a service have in common. */
+/* These functions are shared by the sources that ask an HTTP service. */
 #include <string.h>
 
 #include "base/random.h"
@@ -21,7 +21,7 @@ s3ckpt_status search_send(struct key_search *search, const struct http_request *
     bounded.total_seconds = 3 * request->stall_seconds;
     for (int attempt = 1;; attempt++) {
         TRY(http_send(search->connections, &bounded, reply, search->call));
-        /* A service that is silent has already cost its timeout. */
+        /* A silent service is not asked again, since each try would cost a whole timeout. */
         bool passing = is_transient(reply, &(struct error_reply){0}) && !reply->timed_out;
         if (http_succeeded(reply) || attempt >= MAX(limits.any, passing ? limits.passing : 0))
             return S3CKPT_OK;
@@ -34,7 +34,7 @@ s3ckpt_status search_refused(struct key_search *search, const char *service, con
                              const char *secret, const char *remedy)
 {
     struct error_reply error_reply;
-    /* A source that has worked before is given time: its token file may be about to be replaced. */
+    /* A source that has worked before is retried, since its token file may be about to be replaced. */
     search->transient = (is_transient(reply, &error_reply) && !reply->no_server) ||
                         (search->renewing && reply->status != 403);
     if (reply->status < 300)

@@ -1,4 +1,4 @@
-/* The places that credentials come from, and the order they are tried in. */
+/* A search tries the sources of credentials in order. */
 #ifndef S3_CREDENTIALS_SOURCE_H
 #define S3_CREDENTIALS_SOURCE_H
 
@@ -9,7 +9,7 @@ enum credential_source {
     SOURCE_NONE,
     SOURCE_OPTIONS,
     SOURCE_ENVIRONMENT,
-    SOURCE_PROFILE, /* or web identity */
+    SOURCE_PROFILE, /* This includes web identity. */
     SOURCE_CONTAINER,
     SOURCE_INSTANCE
 };
@@ -17,42 +17,41 @@ enum credential_source {
 struct sourced_keys {
     struct keys keys;
     enum credential_source source;
-    char origin[256]; /* for messages, such as: profile "train" */
+    char origin[256]; /* Messages name the source by this text. */
 };
 
-/* One search. A source that is not set up returns S3CKPT_NOT_FOUND, and leaves the error alone. */
+/* A source that is not set up returns S3CKPT_NOT_FOUND, and leaves the call's error alone. */
 struct key_search {
     const struct s3_settings *settings;
     struct connections *connections;
     const struct call *call;
     int64_t now_ms;
-    bool renewing; /* credentials have been found before */
+    bool renewing; /* An earlier search has succeeded. */
     struct profiles profiles;
     struct sourced_keys found;
-    bool transient; /* the failure may pass */
+    bool transient; /* A later search may succeed where this one failed. */
 };
 
 /*
- * Reads the files afresh and asks each source in turn. After a first success, `only` names that source: a run
- * must not change its identity because one source had a bad moment.
+ * Reads the files again and asks each source in turn. After a first success, `only` names that source, so
+ * that a run never changes its identity because a source failed briefly.
  */
 s3ckpt_status search_chain(struct key_search *search, enum credential_source only);
 
-/* ---- The sources, which fill in search->found.keys ---- */
-
+/* These sources, and search_role, fill in search->found.keys. */
 s3ckpt_status search_process(struct key_search *search, const struct setting *command);
 s3ckpt_status search_container(struct key_search *search);
 s3ckpt_status search_instance(struct key_search *search);
 
-/* What may be NULL is left out of the request. */
+/* Members that are NULL are left out of the request. */
 struct role {
     const char *arn, *session_name, *external_id, *duration;
-    const char *token_file; /* for web identity; without it, the keys found so far sign the request */
+    const char *token_file; /* If it is NULL, the keys found so far sign the request. */
 };
 
 s3ckpt_status search_role(struct key_search *search, const struct role *role);
 
-/* Where the two metadata sources are, without contacting them. Both append to `url`. */
+/* These append the address of a metadata source to `url`, and make no request. */
 s3ckpt_status container_url(const struct s3_settings *settings, struct buffer *url, s3ckpt_error *error);
 s3ckpt_status instance_url(const struct key_search *search, struct buffer *url);
 

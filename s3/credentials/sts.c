@@ -1,4 +1,4 @@
-/* Assuming a role through STS, with keys or with a web identity token. */
+/* This source assumes a role through STS, with keys or with a web identity token. */
 #include <string.h>
 
 #include "s3/credentials/parse.h"
