@@ -21,18 +21,15 @@ static s3ckpt_status set_up(struct s3_client *client, const s3ckpt_s3_options *o
                     "%s is %s, which s3ckpt does not support; name a general purpose bucket, or the alias of "
                     "an access point to one",
                     client->bucket, kind);
-    client->connections = (struct connections){.ca_bundle = settings->ca_bundle,
-                                               .http_proxy = settings->http_proxy,
-                                               .https_proxy = settings->https_proxy,
-                                               .no_proxy = settings->no_proxy};
-    client->credentials =
-        (struct credentials){.settings = settings, .connections = &client->connections, .log = client->log};
+    client->connections.settings = settings;
+    client->credentials.connections = &client->connections;
+    client->credentials.log = client->log;
     client->refuses_crc = client->needs_md5 = settings->no_crc_on_writes;
     client->throttle.bytes_per_second = (double)settings->options.max_bytes_per_second;
     text_print(client->route.region, sizeof client->route.region, "%s", settings->region);
     client->route.virtual_hosted =
-        (settings->addressing == S3CKPT_ADDRESSING_VIRTUAL ||
-         (settings->addressing == S3CKPT_ADDRESSING_AUTO && settings->endpoint.aws)) &&
+        (settings->options.addressing == S3CKPT_ADDRESSING_VIRTUAL ||
+         (settings->options.addressing == S3CKPT_ADDRESSING_AUTO && settings->endpoint.aws)) &&
         endpoint_can_host(&settings->endpoint, client->bucket);
     return S3CKPT_OK;
 }
@@ -99,20 +96,17 @@ double s3_quickest_seconds(struct s3_client *client)
 void client_note_timing(struct s3_client *client, const struct http_reply *reply)
 {
     static const time_t YEAR_9999 = 253370764800;
+    const char *date = http_header(reply, "date");
+    time_t seconds = date ? curl_getdate(date, NULL) : -1;
     pthread_mutex_lock(&client->lock);
     if (client->quickest_seconds == 0 || reply->wait_seconds < client->quickest_seconds)
         client->quickest_seconds = reply->wait_seconds;
-    pthread_mutex_unlock(&client->lock);
-
-    const char *date = http_header(reply, "date");
-    time_t seconds = date ? curl_getdate(date, NULL) : -1;
-    if (seconds <= 0 || seconds > YEAR_9999)
-        return;
-    /* The store's clock showed that second during the exchange, so the offset moves just enough to agree. */
-    int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
-    int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
-    pthread_mutex_lock(&client->lock);
-    client->clock_offset_ms = MAX(least, MIN(most, client->clock_offset_ms));
+    if (seconds > 0 && seconds <= YEAR_9999) {
+        /* The store's clock showed that second during the exchange, so the offset moves just enough. */
+        int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
+        int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
+        client->clock_offset_ms = MAX(least, MIN(most, client->clock_offset_ms));
+    }
     pthread_mutex_unlock(&client->lock);
 }
 
@@ -129,7 +123,7 @@ bool client_correct(struct s3_client *client, const struct route *used, const st
                  (status < 400 || !*error_reply->code ||
                   text_among(error_reply->code, "AuthorizationHeaderMalformed InvalidRegion "
                                                 "IllegalLocationConstraintException SignatureDoesNotMatch"));
-    bool rehosted = !used->virtual_hosted && client->settings.addressing == S3CKPT_ADDRESSING_AUTO &&
+    bool rehosted = !used->virtual_hosted && client->settings.options.addressing == S3CKPT_ADDRESSING_AUTO &&
                     text_among(error_reply->code, "PathStyleRequestNotAllowed SecondLevelDomainForbidden "
                                                   "PathStyleDomainForbidden InvalidPathAccess") &&
                     endpoint_can_host(&client->settings.endpoint, client->bucket);

@@ -2,11 +2,7 @@
 #ifndef S3_CLIENT_H
 #define S3_CLIENT_H
 
-#include <sys/types.h>
-
 #include "s3/credentials/credentials.h"
-#include "s3/s3.h"
-#include "s3/throttle.h"
 
 /* A route says how to address and sign requests. The store's refusals may correct it. */
 struct route {

@@ -73,7 +73,7 @@ static struct connection *create(void)
     return NULL;
 }
 
-static bool configure(const struct connections *pool, struct connection *connection)
+static bool configure(const struct s3_settings *settings, struct connection *connection)
 {
     CURL *easy = connection->easy;
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
@@ -94,13 +94,14 @@ static bool configure(const struct connections *pool, struct connection *connect
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETDATA, connection);
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETDATA, connection);
-    if (pool->ca_bundle) {
+    if (settings->ca_bundle) {
         /* With a CA folder set as well, the bundle would be parsed again for each connection. */
         curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-        if (curl_easy_setopt(easy, CURLOPT_CAINFO, pool->ca_bundle) != CURLE_OK)
+        if (curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_bundle) != CURLE_OK)
             return false;
     }
-    return curl_easy_setopt(easy, CURLOPT_NOPROXY, pool->no_proxy ? pool->no_proxy : "") == CURLE_OK &&
+    return curl_easy_setopt(easy, CURLOPT_NOPROXY, settings->no_proxy ? settings->no_proxy : "") ==
+               CURLE_OK &&
            curl_easy_setopt(easy, CURLOPT_USERAGENT, "s3ckpt/" S3CKPT_VERSION) == CURLE_OK;
 }
 
@@ -113,7 +114,7 @@ struct connection *connection_take(struct connections *pool)
     pthread_mutex_unlock(&pool->lock);
     if (!connection)
         connection = create();
-    if (connection && !configure(pool, connection)) {
+    if (connection && !configure(pool->settings, connection)) {
         destroy(connection);
         return NULL;
     }

@@ -5,7 +5,7 @@
 #include <curl/curl.h>
 #include <pthread.h>
 
-#include "base/error.h"
+#include "s3/settings.h"
 
 #if LIBCURL_VERSION_NUM < 0x075000
 #error "s3ckpt needs libcurl 7.80 or newer, as in Debian 12 and Ubuntu 22.04"
@@ -20,9 +20,9 @@ struct connection {
     struct connection *next;
 };
 
-/* A zeroed pool is empty. Its strings are borrowed, and may be NULL. */
+/* Set `settings`, and zero the other members. */
 struct connections {
-    const char *ca_bundle, *http_proxy, *https_proxy, *no_proxy;
+    const struct s3_settings *settings;
 
     pthread_mutex_t lock; /* It guards `idle`. */
     struct connection *idle;

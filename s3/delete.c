@@ -3,8 +3,7 @@
 
 #include <libxml/xmlstring.h>
 
-#include "s3/request.h"
-#include "s3/runtime.h"
+#include "s3/put.h"
 #include "s3/text.h"
 #include "s3/xml.h"
 
@@ -12,17 +11,8 @@ enum { BATCH = 1000, REPLY_LIMIT = 8 << 20 };
 
 static s3ckpt_status delete_one(struct s3_client *client, const char *key, const struct call *call)
 {
-    struct request request = {.client = client,
-                              .call = call,
-                              .operation = "DeleteObject",
-                              .permission = "s3:DeleteObject",
-                              .method = "DELETE",
-                              .key = key};
-    s3ckpt_status status = request_run(&request);
-    if (request_failed_with(&request, "NoSuchKey"))
-        status = S3CKPT_OK;
-    request_free(&request);
-    return status;
+    struct request request = request_new(client, "DeleteObject", "s3:DeleteObject", "DELETE", key, call);
+    return request_finish(&request, "NoSuchKey");
 }
 
 static bool fits_xml(const char *key)
@@ -41,25 +31,19 @@ static s3ckpt_status send_batch(struct s3_client *client, const char *first_key,
                                 const struct buffer *document, struct page *undeleted, bool *refused,
                                 const struct call *call)
 {
-    struct iovec span = {document->data, document->size};
+    struct s3_body body = {
+        .spans = &(struct iovec){document->data, document->size}, .span_count = 1, .size = document->size};
     struct md5 md5;
-    TRY(runtime_enter(call->error));
-    *refused = !digest_md5(&md5, &span, 1); /* FIPS mode has no MD5. */
-    runtime_leave();
+    *refused = body_md5(&body, &md5, NULL) != S3CKPT_OK; /* FIPS mode has no MD5. */
     if (*refused)
         return S3CKPT_OK;
-    struct request request = {.client = client,
-                              .call = call,
-                              .operation = "DeleteObjects",
-                              .permission = "s3:DeleteObject",
-                              .method = "POST",
-                              .prefix = first_key,
-                              .body =
-                                  &(struct s3_body){.spans = &span, .span_count = 1, .size = span.iov_len},
-                              .slow_reply = true,
-                              .limit = REPLY_LIMIT,
-                              .accept = accept_result,
-                              .user = undeleted};
+    struct request request = request_new(client, "DeleteObjects", "s3:DeleteObject", "POST", NULL, call);
+    request.prefix = first_key;
+    request.body = &body;
+    request.slow_reply = true;
+    request.limit = REPLY_LIMIT;
+    request.accept = accept_result;
+    request.user = undeleted;
     fields_set(&request.query, "delete", "");
     fields_set(&request.headers, "content-md5", md5.base64);
     fields_set(&request.headers, "content-type", "application/xml");
@@ -67,7 +51,7 @@ static s3ckpt_status send_batch(struct s3_client *client, const char *first_key,
     *refused = request.fault == FAULT_FINAL && request.reply.status;
     if (request_unsupported(&request))
         client->refuses_batch_delete = true;
-    request_free(&request);
+    http_reply_free(&request.reply);
     return *refused ? S3CKPT_OK : status;
 }
 

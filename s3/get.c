@@ -7,16 +7,6 @@
 
 static const char NOT_AN_OBJECT[] = "the reply has no ETag, so it does not come from S3";
 
-static struct request get_request(struct s3_client *client, const char *key, const struct call *call)
-{
-    return (struct request){.client = client,
-                            .call = call,
-                            .operation = "GetObject",
-                            .permission = "s3:GetObject",
-                            .method = "GET",
-                            .key = key};
-}
-
 /* Fails the read without a retry. It returns false, for a receiver to pass on. */
 static bool refuse(struct request *request, s3ckpt_status status, const char *reason)
 {
@@ -93,9 +83,8 @@ static bool open_range(struct request *request)
     return true;
 }
 
-static bool receive_range(void *user, const struct http_reply *reply, const char *data, size_t size)
+static bool receive_range(void *user, const char *data, size_t size)
 {
-    (void)reply;
     struct request *request = user;
     struct range_read *read = request->user;
     if (!read->opened && !open_range(request))
@@ -126,15 +115,13 @@ s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset,
     if (!size || !checked_add(offset, size, &read.end) || read.end > INT64_MAX)
         return fail(call->error, S3CKPT_INVALID, "no object has %" PRIu64 " bytes at offset %" PRIu64, size,
                     offset);
-    struct request request = get_request(client, key, call);
+    struct request request = request_new(client, "GetObject", "s3:GetObject", "GET", key, call);
     request.bulk = true;
     request.prepare = prepare_range;
     request.receive = receive_range;
     request.accept = accept_range;
     request.user = &read;
-    s3ckpt_status status = request_run(&request);
-    request_free(&request);
-    return status;
+    return request_finish(&request, "");
 }
 
 struct whole_read {
@@ -148,11 +135,11 @@ static void prepare_whole(struct request *request)
     buffer_truncate(((struct whole_read *)request->user)->content, 0);
 }
 
-static bool receive_whole(void *user, const struct http_reply *reply, const char *data, size_t size)
+static bool receive_whole(void *user, const char *data, size_t size)
 {
     struct request *request = user;
     struct whole_read *read = request->user;
-    if (!http_header(reply, "etag"))
+    if (!http_header(&request->reply, "etag"))
         return false;
     if (size > read->limit - read->content->size) {
         char reason[128];
@@ -194,7 +181,7 @@ static enum fault accept_whole(struct request *request)
 s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s3_crc32c *crc32c,
                       struct buffer *content, const struct call *call)
 {
-    struct request request = get_request(client, key, call);
+    struct request request = request_new(client, "GetObject", "s3:GetObject", "GET", key, call);
     request.prepare = prepare_whole;
     request.receive = receive_whole;
     request.accept = accept_whole;
@@ -206,6 +193,6 @@ s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s
         fields_set(&request.headers, "x-amz-checksum-mode", NULL);
         status = request_run(&request);
     }
-    request_free(&request);
+    http_reply_free(&request.reply);
     return status;
 }

@@ -123,7 +123,7 @@ static size_t on_body(char *data, size_t unit, size_t count, void *user)
     bool success = reply->status / 100 == 2;
     if (success && request->receive) {
         fork_unblock();
-        bool taken = request->receive(request->user, reply, data, size);
+        bool taken = request->receive(request->user, data, size);
         fork_block();
         return taken ? size : give_up(exchange, HTTP_STOPPED, "the reply was not read to its end");
     }
@@ -161,10 +161,10 @@ static struct curl_slist *header_list(const struct http_request *request)
     return list;
 }
 
-static const char *proxy_for(const struct connections *pool, const struct http_request *request)
+static const char *proxy_for(const struct s3_settings *settings, const struct http_request *request)
 {
-    const char *proxy = text_starts(request->url, "https:") ? pool->https_proxy : pool->http_proxy;
-    return proxy && !request->direct && !no_proxy_names(pool->no_proxy, request->url) ? proxy : "";
+    const char *proxy = text_starts(request->url, "https:") ? settings->https_proxy : settings->http_proxy;
+    return proxy && !request->direct && !no_proxy_names(settings->no_proxy, request->url) ? proxy : "";
 }
 
 static bool configure(struct exchange *exchange, const char *proxy, struct curl_slist *headers)
@@ -318,7 +318,7 @@ s3ckpt_status http_send(struct connections *pool, const struct http_request *req
     struct exchange exchange = {
         .request = request, .reply = reply, .call = call, .connection = connection_take(pool)};
     if (headers && exchange.connection)
-        perform(&exchange, proxy_for(pool, request), headers);
+        perform(&exchange, proxy_for(pool->settings, request), headers);
     else
         exchange.status = fail_memory(call->error);
     /* After a 5xx, another of the endpoint's addresses may do better. */

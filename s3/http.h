@@ -35,7 +35,7 @@ struct http_reply {
 };
 
 /* Takes a piece of a 2xx reply's body, and returns false to end the exchange. */
-typedef bool http_receiver(void *user, const struct http_reply *reply, const char *data, size_t size);
+typedef bool http_receiver(void *user, const char *data, size_t size);
 
 struct http_request {
     const char *method, *url;

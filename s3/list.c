@@ -42,7 +42,6 @@ static uint64_t position_of(const struct page *page)
 static s3ckpt_status walk(struct paginator *pages)
 {
     struct request *request = &pages->request;
-    request->method = "GET";
     request->limit = PAGE_LIMIT;
     request->accept = accept_page;
     request->user = pages;
@@ -73,22 +72,20 @@ static s3ckpt_status walk(struct paginator *pages)
     }
     page_free(&page);
     page_free(&pages->page);
-    request_free(request);
+    http_reply_free(&request->reply);
     return status;
 }
 
 s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
                       void *user, const struct call *call)
 {
-    struct paginator pages = {.request = {.client = client,
-                                          .call = call,
-                                          .operation = "ListObjectsV2",
-                                          .permission = "s3:ListBucket",
-                                          .prefix = prefix},
+    struct paginator pages = {.request =
+                                  request_new(client, "ListObjectsV2", "s3:ListBucket", "GET", NULL, call),
                               .parse = parse_objects,
                               .next_parameter = "continuation-token",
                               .visit = visit,
                               .user = user};
+    pages.request.prefix = prefix;
     fields_set(&pages.request.query, "list-type", "2");
     fields_set(&pages.request.query, "prefix", prefix);
     fields_set(&pages.request.query, "delimiter", shallow ? "/" : NULL);
@@ -122,11 +119,9 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
         return S3CKPT_OK;
     search->prefix_works |= !exact;
     struct s3_item upload = *item;
-    struct paginator parts = {.request = {.client = search->client,
-                                          .call = search->call,
-                                          .operation = "ListParts",
-                                          .permission = "s3:ListMultipartUploadParts",
-                                          .key = item->key},
+    struct paginator parts = {.request =
+                                  request_new(search->client, "ListParts", "s3:ListMultipartUploadParts",
+                                              "GET", item->key, search->call),
                               .parse = parse_parts,
                               .next_parameter = "part-number-marker",
                               .visit = note_part,
@@ -144,15 +139,14 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
 
 static s3ckpt_status search_uploads(struct upload_search *search)
 {
-    struct paginator pages = {.request = {.client = search->client,
-                                          .call = search->call,
-                                          .operation = "ListMultipartUploads",
-                                          .permission = "s3:ListBucketMultipartUploads",
-                                          .prefix = search->whole_bucket ? "" : search->prefix},
+    struct paginator pages = {.request =
+                                  request_new(search->client, "ListMultipartUploads",
+                                              "s3:ListBucketMultipartUploads", "GET", NULL, search->call),
                               .parse = parse_uploads,
                               .next_parameter = "key-marker",
                               .visit = date_upload,
                               .user = search};
+    pages.request.prefix = search->whole_bucket ? "" : search->prefix;
     fields_set(&pages.request.query, "uploads", "");
     fields_set(&pages.request.query, "prefix", *pages.request.prefix ? pages.request.prefix : NULL);
     s3ckpt_status status = walk(&pages);
@@ -184,20 +178,15 @@ static enum fault accept_versioning(struct request *request)
 s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call)
 {
     *enabled = false;
-    struct request request = {.client = client,
-                              .call = call,
-                              .operation = "GetBucketVersioning",
-                              .permission = "s3:GetBucketVersioning",
-                              .method = "GET",
-                              .accept = accept_versioning,
-                              .user = enabled};
+    struct request request =
+        request_new(client, "GetBucketVersioning", "s3:GetBucketVersioning", "GET", NULL, call);
+    request.accept = accept_versioning;
+    request.user = enabled;
     fields_set(&request.query, "versioning", "");
-    s3ckpt_status status = request_run(&request);
+    s3ckpt_status status = request_finish(&request, "");
+    if (status != S3CKPT_DENIED || !client->saw_versions)
+        return status;
     /* Replies are only the second choice, since some stores name versions and keep none. */
-    if (status == S3CKPT_DENIED && client->saw_versions) {
-        *enabled = true;
-        status = S3CKPT_OK;
-    }
-    request_free(&request);
-    return status;
+    *enabled = true;
+    return S3CKPT_OK;
 }

@@ -12,6 +12,7 @@
 /* A random token in the metadata tells this upload's object from any other under its key. */
 #define TOKEN_HEADER "x-amz-meta-s3ckpt-upload"
 
+static const double CLEANUP_SECONDS = 3;
 enum { TOKEN_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, CHECKS_IN_DOUBT = 6 };
 
 struct uploaded_part {
@@ -37,13 +38,9 @@ struct s3_upload {
 static struct request upload_request(struct s3_upload *upload, const char *operation, const char *method,
                                      const struct call *call)
 {
-    struct request request = {.client = upload->client,
-                              .call = call,
-                              .operation = operation,
-                              .permission = "s3:PutObject",
-                              .method = method,
-                              .key = upload->key,
-                              .user = upload};
+    struct request request =
+        request_new(upload->client, operation, "s3:PutObject", method, upload->key, call);
+    request.user = upload;
     fields_set(&request.query, "uploadId", upload->id);
     return request;
 }
@@ -76,7 +73,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
         status = request_run(&request);
     }
     upload->may_have_duplicates = request.in_doubt;
-    request_free(&request);
+    http_reply_free(&request.reply);
     return status;
 }
 
@@ -138,7 +135,7 @@ s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const st
         if (!record_part(upload, number, part))
             status = fail_memory(call->error);
     }
-    request_free(&request);
+    http_reply_free(&request.reply);
     return status;
 }
 
@@ -196,7 +193,7 @@ static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, c
         } else if (request.reply.status != 404) {
             checks = 0;
         }
-        request_free(&request);
+        http_reply_free(&request.reply);
     }
     return exists;
 }
@@ -225,7 +222,7 @@ s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *ca
             status = S3CKPT_OK;
     }
     upload->completed = status == S3CKPT_OK;
-    request_free(&request);
+    http_reply_free(&request.reply);
     return status;
 }
 
@@ -235,18 +232,10 @@ s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *up
     /* Without an id, this request would delete the object. */
     if (!upload_id || !*upload_id)
         return fail(call->error, S3CKPT_INVALID, "cannot abort an upload of %s without its id", key);
-    struct request request = {.client = client,
-                              .call = call,
-                              .operation = "AbortMultipartUpload",
-                              .permission = "s3:AbortMultipartUpload",
-                              .method = "DELETE",
-                              .key = key};
+    struct request request =
+        request_new(client, "AbortMultipartUpload", "s3:AbortMultipartUpload", "DELETE", key, call);
     fields_set(&request.query, "uploadId", upload_id);
-    s3ckpt_status status = request_run(&request);
-    if (request_failed_with(&request, "NoSuchUpload NoSuchKey"))
-        status = S3CKPT_OK;
-    request_free(&request);
-    return status;
+    return request_finish(&request, "NoSuchUpload NoSuchKey");
 }
 
 struct upload_cleanup {

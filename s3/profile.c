@@ -142,7 +142,7 @@ s3ckpt_status ini_parse(struct ini *ini, const char *path, const char *data, siz
     return S3CKPT_OK;
 }
 
-void ini_free(struct ini *ini)
+static void ini_free(struct ini *ini)
 {
     if (ini->text.data)
         explicit_bzero(ini->text.data, ini->text.size);

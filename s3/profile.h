@@ -29,11 +29,11 @@ struct ini {
 };
 
 /*
- * Free `ini` even on failure. The message names the line but does not quote it, since it may hold a secret.
+ * `ini` is one of a struct profiles, which must be freed even on failure. The message names the line but does
+ * not quote it, since it may hold a secret.
  */
 s3ckpt_status ini_parse(struct ini *ini, const char *path, const char *data, size_t size,
                         s3ckpt_error *error);
-void ini_free(struct ini *ini);
 
 struct profiles {
     struct ini config, credentials;

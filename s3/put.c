@@ -29,14 +29,12 @@ static enum fault accept_write(struct request *request)
     return FAULT_NONE;
 }
 
-static s3ckpt_status compute_md5(const struct request *request, struct md5 *md5)
+s3ckpt_status body_md5(const struct s3_body *body, struct md5 *md5, s3ckpt_error *error)
 {
-    TRY(runtime_enter(request->call->error));
-    bool ok = digest_md5(md5, request->body->spans, request->body->span_count);
+    TRY(runtime_enter(error));
+    bool ok = digest_md5(md5, body->spans, body->span_count);
     runtime_leave();
-    return ok ? S3CKPT_OK
-              : fail(request->call->error, S3CKPT_IO_ERROR,
-                     "this store needs MD5, which OpenSSL here does not offer");
+    return ok ? S3CKPT_OK : fail(error, S3CKPT_IO_ERROR, "this store needs MD5, which OpenSSL here does not offer");
 }
 
 /* `crc` and `md5` may each be NULL. */
@@ -74,7 +72,7 @@ static s3ckpt_status send_without_crc(struct request *request, s3ckpt_status ref
 {
     s3ckpt_error *error = request->call->error, first = error ? *error : (s3ckpt_error){0};
     struct md5 md5;
-    TRY(compute_md5(request, &md5));
+    TRY(body_md5(request->body, &md5, error));
     /* If the bytes have changed, the store was right, and this MD5 would vouch for the damage. */
     if (!is_intact(request->body))
         return refusal;
@@ -96,7 +94,7 @@ s3ckpt_status put_checked(struct request *request, bool *with_crc)
     struct md5 md5;
     bool with_md5 = !*with_crc || client->needs_md5;
     if (with_md5)
-        TRY(compute_md5(request, &md5));
+        TRY(body_md5(request->body, &md5, request->call->error));
     s3ckpt_status status = send_with(request, *with_crc ? crc : NULL, with_md5 ? &md5 : NULL);
 
     if (status != S3CKPT_OK && *with_crc && request_refused_checksum(request))
@@ -106,7 +104,7 @@ s3ckpt_status put_checked(struct request *request, bool *with_crc)
     if (status == S3CKPT_OK && !with_md5 && request->body->bulk && !client->settings.endpoint.tls &&
         !http_header(&request->reply, CRC_HEADER)) {
         switch_to_md5(client, "ignores");
-        TRY(compute_md5(request, &md5));
+        TRY(body_md5(request->body, &md5, request->call->error));
         if (!strcasestr(http_header(&request->reply, "etag"), md5.hex))
             return send_with(request, crc, &md5);
     }
@@ -116,16 +114,11 @@ s3ckpt_status put_checked(struct request *request, bool *with_crc)
 s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_body *body,
                      const struct call *call)
 {
-    struct request request = {.client = client,
-                              .call = call,
-                              .operation = "PutObject",
-                              .permission = "s3:PutObject",
-                              .method = "PUT",
-                              .key = key,
-                              .body = body,
-                              .bulk = body->bulk};
+    struct request request = request_new(client, "PutObject", "s3:PutObject", "PUT", key, call);
+    request.body = body;
+    request.bulk = body->bulk;
     put_describe_object(&request, body->bulk);
     s3ckpt_status status = put_checked(&request, &(bool){!client->refuses_crc});
-    request_free(&request);
+    http_reply_free(&request.reply);
     return status;
 }

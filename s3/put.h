@@ -1,4 +1,4 @@
-/* A plain PUT and a multipart upload share these functions. */
+/* Requests with a body share these functions. */
 #ifndef S3_PUT_H
 #define S3_PUT_H
 
@@ -12,5 +12,6 @@ void put_describe_object(struct request *request, bool bulk);
  * takes it, else MD5. `*with_crc` then tells whether the CRC32C was sent. A successful reply has an ETag.
  */
 s3ckpt_status put_checked(struct request *request, bool *with_crc);
+s3ckpt_status body_md5(const struct s3_body *body, struct md5 *md5, s3ckpt_error *error);
 
 #endif

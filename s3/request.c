@@ -51,9 +51,15 @@ bool request_refused_checksum(const struct request *request)
            (request->fault == FAULT_CHECKSUM && *request->error_reply.code);
 }
 
-void request_free(struct request *request)
+struct request request_new(struct s3_client *client, const char *operation, const char *permission,
+                           const char *method, const char *key, const struct call *call)
 {
-    http_reply_free(&request->reply);
+    return (struct request){.client = client,
+                            .call = call,
+                            .operation = operation,
+                            .permission = permission,
+                            .method = method,
+                            .key = key};
 }
 
 /* A stall doubles the wait, so that a store that is only slow still succeeds. */
@@ -209,7 +215,7 @@ static s3ckpt_status attempt_in_turn(struct attempts *run)
 {
     struct request *request = run->request;
     struct throttle *throttle = &request->client->throttle;
-    request_free(request);
+    http_reply_free(&request->reply);
     request->error_reply = (struct error_reply){0};
     request->flaw = NULL;
     request->progressed = false;
@@ -307,6 +313,13 @@ s3ckpt_status request_run(struct request *request)
     if (status == S3CKPT_TIMEOUT && *run.last_failure)
         error_append(error, " while retrying %s", run.last_failure);
     return status;
+}
+
+s3ckpt_status request_finish(struct request *request, const char *harmless)
+{
+    s3ckpt_status status = request_run(request);
+    http_reply_free(&request->reply);
+    return request_failed_with(request, harmless) ? S3CKPT_OK : status;
 }
 
 const char *request_subject(const struct request *request)

@@ -5,9 +5,6 @@
 #include "s3/client.h"
 #include "s3/retry.h"
 
-/* A best-effort cleanup may take this long. */
-#define CLEANUP_SECONDS 3.0
-
 struct request {
     /* The caller sets these. */
     struct s3_client *client;
@@ -48,9 +45,14 @@ struct request {
     bool in_doubt; /* An attempt whose result was not seen may have taken effect. */
 };
 
+/* Describes a request on `key`, or on the bucket if that is NULL. */
+struct request request_new(struct s3_client *client, const char *operation, const char *permission,
+                           const char *method, const char *key, const struct call *call);
 /* A request may be run again. Free its reply afterwards, whatever the result. */
 s3ckpt_status request_run(struct request *request);
-void request_free(struct request *request);
+/* Runs a request and frees its reply. A failure with one of the space-separated `harmless` codes is a
+ * success. */
+s3ckpt_status request_finish(struct request *request, const char *harmless);
 
 /* Returns the key or prefix, for messages. */
 const char *request_subject(const struct request *request);

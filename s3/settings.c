@@ -217,7 +217,7 @@ s3ckpt_status settings_sts_endpoint(const struct s3_settings *settings, const st
 static s3ckpt_status locate_store(struct s3_settings *settings, const struct profiles *profiles,
                                   s3ckpt_error *error)
 {
-    const s3ckpt_s3_options *options = &settings->options;
+    s3ckpt_s3_options *options = &settings->options;
     struct setting region = either((struct setting){.value = options->region, .name = "the region"},
                                    either(settings_variable(settings, "AWS_REGION"),
                                           settings_find(settings, profiles, "AWS_DEFAULT_REGION", "region")));
@@ -236,13 +236,12 @@ static s3ckpt_status locate_store(struct s3_settings *settings, const struct pro
     if (settings->endpoint.aws && settings->endpoint.fips && text_starts(settings->region, "cn-"))
         return setting_refuse(&region, "China has no FIPS endpoints; unset AWS_USE_FIPS_ENDPOINT", error);
 
-    settings->addressing = options->addressing;
     struct setting style = profile_get(profiles, IN_EITHER, settings->profile, "s3", "addressing_style");
-    if (settings->addressing != S3CKPT_ADDRESSING_AUTO || !style.value || strcmp(style.value, "auto") == 0)
+    if (options->addressing != S3CKPT_ADDRESSING_AUTO || !style.value || strcmp(style.value, "auto") == 0)
         return S3CKPT_OK;
     if (!text_among(style.value, "path virtual"))
         return setting_refuse(&style, "it must be auto, path or virtual", error);
-    settings->addressing = *style.value == 'p' ? S3CKPT_ADDRESSING_PATH : S3CKPT_ADDRESSING_VIRTUAL;
+    options->addressing = *style.value == 'p' ? S3CKPT_ADDRESSING_PATH : S3CKPT_ADDRESSING_VIRTUAL;
     return S3CKPT_OK;
 }
 

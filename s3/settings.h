@@ -18,7 +18,6 @@ struct s3_settings {
     const char *profile;
     char region[REGION_SIZE];
     struct endpoint endpoint;
-    s3ckpt_addressing addressing;
     bool no_crc_on_writes, no_crc_on_reads; /* checksums were asked for only "when_required" */
     const char *ca_bundle, *http_proxy, *https_proxy, *no_proxy;
 

@@ -37,7 +37,7 @@ static s3ckpt_status fetch(struct credentials *credentials, int64_t now_ms, cons
     credentials->after_refusal = false;
     pthread_mutex_unlock(&credentials->lock);
     s3ckpt_error error = {0};
-    struct key_search search = {.settings = credentials->settings,
+    struct key_search search = {.settings = credentials->connections->settings,
                                 .connections = credentials->connections,
                                 .call = &(struct call){.cancel = call->cancel, .error = &error},
                                 .now_ms = now_ms};

@@ -4,12 +4,10 @@
 
 #include "base/log.h"
 #include "s3/credentials/source.h"
-#include "s3/http.h"
 #include "s3/reply.h"
 
-/* Set the first three members, and zero the others. */
+/* Set the first two members, and zero the others. */
 struct credentials {
-    const struct s3_settings *settings;
     struct connections *connections;
     struct log *log;
 

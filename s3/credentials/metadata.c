@@ -46,7 +46,7 @@ static s3ckpt_status take_keys(struct key_search *search, const struct metadata_
         return search_refused(search, service, &query->reply, query->token.data, remedy);
     text_print(search->found.origin, sizeof search->found.origin, "%s", service);
     return search_parsed(search, service,
-                         parse_metadata_keys(&search->found.keys, buffer_text(body), body->size));
+                         parse_json_keys(&search->found.keys, false, buffer_text(body), body->size));
 }
 
 /* Credentials cross the wire in the clear, so plain HTTP must not leave the machine. */

@@ -28,30 +28,19 @@ static const char *member(const json_t *object, const char *name)
     return json_string_value(json_object_get(object, name));
 }
 
-static const char *parse_json(struct keys *keys, bool versioned, const char *token, const char *data,
-                              size_t size)
+const char *parse_json_keys(struct keys *keys, bool from_process, const char *data, size_t size)
 {
     json_t *root = json_loadb(data, size, 0, NULL);
     const char *flaw;
     if (!json_is_object(root))
         flaw = "it is not a JSON object";
-    else if (versioned && json_integer_value(json_object_get(root, "Version")) != 1)
+    else if (from_process && json_integer_value(json_object_get(root, "Version")) != 1)
         flaw = "its \"Version\" is not 1";
     else
         flaw = keys_set(keys, member(root, "AccessKeyId"), member(root, "SecretAccessKey"),
-                        member(root, token), member(root, "Expiration"));
+                        member(root, from_process ? "SessionToken" : "Token"), member(root, "Expiration"));
     json_decref(root);
     return flaw;
-}
-
-const char *parse_process_keys(struct keys *keys, const char *data, size_t size)
-{
-    return parse_json(keys, true, "SessionToken", data, size);
-}
-
-const char *parse_metadata_keys(struct keys *keys, const char *data, size_t size)
-{
-    return parse_json(keys, false, "Token", data, size);
 }
 
 const char *parse_sts_keys(struct keys *keys, const char *action, const char *data, size_t size)

@@ -8,9 +8,8 @@
 const char *keys_set(struct keys *keys, const char *id, const char *secret, const char *token,
                      const char *expiry);
 
-const char *parse_process_keys(struct keys *keys, const char *data, size_t size);
-/* Parses a reply of the container endpoint or of instance metadata. */
-const char *parse_metadata_keys(struct keys *keys, const char *data, size_t size);
+/* Parses the output of a credential_process, or else a reply of the container or instance metadata. */
+const char *parse_json_keys(struct keys *keys, bool from_process, const char *data, size_t size);
 const char *parse_sts_keys(struct keys *keys, const char *action, const char *data, size_t size);
 
 /* Splits a command as a POSIX shell does, with no expansion. Each word is appended with its NUL. */

@@ -130,7 +130,7 @@ static s3ckpt_status run(struct key_search *search, const struct setting *comman
     search->transient = false;
     return search_parsed(
         search, name,
-        parse_process_keys(&search->found.keys, buffer_text(&child->output), child->output.size));
+        parse_json_keys(&search->found.keys, true, buffer_text(&child->output), child->output.size));
 }
 
 s3ckpt_status search_process(struct key_search *search, const struct setting *command)

@@ -50,7 +50,7 @@ static s3ckpt_status assume_role(struct key_search *search, const struct role *r
 {
     s3ckpt_error *error = search->call->error;
     struct endpoint endpoint;
-    TRY(settings_sts_endpoint(search->settings, &search->profiles, &endpoint, error));
+    TRY(settings_sts_endpoint(search->settings, &search->profiles, &endpoint, search->call->error));
     if (role->token_file)
         TRY(search_read_token(search, role->token_file, &sts->token));
     if (!url_build(&sts->url, &(struct url_spec){.endpoint = &endpoint,

@@ -148,7 +148,7 @@ static void check_all(const char *data, size_t size)
     assert_false(text_has_control(error_reply.code) || text_has_control(error_reply.message));
     struct keys keys;
     check_keys(&keys, parse_sts_keys(&keys, "AssumeRole", data, size));
-    check_keys(&keys, parse_metadata_keys(&keys, data, size));
+    check_keys(&keys, parse_json_keys(&keys, false, data, size));
     check_config(data, size);
 
     char *text = strndup(data, size);

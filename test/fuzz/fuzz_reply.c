@@ -69,8 +69,8 @@ void fuzz_one(const char *data, size_t size, const char *text)
         read_page(parsers[i], data, size);
 
     struct keys keys;
-    check_keys(&keys, parse_process_keys(&keys, data, size));
-    check_keys(&keys, parse_metadata_keys(&keys, data, size));
+    check_keys(&keys, parse_json_keys(&keys, true, data, size));
+    check_keys(&keys, parse_json_keys(&keys, false, data, size));
     check_keys(&keys, parse_sts_keys(&keys, "AssumeRole", data, size));
 
     struct content_range range;
