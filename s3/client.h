@@ -22,9 +22,9 @@ struct s3_client {
 
     /* The client learns these from replies, and never clears them. */
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;
-    atomic_bool reached;         /* something took a connection, if only a gateway */
-    atomic_bool saw_versions;    /* a reply named an object's version */
-    atomic_bool outage_reported; /* It keeps many workers to one warning. */
+    atomic_bool reached;         /* Something accepted a connection, if only a gateway. */
+    atomic_bool saw_versions;    /* A reply named an object's version. */
+    atomic_bool outage_reported; /* One worker has warned of the current outage. */
 
     pthread_mutex_t lock; /* It guards the members below. */
     struct route route;

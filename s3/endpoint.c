@@ -10,7 +10,7 @@
 #define LOWER_AND_DIGITS "abcdefghijklmnopqrstuvwxyz0123456789"
 #define ALPHANUMERIC LOWER_AND_DIGITS "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
-/* AWS's separate clouds. The last one takes every other region. */
+/* These are AWS's separate clouds. The last one takes every other region. */
 static const struct aws_partition {
     const char *region_prefix, *global_name, *home_region, *domain, *dualstack_domain;
 } PARTITIONS[] = {
@@ -127,7 +127,7 @@ const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char 
     return text_ends(bucket, ".mrap") ? "a Multi-Region Access Point" : NULL;
 }
 
-/* Whether `host` is the first `length` bytes of `domain`, or lies under them. */
+/* Returns true if `host` is the first `length` bytes of `domain`, or lies under them. */
 static bool is_within(const char *host, const char *domain, size_t length)
 {
     size_t size = strlen(host);

@@ -10,7 +10,7 @@ struct endpoint {
     bool tls;
     bool aws; /* No endpoint was given, so the host is Amazon's for the region. */
     bool fips, dualstack;
-    bool global;    /* the region was given as aws-global */
+    bool global;    /* The region was given as aws-global. */
     char host[264]; /* It includes the port, unless that is the default. */
     char path[256]; /* It is empty, or starts with a slash and does not end in one. */
 };
@@ -25,11 +25,11 @@ bool region_is_valid(const char *region);
 /* Turns a pseudo-region, such as aws-global or fips-us-east-1, into a real one and the endpoint's flags. */
 void region_resolve(char region[REGION_SIZE], struct endpoint *endpoint);
 bool bucket_is_valid(const char *bucket);
-/* NULL, or what the name stands for if that needs other hosts and signatures, such as "a directory bucket".
+/* Returns NULL for a supported bucket, or else its kind, such as "a directory bucket".
  */
 const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char *bucket);
 
-/* Whether the list, which may be NULL, names the URL's host or domain, with or without its port. */
+/* Returns true if the list, which may be NULL, names the URL's host or domain, with or without its port. */
 bool no_proxy_names(const char *list, const char *url);
 
 struct url_spec {

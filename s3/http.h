@@ -29,8 +29,8 @@ struct http_reply {
     double longest_silence;
     double wait_seconds; /* This is the time to the status line, without the time to connect. */
     bool timed_out;
-    bool no_server; /* the host is unknown, or its port refused the connection or does not speak TLS */
-    bool resent;    /* libcurl found its connection dead, and may have delivered the request twice */
+    bool no_server; /* The host is unknown, or its port refused the connection or does not speak TLS. */
+    bool resent;    /* libcurl found its connection dead, and may have delivered the request twice. */
     char problem[CURL_ERROR_SIZE];
 };
 

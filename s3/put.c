@@ -34,7 +34,8 @@ s3ckpt_status body_md5(const struct s3_body *body, struct md5 *md5, s3ckpt_error
     TRY(runtime_enter(error));
     bool ok = digest_md5(md5, body->spans, body->span_count);
     runtime_leave();
-    return ok ? S3CKPT_OK : fail(error, S3CKPT_IO_ERROR, "this store needs MD5, which OpenSSL here does not offer");
+    return ok ? S3CKPT_OK
+              : fail(error, S3CKPT_IO_ERROR, "this store needs MD5, which OpenSSL here does not offer");
 }
 
 /* `crc` and `md5` may each be NULL. */
@@ -66,8 +67,7 @@ static bool is_intact(const struct s3_body *body)
     return crc == body->crc32c;
 }
 
-/* Stores word a refusal in too many ways to match. If the request works without the CRC, that was the cause.
- */
+/* Stores refuse CRC32C in too many ways to match, so see whether the request works without it. */
 static s3ckpt_status send_without_crc(struct request *request, s3ckpt_status refusal, bool *with_crc)
 {
     s3ckpt_error *error = request->call->error, first = error ? *error : (s3ckpt_error){0};

@@ -242,7 +242,7 @@ static bool seems_mistyped(const struct request *request)
     return request->reply.no_server && !request->client->reached;
 }
 
-/* An attempt that began during an outage may hang past its end, so the window must close on a fresh one. */
+/* An attempt can hang past the end of an outage, so the retry window goes by when each attempt began. */
 static double next_delay(struct attempts *run, double began)
 {
     const struct request *request = run->request;

@@ -50,8 +50,7 @@ struct request request_new(struct s3_client *client, const char *operation, cons
                            const char *method, const char *key, const struct call *call);
 /* A request may be run again. Free its reply afterwards, whatever the result. */
 s3ckpt_status request_run(struct request *request);
-/* Runs a request and frees its reply. A failure with one of the space-separated `harmless` codes is a
- * success. */
+/* Runs a request and frees its reply. The space-separated `harmless` codes count as success. */
 s3ckpt_status request_finish(struct request *request, const char *harmless);
 
 /* Returns the key or prefix, for messages. */
@@ -62,7 +61,7 @@ enum fault request_malformed(struct request *request, const char *flaw);
 bool request_failed_with(const struct request *request, const char *codes);
 /* Returns true if the last run failed as if the store lacked a feature that it used. */
 bool request_unsupported(const struct request *request);
-/* Whether the last run failed in any of the ways in which stores refuse a checksum header. */
+/* Returns true if the last run failed in any of the ways in which stores refuse a checksum header. */
 bool request_refused_checksum(const struct request *request);
 
 /* Sets the call's error from the last attempt: what failed, where, and what to do. */

@@ -37,8 +37,8 @@ struct s3_body {
     size_t span_count;
     uint64_t size;
     uint32_t crc32c;
-    s3_crc32c *recompute; /* tells changed bytes from a store that wrongly refuses `crc32c` */
-    bool bulk; /* Bulk data takes the storage class, and is throttled. */
+    s3_crc32c *recompute; /* If the store refuses `crc32c`, this shows whether the bytes changed. */
+    bool bulk;            /* Bulk data takes the storage class, and is throttled. */
 };
 
 /* Takes a range's bytes in order, each once. A failure ends the read with that status. */
@@ -88,8 +88,7 @@ s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_v
 
 /* ---- Diagnosis ---- */
 
-/* Whether deleted objects may live on as versions. If the store denies the question, earlier replies may
- * tell. */
+/* Finds whether deleted objects live on as versions. If the store denies this, earlier replies decide. */
 s3ckpt_status s3_versioning(struct s3_client *client, bool *enabled, const struct call *call);
 
 /* These facts are what the client was told and has since learnt. They hold no secret. */

@@ -10,7 +10,7 @@
 #include "base/fork.h"
 #include "s3/text.h"
 
-/* A copy that lives as long as the settings. NULL if the text is NULL or empty. */
+/* Returns a copy that the settings own, or NULL if the text is NULL or empty. */
 static char *keep(struct s3_settings *settings, const char *text)
 {
     if (!text || !*text)
@@ -23,7 +23,7 @@ static char *keep(struct s3_settings *settings, const char *text)
     return NULL;
 }
 
-/* Services and batch jobs often run without HOME. False if the user has no home at all. */
+/* Services and batch jobs often run without HOME. Returns false if the user has no home at all. */
 static bool append_home(struct buffer *path, const struct s3_settings *settings)
 {
     const char *home = settings_variable(settings, "HOME").value;

@@ -18,7 +18,7 @@ struct s3_settings {
     const char *profile;
     char region[REGION_SIZE];
     struct endpoint endpoint;
-    bool no_crc_on_writes, no_crc_on_reads; /* checksums were asked for only "when_required" */
+    bool no_crc_on_writes, no_crc_on_reads; /* The user asked for checksums only "when_required". */
     const char *ca_bundle, *http_proxy, *https_proxy, *no_proxy;
 
     ARRAY(char *) strings;

@@ -93,7 +93,7 @@ static bool hash_canonical(char hex[SHA256_HEX_SIZE], const struct signing *sign
     return ok;
 }
 
-/* Each step's HMAC is the next one's key. */
+/* The HMAC of each step is the key of the next. */
 static bool chain_hmac(char hex[SHA256_HEX_SIZE], const struct keys *keys, const char *const *steps,
                        size_t count)
 {

@@ -38,7 +38,7 @@ struct signing {
 
 /*
  * Appends every header to send, Host and Authorization too, as a "name: value" line. Keys without an id make
- * an anonymous request. False without memory.
+ * an anonymous request. Returns false if memory ran out.
  */
 bool sign_request(struct buffer *lines, const struct signing *signing);
 

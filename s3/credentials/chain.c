@@ -102,7 +102,7 @@ static s3ckpt_status search_web_identity(struct key_search *search, const char *
     if (!arn.value)
         return setting_refuse(&file, "AWS_ROLE_ARN or role_arn must be set beside it", search->call->error);
     TRY(setting_check_word(&arn, search->call->error));
-    struct role role = {.arn = arn.value, .session_name = name.value, .token_file = file.value};
+    struct sts_role role = {.arn = arn.value, .session_name = name.value, .token_file = file.value};
     return found_at(search, search_role(search, &role), "web identity role", arn.value);
 }
 
@@ -128,7 +128,7 @@ static s3ckpt_status search_process_or_session(struct key_search *search, const 
     return setting_refuse(&session, remedy, search->call->error);
 }
 
-/* Everything that a profile can hold but a role with a source. */
+/* Tries every source that a profile can name, except a role that needs other credentials. */
 static s3ckpt_status search_plain(struct key_search *search, const char *profile, bool variables)
 {
     struct setting sso = get(search, profile, "sso_account_id");
@@ -186,10 +186,10 @@ static s3ckpt_status search_assumed(struct key_search *search, const char *profi
     if (status == S3CKPT_NOT_FOUND)
         return setting_refuse(named.value ? &named : &parent, "it has no credentials to give", error);
     TRY(status);
-    struct role role = {.arn = arn.value,
-                        .session_name = get(search, profile, "role_session_name").value,
-                        .external_id = get(search, profile, "external_id").value,
-                        .duration = get(search, profile, "duration_seconds").value};
+    struct sts_role role = {.arn = arn.value,
+                            .session_name = get(search, profile, "role_session_name").value,
+                            .external_id = get(search, profile, "external_id").value,
+                            .duration = get(search, profile, "duration_seconds").value};
     return found_at(search, search_role(search, &role), "role", arn.value);
 }
 

@@ -35,7 +35,7 @@ static s3ckpt_status ask(struct key_search *search, struct metadata_call *query,
                                               .headers = query->headers.data,
                                               .direct = true,
                                               .stall_seconds = query->stall_seconds},
-                       (struct attempt_limits){.passing = ATTEMPTS, .any = attempts}, &query->reply);
+                       (struct attempt_limits){.transient = ATTEMPTS, .any = attempts}, &query->reply);
 }
 
 static s3ckpt_status take_keys(struct key_search *search, const struct metadata_call *query,
@@ -134,13 +134,13 @@ static bool lacks_sessions(const struct http_reply *reply)
     return reply->outcome == HTTP_STALLED || (reply->status >= 403 && reply->status <= 405);
 }
 
-/* Leaves the header that later requests need, or none where only the first version of the protocol works. */
+/* Gets an IMDSv2 token and sets its header, or sets no header if only IMDSv1 works. */
 static s3ckpt_status open_session(struct key_search *search, struct metadata_call *query, int attempts)
 {
     const struct http_reply *reply = &query->reply;
     buffer_print(&query->url, "api/token");
     buffer_print(&query->headers, "x-aws-ec2-metadata-token-ttl-seconds: 60\n");
-    /* A refusal, or silence on an open connection, means the first version, and repeating would not help. */
+    /* A refusal, or silence on an open connection, means IMDSv1, so it is not retried. */
     do
         TRY(ask(search, query, "PUT", 1));
     while (--attempts > 0 && !http_succeeded(reply) && !lacks_sessions(reply));
@@ -162,7 +162,7 @@ static s3ckpt_status open_session(struct key_search *search, struct metadata_cal
     return status;
 }
 
-/* A setting that is not made counts as 1. */
+/* Reads a positive number, which is 1 if it is unset. */
 static s3ckpt_status read_count(const struct key_search *search, const char *variable, const char *key,
                                 int *count)
 {

@@ -22,8 +22,8 @@ s3ckpt_status search_send(struct key_search *search, const struct http_request *
     for (int attempt = 1;; attempt++) {
         TRY(http_send(search->connections, &bounded, reply, search->call));
         /* A silent service is not asked again, since each try would cost a whole timeout. */
-        bool passing = is_transient(reply, &(struct error_reply){0}) && !reply->timed_out;
-        if (http_succeeded(reply) || attempt >= MAX(limits.any, passing ? limits.passing : 0))
+        bool transient = is_transient(reply, &(struct error_reply){0}) && !reply->timed_out;
+        if (http_succeeded(reply) || attempt >= MAX(limits.any, transient ? limits.transient : 0))
             return S3CKPT_OK;
         TRY(cancel_sleep(search->call->cancel, (1 << MIN(attempt, 4)) * (0.07 + 0.03 * random_unit()),
                          search->call->error));

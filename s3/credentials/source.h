@@ -44,25 +44,25 @@ s3ckpt_status search_container(struct key_search *search);
 s3ckpt_status search_instance(struct key_search *search);
 
 /* Members that are NULL are left out of the request. */
-struct role {
+struct sts_role {
     const char *arn, *session_name, *external_id, *duration;
     const char *token_file; /* If it is NULL, the keys found so far sign the request. */
 };
 
-s3ckpt_status search_role(struct key_search *search, const struct role *role);
+s3ckpt_status search_role(struct key_search *search, const struct sts_role *role);
 
 /* These append the address of a metadata source to `url`, and make no request. */
 s3ckpt_status container_url(const struct s3_settings *settings, struct buffer *url, s3ckpt_error *error);
 s3ckpt_status instance_url(const struct key_search *search, struct buffer *url);
 
-/* ---- For the sources ---- */
+/* The sources share the functions below. */
 
 struct attempt_limits {
-    int passing; /* while the request fails quickly, in a way that may pass */
-    int any;     /* however it fails */
+    int transient; /* This limit applies while the failures are quick and transient. */
+    int any;       /* This limit applies to every kind of failure. */
 };
 
-/* Sends a request until it works or its attempts are used up. It succeeds on any outcome. */
+/* Sends a request until it works or its attempts are used up. The outcome is in `reply`. */
 s3ckpt_status search_send(struct key_search *search, const struct http_request *request,
                           struct attempt_limits limits, struct http_reply *reply);
 /* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */

@@ -14,7 +14,7 @@ struct sts_call {
     struct http_reply reply;
 };
 
-static bool write_request(const struct key_search *search, const struct role *role, struct sts_call *sts)
+static bool write_request(const struct key_search *search, const struct sts_role *role, struct sts_call *sts)
 {
     static const char FORM[] = "application/x-www-form-urlencoded";
     char session[64], hash[SHA256_HEX_SIZE];
@@ -46,7 +46,7 @@ static bool write_request(const struct key_search *search, const struct role *ro
                                                          .now_ms = search->now_ms});
 }
 
-static s3ckpt_status assume_role(struct key_search *search, const struct role *role, struct sts_call *sts)
+static s3ckpt_status assume_role(struct key_search *search, const struct sts_role *role, struct sts_call *sts)
 {
     s3ckpt_error *error = search->call->error;
     struct endpoint endpoint;
@@ -66,7 +66,7 @@ static s3ckpt_status assume_role(struct key_search *search, const struct role *r
                                            .spans = &(struct iovec){sts->form.data, sts->form.size},
                                            .span_count = 1,
                                            .stall_seconds = STALL_SECONDS},
-                    (struct attempt_limits){.passing = ATTEMPTS}, reply));
+                    (struct attempt_limits){.transient = ATTEMPTS}, reply));
     char service[768];
     text_print(service, sizeof service, "%s of %s at %s", sts->action, role->arn, sts->url.text.data);
     if (!http_succeeded(reply))
@@ -77,7 +77,7 @@ static s3ckpt_status assume_role(struct key_search *search, const struct role *r
         parse_sts_keys(&search->found.keys, sts->action, reply->body.data, reply->body.size));
 }
 
-s3ckpt_status search_role(struct key_search *search, const struct role *role)
+s3ckpt_status search_role(struct key_search *search, const struct sts_role *role)
 {
     struct sts_call sts = {.action = role->token_file ? "AssumeRoleWithWebIdentity" : "AssumeRole"};
     s3ckpt_status status = assume_role(search, role, &sts);
