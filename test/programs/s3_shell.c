@@ -375,15 +375,15 @@ static s3ckpt_status do_metadata_urls(const struct call *call)
 /* Where STS would be asked. It is not. */
 static s3ckpt_status do_sts_url(const struct call *call)
 {
-    const struct settings *settings = &s3_store_client(store)->settings;
+    const struct s3_settings *settings = &s3_store_client(store)->settings;
     struct endpoint endpoint;
-    struct target target = {0};
+    struct url target = {0};
     TRY(settings_sts_endpoint(settings, &(struct profiles){0}, &endpoint, call->error));
-    if (!target_build(&target,
-                      &(struct place){.endpoint = &endpoint, .service = "sts", .region = settings->region}))
+    if (!url_build(&target,
+                   &(struct url_spec){.endpoint = &endpoint, .service = "sts", .region = settings->region}))
         abort();
-    result = json_string(target.url.data);
-    target_free(&target);
+    result = json_string(target.text.data);
+    url_free(&target);
     return S3CKPT_OK;
 }
 
