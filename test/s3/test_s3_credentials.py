@@ -218,7 +218,7 @@ def test_generated_environments_agree_with_botocore(client, helper, stand_in, tm
     roles += [
         f"credential_source = {name}" for name in ("Environment", "EcsContainer", "Ec2InstanceMetadata")
     ]
-    chance, outcomes = random.Random(1), set()
+    chance, outcomes = random.Random(2), set()
     for _ in range(300 if os.environ.get("S3CKPT_TEST_FULL") == "1" else 50):
         env = fixed | {k: v for odds, some in variables if chance.random() < odds for k, v in some.items()}
         config = credentials = ""
