@@ -28,9 +28,8 @@ static s3ckpt_status find_place(struct commit *commit, const struct call *call)
         return S3CKPT_OK;
 
     const struct head *top = &place->top;
-    TRY(series_top(root, &place->top, call));
-    if (!place->timeline)
-        place->timeline = MAX(top->id.timeline, 1);
+    TRY(place->timeline ? series_top(root, &place->top, call)
+                        : timeline_current(root, commit->asked_ms, &place->timeline, &place->top, call));
     place->latest =
         place->timeline != top->id.timeline ? place->timeline > top->id.timeline : commit->step >= top->step;
     return S3CKPT_OK;

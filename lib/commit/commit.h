@@ -20,6 +20,7 @@ struct commit {
     uint32_t round; /* the count of the root's saves before this one */
     uint32_t nonce;
     int64_t step;
+    int64_t asked_ms; /* when the save was called, by clock_wall_ms */
     bool named, replace;
     bool publishes; /* this rank writes the manifest */
     char *metadata;

@@ -53,7 +53,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     job->blocking = options->blocking;
     job->upload_only = options->upload_only;
     job->among_peers = !options->upload_only && !commits_receipts(options);
-    job->rewind_asked_ms = options->rewind ? MAX(clock_wall_ms(), 1) : 0;
+    commit->asked_ms = MAX(clock_wall_ms(), 1);
+    job->rewind_asked_ms = options->rewind ? commit->asked_ms : 0;
     job->skip = options->if_exists == S3CKPT_SKIP;
     commit->replace = options->if_exists == S3CKPT_REPLACE;
     commit->named = options->name != NULL;

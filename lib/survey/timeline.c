@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "survey/series.h"
 
 #define CLAIMS NOTES_FOLDER "timelines/"
 #define CLAIM_SECONDS 10.0
@@ -46,17 +45,23 @@ struct span {
 
 static struct span span_since(struct store *store, int64_t asked_ms)
 {
+    store_check_clock(store);
     int64_t now_ms = store->ops->now_ms(store);
     return (struct span){now_ms - MAX(clock_wall_ms() - asked_ms, 0), now_ms};
 }
 
 /*
- * Raises *timeline above another, unless that one was begun while this call was stalled, and so must win. A
- * number that lies in the future comes from a wrong clock, and counts as earlier.
+ * False for a timeline that was begun while this call was stalled, and so must win. A number that lies in the
+ * future comes from a wrong clock, and counts as earlier.
  */
+static bool came_earlier(int64_t timeline, struct span span)
+{
+    return timeline <= span.asked_ms + CLOCK_DOUBT_MS || timeline > span.now_ms + CLOCK_DOUBT_MS;
+}
+
 static void rise_above(int64_t *timeline, int64_t other, struct span span)
 {
-    if (other <= span.asked_ms + CLOCK_DOUBT_MS || other > span.now_ms + CLOCK_DOUBT_MS)
+    if (came_earlier(other, span))
         *timeline = MAX(*timeline, other + 1);
 }
 
@@ -107,6 +112,21 @@ s3ckpt_status timeline_claim(s3ckpt_root *root, int64_t asked_ms, int64_t *timel
     if (!status)
         write_claim(root, *timeline, &claims, call);
     free(claims.items);
+    return status;
+}
+
+s3ckpt_status timeline_current(s3ckpt_root *root, int64_t asked_ms, int64_t *timeline, struct head *top,
+                               const struct call *call)
+{
+    head_list heads = {0};
+    s3ckpt_status status = series_scan(root, &heads, call);
+    struct span span = span_since(root->store, asked_ms);
+    *top = heads.count ? heads.items[heads.count - 1] : (struct head){0};
+    *timeline = 1;
+    for (size_t i = 0; i < heads.count; i++)
+        if (came_earlier(heads.items[i].id.timeline, span))
+            *timeline = heads.items[i].id.timeline;
+    free(heads.items);
     return status;
 }
 

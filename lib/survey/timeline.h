@@ -10,7 +10,7 @@
 #ifndef SURVEY_TIMELINE_H
 #define SURVEY_TIMELINE_H
 
-#include "root.h"
+#include "survey/series.h"
 
 /*
  * Numbers and claims the timeline of a rewind that was asked for at `asked_ms`, by clock_wall_ms. The result
@@ -21,6 +21,13 @@ s3ckpt_status timeline_claim(s3ckpt_root *root, int64_t asked_ms, int64_t *timel
 
 /* The highest number that has been claimed, or 0. It takes one request. */
 s3ckpt_status timeline_last_claimed(s3ckpt_root *root, int64_t *timeline, const struct call *call);
+
+/*
+ * Finds the timeline that was the latest at `asked_ms`, by clock_wall_ms, so that a call that stalled does
+ * not join a successor's. Sets *top as series_top does.
+ */
+s3ckpt_status timeline_current(s3ckpt_root *root, int64_t asked_ms, int64_t *timeline, struct head *top,
+                               const struct call *call);
 
 /* Moves the root to this timeline, unless it is on a later one. */
 void timeline_join(s3ckpt_root *root, int64_t timeline);

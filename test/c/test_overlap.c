@@ -273,6 +273,19 @@ static void a_stalled_rewind_stays_behind_a_checkpoint_that_it_reads(void **stat
     assert_int_equal(latest_content(scene), 1100);
 }
 
+static void a_first_save_that_stalls_at_once_stays_behind_a_later_rewind(void **state)
+{
+    struct scene *scene = *state;
+    save_first_steps(scene);
+    struct launch *first = start(scene, S3CKPT_OPTIONS());
+    first->held_key = ""; /* its very first listing */
+    first->holds_listing = true;
+    first->meanwhile = successor_replaces_the_start;
+    save(first, 400, 2400);
+    assert_says(warnings_of(first), "another launch has rewound later");
+    assert_int_equal(latest_content(scene), 1100);
+}
+
 static void only_the_last_claim_stays(void **state)
 {
     struct scene *scene = *state;
@@ -406,6 +419,7 @@ int main(void)
         overlap_test(a_launch_is_told_of_a_rewind_between_its_saves),
         overlap_test(a_stalled_save_does_not_join_a_later_rewind),
         overlap_test(a_stalled_rewind_stays_behind_a_checkpoint_that_it_reads),
+        overlap_test(a_first_save_that_stalls_at_once_stays_behind_a_later_rewind),
         overlap_test(only_the_last_claim_stays),
         overlap_test(a_teacher_from_before_a_rewind_leaves_the_saves_the_latest),
         overlap_test(a_delayed_reader_gets_nothing_older_than_the_latest),

@@ -1,5 +1,6 @@
 /* Pruning real saves in a directory: damage that only a reader sees, a wrong clock, and what kills leave. */
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -181,6 +182,20 @@ static void a_wrong_clock_changes_nothing(void **state)
     assert_null(scene_file(scene, "3steps"));
 }
 
+static void a_rewind_is_numbered_by_the_directorys_clock(void **state)
+{
+    struct scene *scene = *state;
+    launch(scene, 1, NULL);
+    save(scene, 1);
+    skew_ms = INT64_C(2000) * DAY_SECONDS;
+    launch(scene, 1, NULL);
+    OK(s3ckpt_restore(scene->roots[0], 1, scene->states[0], NULL, &S3CKPT_RESTORE_OPTIONS(.rewind = true),
+                      NULL, &scene->error));
+    skew_ms = 0;
+    const char *claim = strrchr(scene_file(scene, ".s3ckpt/timelines/*"), '/') + 1;
+    assert_in_range(strtoll(claim, NULL, 10) / 1000, time(NULL) - 3600, time(NULL) + 3600);
+}
+
 /* Makes a folder, if the path ends in "/", or else a file, that has not changed for so many seconds. */
 static void leave(struct scene *scene, const char *path, int age)
 {
@@ -234,6 +249,7 @@ int main(void)
         scene_test(an_object_that_has_not_been_copied_in_yet_is_not_flagged),
         scene_test(a_flag_that_cannot_be_written_is_remembered_and_written_later),
         scene_test(a_wrong_clock_changes_nothing),
+        scene_test(a_rewind_is_numbered_by_the_directorys_clock),
         scene_test(drafts_and_empty_folders_are_swept),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
