@@ -26,7 +26,8 @@ static void *run_reader(void *unused)
 static struct script *run_steady_trainer(int saves, int64_t keep)
 {
     struct script *script = NEW(struct script);
-    *script = (struct script){.ranks = 1, .policy = S3CKPT_POLICY(.keep = keep), .move_count = 1 + saves};
+    *script = (struct script){
+        .ranks = 1, .policy = S3CKPT_POLICY(.keep = keep), .avoids_pins = true, .move_count = 1 + saves};
     script->moves[0] = (struct move){.kind = MOVE_RESUME, .fallback = true};
     for (int i = 1; i <= saves; i++)
         script->moves[i] = (struct move){
@@ -71,20 +72,13 @@ static void run_actors(void)
         fiber_join(fibers[i]);
 }
 
-static bool is_pinned(const struct save *save)
-{
-    char key[64];
-    memcpy(stpcpy(key, save->name), "/pin", sizeof "/pin");
-    return bucket_find(key) != NULL;
-}
-
 /* The checkpoints of the series that a prune with `keep` alone may delete. */
 static int count_prunable(void)
 {
     int count = 0;
     for (size_t i = 0; i < ledger.saves.count; i++) {
         const struct save *save = ledger.saves.items[i];
-        count += save->stands && !save->rotten && save->place.timeline && !is_pinned(save);
+        count += save->stands && !save->rotten && save->place.timeline && !ledger_is_pinned(save->name);
     }
     return count;
 }
@@ -97,7 +91,7 @@ static void check_tidy(void)
     for (size_t i = 0; i < bucket.objects.count; i++) {
         const struct object *object = bucket.objects.items[i];
         const struct save *save = object->save;
-        if (object->present && save && !is_pinned(save) &&
+        if (object->present && save && !ledger_is_pinned(save->name) &&
             (ledger_role(object->key) == ROLE_MARK || !save->manifest || !save->manifest->present))
             history_fail("a prune catches up", "%s is left", object->key);
     }
@@ -122,8 +116,7 @@ static void check_training(bool full)
 {
     bool has_room = !full || count_prunable() >= 5;
     const struct attempt *last = run_steady_trainer(3, 1)->moves[3].attempt;
-    const struct save *head = ledger_head(last->name);
-    if (has_room && !last->succeeded && !(head && (is_pinned(head) || head->place.timeline > 1)))
+    if (has_room && !last->succeeded)
         history_fail(full ? "a full store can be pruned" : "training goes on",
                      "a steady trainer cannot save");
 }

@@ -36,13 +36,24 @@ static void settle(struct era *era)
     some_rewind_was_rough |= !era->smooth;
 }
 
+/* A wrong clock can give an earlier timeline a number that reads as a time during this rewind. */
+static bool seems_begun_during(int64_t timeline, const struct era *rewind)
+{
+    if (!rewind || history_clocks_agree())
+        return false;
+    double now = scheduler_now();
+    double at = now + (double)(timeline - scheduler_wall_ms()) / 1000 - rewind->process->clock_error;
+    return at > rewind->began && at < MIN(rewind->settled, now) + APART_SECONDS;
+}
+
 void eras_restored(struct lineage *lineage, struct era *rewind, const struct reading *reading,
                    const struct save *restored)
 {
     /* A launch's first restore puts it on the timeline of the latest checkpoint, whichever step it takes. */
-    if (!lineage->era && !lineage->least_timeline)
+    if (!lineage->era && !lineage->least_timeline && !seems_begun_during(reading->least_top.timeline, rewind))
         lineage->least_timeline = reading->least_top.timeline;
-    if (!rewind || restored->landed_at < rewind->began)
+    if (!rewind ||
+        (restored->landed_at < rewind->began && !seems_begun_during(restored->place.timeline, rewind)))
         lineage->least_timeline = MAX(lineage->least_timeline, restored->place.timeline);
     if (rewind) {
         settle(rewind);
@@ -55,19 +66,32 @@ void eras_restored(struct lineage *lineage, struct era *rewind, const struct rea
     }
 }
 
+void eras_save_begins(struct lineage *lineage, struct attempt *attempt, bool rewinds)
+{
+    if (rewinds)
+        lineage->era = eras_rewind();
+    attempt->lineage = *lineage;
+    /* A launch that only saves has no claim, so only the clock can tell that a rewind came after this call.
+     */
+    if (!lineage->era) {
+        attempt->lineage.era = NEW(struct era);
+        *attempt->lineage.era = (struct era){.began = scheduler_now(), .settled = FOREVER};
+    }
+}
+
 static bool must_win(const struct era *later, const struct era *earlier)
 {
-    if (!later || !earlier || !later->rewinds)
+    if (!later->rewinds)
         return false;
-    bool clock = !history.conditions.silent_clock || !history.conditions.wrong_clocks;
-    return (clock && later->began > earlier->began + APART_SECONDS) ||
+    return (history_clocks_agree() && later->began > earlier->began + APART_SECONDS) ||
            (later->began > earlier->settled && !some_rewind_was_rough);
 }
 
 static void check_order(const struct save *later, const struct save *earlier)
 {
     if (must_win(later->attempt->lineage.era, earlier->attempt->lineage.era) &&
-        later->place.timeline <= earlier->place.timeline)
+        later->place.timeline <= earlier->place.timeline &&
+        !seems_begun_during(earlier->place.timeline, later->attempt->lineage.era))
         history_fail("the later rewind wins",
                      "save %d of %s follows a later rewind than save %d of %s, but its timeline is no higher",
                      later->attempt->number, later->name, earlier->attempt->number, earlier->name);
@@ -78,7 +102,7 @@ void eras_check_commit(const struct save *save)
     const struct lineage *lineage = &save->attempt->lineage;
     if (!save->place.timeline)
         return;
-    if (lineage->era)
+    if (lineage->era->rewinds)
         settle(lineage->era);
     if (save->place.timeline < lineage->least_timeline)
         history_fail("a launch keeps its timeline",

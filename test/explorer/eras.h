@@ -13,6 +13,7 @@ struct era *eras_rewind(void);
 /* After a restore that succeeded. `rewind` is NULL unless it rewound or fell back. */
 void eras_restored(struct lineage *lineage, struct era *rewind, const struct reading *reading,
                    const struct save *restored);
+void eras_save_begins(struct lineage *lineage, struct attempt *attempt, bool rewinds);
 /* After a save that succeeded. */
 void eras_saved(struct lineage *lineage, const struct attempt *attempt, bool warned);
 

@@ -43,6 +43,11 @@ void history_begin(uint64_t seed, enum detail detail)
     drawn->rewinding = DICE_PICK(double, 0, 0.2, 0.7);
 }
 
+bool history_clocks_agree(void)
+{
+    return !history.conditions.silent_clock || !history.conditions.wrong_clocks;
+}
+
 void *history_allocate(size_t size)
 {
     void *memory = calloc(1, size);

@@ -38,6 +38,8 @@ extern struct history history;
 
 /* Draws the conditions. */
 void history_begin(uint64_t seed, enum detail detail);
+/* False if some process may go by a wrong clock, since the store never tells its own. */
+bool history_clocks_agree(void);
 /* Zeroed memory, which lasts until the next history begins. */
 void *history_allocate(size_t size);
 #define NEW(type) ((type *)history_allocate(sizeof(type)))

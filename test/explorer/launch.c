@@ -167,7 +167,7 @@ static bool restore(struct rank *rank, struct move *move)
     const s3ckpt_report *report = status ? NULL : s3ckpt_restore_report(rank->root);
     bool fell_back = report && strstr(report->warnings, "falling back");
     const struct attempt *found = holds_values_of(rank, rank->last_tried) ? rank->last_tried : NULL;
-    story_of_call("restored", report ? report->name : "nothing", status, &error);
+    story_of_call(fell_back ? "fell back to" : "restored", report ? report->name : "nothing", status, &error);
     model_restore_ended(reading, status, step, found, fell_back);
     if (rank->first_tried && (status ? status == S3CKPT_DAMAGED : found != rank->first_tried) &&
         faults == count_faults(launch))
@@ -186,7 +186,11 @@ static void decide_save(const struct rank *rank, struct move *move)
     char name[32];
     int strides = DICE_PICK(int, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2);
     move->step = move->rewind ? actor_draw_step() : rank->step + strides * STEP_STRIDE;
-    text_print(name, sizeof name, "%" PRId64 "steps", move->step);
+    for (;; move->step += STEP_STRIDE) {
+        text_print(name, sizeof name, "%" PRId64 "steps", move->step);
+        if (!rank->launch->script->avoids_pins || !ledger_is_pinned(name))
+            break;
+    }
     move->attempt = model_save_begins(move->options.name ? move->options.name : name, move->step,
                                       move->options.if_exists == S3CKPT_REPLACE);
     move->decided = true;
@@ -226,10 +230,8 @@ static void save(struct rank *rank, struct move *move, s3ckpt_job **job)
     if (!move->decided)
         decide_save(rank, move);
     struct attempt *attempt = move->attempt;
-    if (!rank->number && move->rewind)
-        launch->lineage.era = eras_rewind();
     if (!rank->number)
-        attempt->lineage = launch->lineage;
+        eras_save_begins(&launch->lineage, attempt, move->rewind);
     rank->step = move->step;
     for (int i = 0; i < rank->count; i++)
         rank->values[i] = attempt->number * ELEMENTS + rank->first + i;

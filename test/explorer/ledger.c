@@ -101,6 +101,13 @@ struct save *ledger_head(const char *name)
     return head;
 }
 
+bool ledger_is_pinned(const char *name)
+{
+    char key[64];
+    memcpy(stpcpy(key, name), "/pin", sizeof "/pin");
+    return bucket_find(key) != NULL;
+}
+
 void ledger_rank(void)
 {
     for (size_t i = 0; i < ledger.saves.count; i++) {

@@ -51,6 +51,7 @@ void ledger_update(struct object *object);
 void ledger_rank(void);
 
 struct save *ledger_head(const char *name);
+bool ledger_is_pinned(const char *name);
 /* The place of the highest checkpoint that stands. */
 struct place ledger_top(void);
 bool place_below(struct place a, struct place b);

@@ -280,7 +280,8 @@ struct pinning model_pin_begins(const char *name)
 void model_pin_succeeded(struct pinning pinning, const char *name)
 {
     struct save *head = ledger_head(name);
-    if (!pinning.head || last_unpinned_at >= pinning.began)
+    /* A process whose clock is days ahead, and is never corrected, takes a live mark for an expired one. */
+    if (!pinning.head || last_unpinned_at >= pinning.began || !history_clocks_agree())
         return;
     if (!head)
         history_fail("a pin holds", "%s was pinned, but is gone", name);

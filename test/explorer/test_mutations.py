@@ -53,6 +53,9 @@ MUTATIONS = {
     "a rewind ignores the clock": Mutation(
         "MAX(span.asked_ms, MAX(own, 1) + 1)", "MAX(own, 1) + 1", "the later rewind wins"
     ),
+    "a first save that stalled joins its successor": Mutation(
+        "if (came_earlier(heads.items[i].id.timeline, span))", "", "the later rewind wins"
+    ),
     "a restore can lower the timeline": Mutation(
         "timeline_join(root, MAX(restore->timeline,",
         "atomic_store(&root->timeline, MAX(restore->rewound ? restore->timeline : 0,",
