@@ -29,10 +29,6 @@ TEST_NEEDS_torch-newest += python torch-newest
 torch-oldest torch-newest: torch-%:
 	@scripts/setup-torch $* >/dev/null
 
-BENCH_SECTIONS += torch
-BENCH_COMMAND_torch = scripts/s3-server sh -c 'PYTHONPATH=python $(torch_python) python/benchmark.py $$S3CKPT_TEST_S3'
-BENCH_NEEDS_torch += python
-
 LINT_TARGETS += lint-package
 lint-package:
 	$(if $(HAS_CONDA),\

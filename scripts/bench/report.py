@@ -1,6 +1,4 @@
-"""Tables as Markdown, which also reads well in a terminal, and as a chart."""
-
-from xml.sax.saxutils import escape
+"""Formats tables as Markdown, which also reads well in a terminal."""
 
 from contest import Row, Table
 
@@ -13,7 +11,6 @@ COLUMNS = {
     "memory": "extra memory, MiB",
 }
 WITH_SPREAD = ("save", "restore", "memory")
-OUR_COLOUR, PEER_COLOUR = "#0b6bcb", "#a4acb5"
 
 
 def grid(lines: list[list[str]]) -> str:
@@ -49,39 +46,8 @@ def targets_table(tables: list[Table]) -> str:
     return grid(lines)
 
 
-def chart(tables: list[Table]) -> str:
-    """s3ckpt at its defaults beside its peers: a panel for each table, each phase on its own scale."""
-    shapes, y = [], 14
-
-    def text(x: float, words: str, style: str = "") -> None:
-        shapes.append(f'<text x="{x:.0f}" y="{y + 12}"{style}>{escape(words)}</text>')
-
-    lefts = {"save": 190, "restore": 520}
-    for phase, left in lefts.items():
-        text(left, f"{COLUMNS[phase]} (longer is faster)", ' fill="#59636e"')
+def section(machine: str, tables: list[Table]) -> str:
+    blocks = [f"Measured on {machine}\n"]
     for table in tables:
-        names = dict.fromkeys(
-            row.name.partition(" (")[0] for row in table.rows if not row.name.startswith("s3ckpt,")
-        )
-        if len(names) < 2:
-            continue
-        y += 26
-        text(12, table.title, ' font-weight="bold"')
-        for name in names:
-            y += 19
-            text(24, name)
-            for phase, left in lefts.items():
-                if phase in table.rows[0].samples:
-                    row = table.best(name, phase)
-                    width = 270 * row[phase] / max(table.best(other, phase)[phase] for other in names)
-                    colour = OUR_COLOUR if name == "s3ckpt" else PEER_COLOUR
-                    shapes.append(
-                        f'<rect x="{left}" y="{y}" width="{width:.1f}" height="15" fill="{colour}"/>'
-                    )
-                    text(left + width + 5, cell(row, phase).split()[0])
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="850" height="{y + 30}" font-family="sans-serif" '
-        'font-size="12">\n<rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(shapes)
-        + "\n</svg>\n"
-    )
+        blocks += [figures_table(table), *([targets_table([table])] if table.targets else [])]
+    return "\n".join(blocks)

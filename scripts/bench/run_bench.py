@@ -1,26 +1,21 @@
-"""Runs sections of the benchmark and keeps their figures, or writes the kept ones into the documentation."""
+"""Runs sections of the benchmark, prints their tables, and keeps them in the build folder for publish.py."""
 
 import argparse
-import dataclasses
-import json
 import os
 import re
 import shutil
 import signal
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import places
 import report
 import s3_server
-from contest import Row, Table, Target
 from contestants import Contestants
 from sections import NAMES, Sections
 
 RAM_DISK = Path("/dev/shm")
 SCRATCH_BYTES = 8e9
-GENERATED = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
 
 
 def machine() -> str:
@@ -54,34 +49,11 @@ def measure(arguments: argparse.Namespace, kept: Path) -> None:
                 print(report.figures_table(table), flush=True)
                 tables.append(table)
         if arguments.scale >= 1:
-            result = {"machine": where, "tables": [dataclasses.asdict(table) for table in tables]}
-            (kept / f"{name}.json").write_text(json.dumps(result))
+            (kept / f"{name}.md").write_text(report.section(where, tables))
         everything += tables
     print(report.targets_table(everything))
     if arguments.scale < 1:
         print("At this scale the figures show only that the benchmark runs, and they are not kept.")
-
-
-def table_from(fields: dict[str, Any]) -> Table:
-    return Table(
-        fields["title"], [Row(**x) for x in fields["rows"]], [Target(**x) for x in fields["targets"]]
-    )
-
-
-def write_page(page: Path, kept: Path, added: list[str]) -> None:
-    """The `added` sections are programs of their own, whose output was kept as it is."""
-    if missing := [name for name in (*NAMES, *added) if not any(kept.glob(f"{name}.*"))]:
-        raise SystemExit(f'some figures are missing. First run: make bench ONLY="{" ".join(missing)}"')
-    results = [json.loads((kept / f"{name}.json").read_text()) for name in NAMES]
-    tables = [table_from(table) for result in results for table in result["tables"]]
-    picture = page.with_suffix(".svg")
-    picture.write_text(report.chart(tables))
-    blocks = [f"Measured on {where}\n" for where in dict.fromkeys(result["machine"] for result in results)]
-    blocks += [f"![Rates of s3ckpt and its peers]({picture.name})\n", "### Targets\n"]
-    blocks += [report.targets_table(tables), *map(report.figures_table, tables)]
-    blocks += [(kept / f"{name}.md").read_text().strip() + "\n" for name in added]
-    page.write_text(GENERATED.sub(lambda _: "\n".join(blocks), page.read_text()))
-    print(f"wrote {page} and {picture}")
 
 
 def main() -> None:
@@ -89,17 +61,13 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--scale", type=float, default=1, help="of every size; 0.05 for a quick trial")
     parser.add_argument("--rounds", type=int, help="runs of each contestant; by default 3 to 15")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="measure nothing, and fill in this page")
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(NAMES)}")
     arguments = parser.parse_args()
     kept = arguments.build / "bench/figures"
     kept.mkdir(parents=True, exist_ok=True)
-    if arguments.write:
-        write_page(arguments.write, kept, arguments.sections)
-    elif unknown := set(arguments.sections) - set(NAMES):
+    if unknown := set(arguments.sections) - set(NAMES):
         parser.error(f"no section {', '.join(sorted(unknown))}; there are {', '.join(NAMES)}")
-    else:
-        measure(arguments, kept)
+    measure(arguments, kept)
 
 
 if __name__ == "__main__":

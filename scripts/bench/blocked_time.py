@@ -1,6 +1,6 @@
 """How long an asynchronous Checkpointer.save blocks its caller, against a plain copy of the same tensors.
 
-usage: benchmark.py ROOT        SCALE, in the environment, scales the 1 GB of state
+usage: blocked_time.py ROOT        SCALE, in the environment, scales the 1 GB of state
 """
 
 import os
