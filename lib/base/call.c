@@ -1,7 +1,14 @@
 #include "base/call.h"
 
-#include "base/clock.h"
 #include "base/size.h"
+
+void traffic_add(struct traffic *to, const struct traffic *from)
+{
+    if (to) {
+        atomic_fetch_add(&to->requests, from->requests);
+        atomic_fetch_add(&to->retries, from->retries);
+    }
+}
 
 void cancel_request(struct cancel *cancel)
 {

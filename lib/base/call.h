@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/clock.h"
 #include "base/watchdog.h"
 
 /* The longest that a wait may go without looking at its cancel. */
@@ -33,6 +34,17 @@ struct call {
     struct traffic *traffic;
     s3ckpt_error *error;
 };
+
+/* How long a failed or cancelled operation may go on, in order to tidy up or to tell others. */
+#define TIDY_UP_SECONDS 10.0
+
+/* A call with a deadline and an error of its own. It lasts until the end of the block, and takes NULLs. */
+#define BRIEF_CALL(seconds, parent_cancel, counted_in)                                                       \
+    (&(const struct call){&(struct cancel){.deadline = clock_now() + (seconds), .parent = (parent_cancel)},  \
+                          counted_in, &(s3ckpt_error){0}})
+
+/* Adds the requests and retries of `from` to `to`, which may be NULL. */
+void traffic_add(struct traffic *to, const struct traffic *from);
 
 void cancel_request(struct cancel *cancel);
 /* S3CKPT_OK, S3CKPT_CANCELLED or S3CKPT_TIMEOUT. It may run the caller's callback, so hold no lock. */

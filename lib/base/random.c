@@ -17,6 +17,12 @@ s3ckpt_status random_hex(char *to, size_t digits, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
+s3ckpt_status random_nonce(uint32_t *nonce, s3ckpt_error *error)
+{
+    return getentropy(nonce, sizeof *nonce) ? fail_system(error, errno, "cannot get random bytes")
+                                            : S3CKPT_OK;
+}
+
 uint64_t random_u64(void)
 {
     static atomic_uint_least64_t draws;

@@ -6,6 +6,7 @@
 
 /* Writes `digits` (at most 64) hex digits from the kernel's generator, and a NUL. */
 s3ckpt_status random_hex(char *to, size_t digits, s3ckpt_error *error);
+s3ckpt_status random_nonce(uint32_t *nonce, s3ckpt_error *error);
 /* For jitter and seeds, not for identity. */
 uint64_t random_u64(void);
 /* In [0, 1). */

@@ -1,103 +1,115 @@
-#include "commit/admit.h"
+#include "commit/commit.h"
 
 #include <string.h>
 
-#include "survey/timeline.h"
+#include "series/timeline.h"
 
-static s3ckpt_status take_up_rewind(s3ckpt_root *root, const struct call *call)
+static s3ckpt_status take_up_rewind(struct series *series, const struct call *call)
 {
-    int64_t asked_ms = atomic_load(&root->rewind_asked_ms), timeline;
+    int64_t asked_ms = atomic_load(&series->rewind_asked_ms), timeline;
     if (!asked_ms)
         return S3CKPT_OK;
-    TRY(timeline_claim(root, asked_ms, &timeline, call));
-    timeline_join(root, timeline);
-    atomic_store(&root->highest_step, S3CKPT_NO_STEP);
-    atomic_store(&root->rewind_asked_ms, 0);
+    TRY(timeline_claim(series, asked_ms, &timeline, call));
+    timeline_join(series, timeline);
+    atomic_store(&series->highest_step, S3CKPT_NO_STEP);
+    atomic_store(&series->rewind_asked_ms, 0);
     return S3CKPT_OK;
 }
 
 static s3ckpt_status find_place(struct commit *commit, const struct call *call)
 {
-    s3ckpt_root *root = commit->root;
+    struct series *series = commit->series;
     struct placement *place = &commit->place;
-    TRY(take_up_rewind(root, call));
-    int64_t last_step = atomic_load(&root->highest_step);
-    place->timeline = atomic_load(&root->timeline);
+    TRY(take_up_rewind(series, call));
+    int64_t last_step = atomic_load(&series->highest_step);
+    place->timeline = atomic_load(&series->timeline);
     place->latest = last_step != S3CKPT_NO_STEP && commit->step >= last_step;
     if (place->latest)
         return S3CKPT_OK;
 
     const struct head *top = &place->top;
-    TRY(place->timeline ? series_top(root, &place->top, call)
-                        : timeline_current(root, commit->asked_ms, &place->timeline, &place->top, call));
+    TRY(place->timeline ? series_top(series, &place->top, call)
+                        : timeline_current(series, commit->asked_ms, &place->timeline, &place->top, call));
     place->latest =
         place->timeline != top->id.timeline ? place->timeline > top->id.timeline : commit->step >= top->step;
     return S3CKPT_OK;
 }
 
-/* Scanning the series takes a request for each checkpoint, so other ranks do without where they can. */
+/*
+ * A scan of the series takes a request for each checkpoint, so ranks that do not publish avoid it where they
+ * can.
+ */
 static s3ckpt_status guess_place(struct commit *commit, const struct call *call)
 {
-    s3ckpt_root *root = commit->root;
+    struct series *series = commit->series;
     struct placement *place = &commit->place;
-    place->timeline = atomic_load(&root->rewind_asked_ms) ? INT64_MAX : atomic_load(&root->timeline);
+    place->timeline = atomic_load(&series->rewind_asked_ms) ? INT64_MAX : atomic_load(&series->timeline);
     place->latest = true;
     return place->timeline || commit->replace ? S3CKPT_OK : find_place(commit, call);
 }
 
-/* A claim is seen in one request. Only the series tells whether its launch has committed anything. */
+/*
+ * Looks for a launch that has rewound after this one. Its claim is seen in one request, but only a scan tells
+ * whether it has committed anything.
+ */
 static s3ckpt_status look_for_successor(struct commit *commit, const struct call *call)
 {
     struct placement *place = &commit->place;
     int64_t claimed;
-    TRY(timeline_last_claimed(commit->root, &claimed, call));
+    TRY(timeline_last_claimed(commit->series, &claimed, call));
     if (claimed > place->timeline)
-        TRY(series_top(commit->root, &place->top, call));
+        TRY(series_top(commit->series, &place->top, call));
     place->latest &= place->top.id.timeline <= place->timeline;
     return S3CKPT_OK;
 }
 
-void admit_report(struct commit *commit, const struct call *call)
+void commit_report_place(struct commit *commit, const struct call *call)
 {
-    s3ckpt_root *root = commit->root;
+    struct series *series = commit->series;
     const struct placement *place = &commit->place;
     if (commit->named)
         return;
     if (place->latest && look_for_successor(commit, call) != S3CKPT_OK)
-        log_warn(&root->log, &commit->warnings,
+        log_warn(series->log, &commit->warnings,
                  "%s is committed, but whether another launch has rewound could not be checked: %s",
                  commit->name, call->error->message);
     if (place->latest)
-        atomic_store(&root->highest_step, commit->step);
+        atomic_store(&series->highest_step, commit->step);
     else if (place->top.id.timeline > place->timeline)
-        log_warn(&root->log, &commit->warnings,
+        log_warn(series->log, &commit->warnings,
                  "%s is saved behind %s, which stays the latest checkpoint, since another launch has rewound "
                  "later than this one; stop this launch, or rewind again to take over",
                  commit->name, place->top.name);
     else
-        log_warn(&root->log, &commit->warnings,
+        log_warn(series->log, &commit->warnings,
                  "%s is saved behind %s, which stays the latest checkpoint; to roll back to it, save or "
                  "restore with rewind",
                  commit->name, place->top.name);
 }
 
-s3ckpt_status admit_over(const struct commit *commit, const struct commit_id *existing, bool pinned,
-                         s3ckpt_error *error)
+s3ckpt_status commit_may_replace(const struct commit *commit, const struct commit_id *existing, bool pinned,
+                                 s3ckpt_error *error)
 {
-    const char *url = commit->root->store->url;
+    const char *url = commit->series->store->url;
     const struct placement *place = &commit->place;
     if (place->timeline && existing->timeline > place->timeline)
         return fail(error, S3CKPT_EXISTS,
                     "%s/%s was saved by another launch, which has rewound later than this one; stop this "
                     "launch, or rewind again to take over",
                     url, commit->name);
-    /* An older timeline's steps below the latest may be the very ones that the rewind went back to. */
+    /*
+     * A rewind may save over the steps that it abandoned, but not over earlier ones, which it may have gone
+     * back to.
+     */
     bool abandoned = place->latest && existing->timeline > 0 && existing->timeline < place->timeline;
     if (!commit->replace && !abandoned)
         return fail(error, S3CKPT_EXISTS,
                     "%s/%s already exists; save under another %s, or choose to overwrite it", url,
                     commit->name, commit->named ? "name" : "step");
-    /* A run id starts with its time. So a job that stalled does not undo the work of its successor. */
+    /*
+     * A run id starts with its launch's time, so this keeps a job that stalled from undoing its successor's
+     * work.
+     */
     if (existing->timeline == place->timeline && commit_id_compare(existing, &commit->found) != 0 &&
         strcmp(existing->save, commit->save) > 0)
         return fail_overtaken(commit, error);
@@ -107,27 +119,21 @@ s3ckpt_status admit_over(const struct commit *commit, const struct commit_id *ex
     return S3CKPT_OK;
 }
 
-static s3ckpt_status see_pin(void *user, const struct store_item *item, s3ckpt_error *error)
+s3ckpt_status commit_admit(struct commit *commit, const struct call *call)
 {
-    struct commit_id id;
-    (void)error;
-    *(bool *)user |= key_classify(strchr(item->key, '/') + 1, &id) == KEY_PIN;
-    return S3CKPT_OK;
-}
-
-s3ckpt_status commit_precheck(struct commit *commit, const struct call *call)
-{
-    s3ckpt_root *root = commit->root;
+    struct series *series = commit->series;
     struct head existing;
     if (commit->publishes && !commit->named)
         TRY(find_place(commit, call));
-    s3ckpt_status status = series_head(root, commit->name, &existing, call);
+    s3ckpt_status status = series_head(series, commit->name, &existing, call);
     if (status)
         return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
     commit->found = existing.id;
     if (!commit->publishes && !commit->named)
         TRY(guess_place(commit, call));
-    bool pinned = false;
-    TRY(root->store->ops->list(root->store, key_pin(commit->name).text, true, see_pin, &pinned, call));
-    return admit_over(commit, &existing.id, pinned, call->error);
+    struct folder pins = {0};
+    status = folder_list_part(series->store, commit->name, "pin", &pins, call);
+    bool pinned = folder_is_pinned(&pins);
+    folder_free(&pins);
+    return status ? status : commit_may_replace(commit, &existing.id, pinned, call->error);
 }

@@ -1,53 +1,83 @@
-/* Turning the writers' stored indexes into a checkpoint. Calls here need both their traffic and their error.
+/*
+ * Adding a checkpoint to a series. A save is admitted before it uploads (admit.c). Once every writer has
+ * stored its index, one rank merges the indexes into a catalog (gather.c), and writes the manifest that makes
+ * the checkpoint visible (publish.c).
+ *
+ * The commit thread makes all of these calls. Their `call` must have both its traffic and its error.
  */
 #ifndef COMMIT_COMMIT_H
 #define COMMIT_COMMIT_H
 
-#include "commit/receipt.h"
-#include "survey/series.h"
+#include "commit/merge.h"
+#include "series/folder.h"
+#include "series/scan.h"
 
-/* Where a save goes in its series. Zero for a named checkpoint. */
+/* A placement tells where a save goes in its series. It is zero for a named checkpoint. */
 struct placement {
     int64_t timeline;
     bool latest;
-    struct head top; /* the last of the series, if it was looked for */
+    struct head top; /* This is the latest checkpoint, if the series was scanned for it. */
 };
 
-/* One rank's side of one save. */
+/* A commit is one rank's side of one save. */
 struct commit {
-    s3ckpt_root *root;
+    struct series *series;
     char name[NAME_SIZE], save[SAVE_ID_SIZE];
-    uint32_t round; /* the count of the root's saves before this one */
-    uint32_t nonce;
+    struct writer_id writer;
+    int world_size;
     int64_t step;
-    int64_t asked_ms; /* when the save was called, by clock_wall_ms */
+    int64_t asked_ms; /* The save was called at this time, by clock_wall_ms. */
     bool named, replace;
-    bool publishes; /* this rank writes the manifest */
+    bool publishes; /* This rank writes the manifest. */
     char *metadata;
 
-    /* What came of it. */
-    struct commit_id found; /* the checkpoint under its name when it began, or zero */
-    bool exposed; /* a manifest may come to refer to this rank's objects, so only the sweep may delete them */
+    /* These are filled in as the save goes on. */
+    struct commit_id found; /* This checkpoint had the name when the save began. It is zero if none had. */
+    struct placement place; /* On other ranks it is a guess, until the outcome brings the timeline. */
+    struct buffer index;    /* This is the rank's own index, as it was stored. */
     bool catalog_sent;
-    struct placement place; /* on other ranks a guess, until the outcome gives the timeline */
+    bool exposed; /* A manifest may come to refer to this rank's objects, so only a sweep may delete them. */
+    struct published published;
     s3ckpt_spread upload_seconds;
     struct buffer warnings;
 };
 
 /*
- * Before any upload: places the save in its series, so that a stall later on cannot move it to the timeline
- * of a successor. S3CKPT_EXISTS if the name is taken and may not be replaced.
+ * Places the save in its series, so that a stall later on cannot move it to the timeline of a successor.
+ * Fails with S3CKPT_EXISTS if the name is taken and may not be replaced.
  */
-s3ckpt_status commit_precheck(struct commit *commit, const struct call *call);
+s3ckpt_status commit_admit(struct commit *commit, const struct call *call);
 
 /*
- * On the coordinator, with one receipt for each rank in order, and perhaps one more. Checks the indexes
- * against each other, writes the catalog and the manifest, and checks that every object is still there.
+ * Checks the indexes against each other, writes the catalog and the manifest, and confirms that every object
+ * is still there. It takes one receipt for each rank in order, and perhaps one more for entries that the
+ * committer adds.
  */
 s3ckpt_status commit_publish(struct commit *commit, const struct receipt *receipts, size_t count,
                              const struct call *call);
 
-/* After a failure that may have hidden a success: whether this save is the checkpoint, whole and unmarked. */
+/*
+ * Returns true if this save is the checkpoint, whole and unmarked. Call it after a failure that may have
+ * hidden a success.
+ */
 bool commit_landed(struct commit *commit);
+
+/* Frees everything but the warnings, which the report still needs. */
+void commit_end(struct commit *commit);
+
+/* ---- The steps of commit_publish ---- */
+
+/* Streams the writers' indexes through the merge a few at a time, finishes it, and sets upload_seconds. */
+s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipts, size_t count,
+                            struct merge *merge, const struct call *call);
+/* Fails, usually with S3CKPT_EXISTS, unless the save may take the place of the checkpoint `existing`. */
+s3ckpt_status commit_may_replace(const struct commit *commit, const struct commit_id *existing, bool pinned,
+                                 s3ckpt_error *error);
+/* Remembers that the committed save is the latest checkpoint, or warns that it is not. */
+void commit_report_place(struct commit *commit, const struct call *call);
+
+#define fail_overtaken(commit, error)                                                                        \
+    fail(error, S3CKPT_EXISTS, "another job saved %s at the same time, and its checkpoint counts",           \
+         (commit)->name)
 
 #endif

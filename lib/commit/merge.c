@@ -19,10 +19,10 @@ struct merged {
     struct buffer layout;
     struct placed last;
     struct replicas replicas;
-    uint64_t spare_bytes; /* stored of copies that the layout does not list */
+    uint64_t spare_bytes; /* These bytes are stored for ranks' copies that the layout does not list. */
 };
 
-/* False for bookkeeping, an entry without bytes, and a value that only says that there is nothing. */
+/* Returns false for bookkeeping, an entry without bytes, and a value that only says that there is nothing. */
 static bool is_content(struct record record, const struct index_head *head)
 {
     static const char *const hollow[] = {"{}", "[]", "null"};
@@ -107,7 +107,7 @@ static s3ckpt_status find_entry(struct merge *merge, const struct record *record
         return fail(error, S3CKPT_MISMATCH,
                     "\"%s\" is per rank on only one of ranks %" PRIu32 " and %" PRIu32, record->name,
                     entry->first_rank, rank);
-    bool may_vary = (entry->flags & record->flags) != 0; /* both per rank, or both loose */
+    bool may_vary = (entry->flags & record->flags) != 0; /* Both are per rank, or both are loose. */
     if (may_vary ? entry->form.kind != record->form.kind : !form_equal(&entry->form, &record->form))
         return fail(error, S3CKPT_MISMATCH, "\"%s\" is %s on rank %" PRIu32 " but %s on rank %" PRIu32,
                     record->name, form_label(&entry->form).text, entry->first_rank,
@@ -131,7 +131,7 @@ static s3ckpt_status add_claims(const struct merge *merge, struct merged *entry,
         if (claim.terms < TERMS_KEEP)
             return fail(error, S3CKPT_MISMATCH, "rank %" PRIu32 " runs an older s3ckpt; upgrade every rank",
                         rank);
-        if (writer != rank) /* a copy that is added at the commit is no rank's own */
+        if (writer != rank) /* A copy that is added at the commit belongs to no rank. */
             claim.terms = MAX(claim.terms, TERMS_FIRST);
         if (wire_more(&claim.copy.chunks))
             TRY(count_stored(claim.copy, head, &entry->spare_bytes, error));
@@ -154,7 +154,7 @@ static s3ckpt_status add_pieces(struct merged *entry, struct record *record, con
     return wire_verdict(&record->pieces, error);
 }
 
-/* The writer's own pieces must tile its copy. The layout lists only the writer. */
+/* Adds a per-rank entry. The writer's own pieces must tile its copy, and the layout lists only the writer. */
 static s3ckpt_status add_own_copy(struct merge *merge, struct merged *entry, struct record *record,
                                   const struct index_head *head, int64_t writer, s3ckpt_error *error)
 {
@@ -199,14 +199,15 @@ s3ckpt_status merge_block(struct merge *merge, const struct index_head *head, st
     return wire_verdict(&block, error);
 }
 
-/* The entries whose copies differ and meet one fate, for one line of warning. */
+/* This gathers entries whose copies differ and are treated alike, so that they share one line of warning. */
 struct differing {
     const char *first;
     uint32_t ranks[2];
     struct name_list others;
 };
 
-static void note_differing(struct differing *differing, const char *name, const struct verdict *verdict)
+static void note_differing(struct differing *differing, const char *name,
+                           const struct replica_verdict *verdict)
 {
     if (differing->first)
         name_list_add(&differing->others, name);
@@ -229,14 +230,14 @@ static void warn_of(const struct differing *differing, const char *fate, struct 
              differing->others.count ? ", and ranks also differ in " : "", differing->others.text, fate);
 }
 
-/* The catalog's entries are still in the order of the merge's own. */
+/* Call this before the catalog is sorted, while its entries are numbered like those of the merge. */
 static s3ckpt_status check_replicas(struct merge *merge, struct log *log, struct buffer *warnings,
                                     s3ckpt_error *error)
 {
     struct differing kept = {0}, dropped = {0};
     for (size_t i = 0; i < merge->entries.count; i++) {
         struct catalog_entry *listed = &merge->catalog.entries.items[i];
-        struct verdict verdict;
+        struct replica_verdict verdict;
         TRY(replicas_judge(&merge->entries.items[i].replicas, listed->name, &verdict, error));
         listed->difference = verdict.difference;
         if (verdict.difference)
@@ -263,7 +264,10 @@ static s3ckpt_status catalogue(struct merge *merge, const char *name, struct mer
                                    .per_rank = entry->flags & RECORD_PER_RANK,
                                    .stored_bytes = entry->stored_bytes};
     TRY(replicas_comparable(&entry->replicas, name, error));
-    /* The shape joins the key, so that one check of the tiling serves every entry that shares the layout. */
+    /*
+     * The shape is made part of the key, so that one check of the tiling serves every entry that shares the
+     * layout.
+     */
     size_t size = entry->layout.size;
     int ndim = listed.per_rank ? 0 : entry->form.ndim;
     buffer_append(&entry->layout, entry->form.shape, (size_t)ndim * sizeof(int64_t));

@@ -1,4 +1,6 @@
-/* A writer's word that its data and index are stored, as one short line that fits in a key. */
+/*
+ * A receipt says that one writer has stored its data and index. Its text is short enough to be part of a key.
+ */
 #ifndef COMMIT_RECEIPT_H
 #define COMMIT_RECEIPT_H
 

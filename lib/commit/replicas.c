@@ -5,23 +5,23 @@
 
 #include "base/random.h"
 
-/* The sum of the claims on one box. */
-struct tally {
+/* A tally sums up the claims on one box. */
+struct replica_tally {
     uint64_t box_hash, digest, samples;
     uint64_t bytes, stored_bytes;
-    uint32_t rank;       /* the lowest */
-    uint32_t other_rank; /* one at odds with it, if any is */
-    enum terms terms;    /* the strictest */
+    uint32_t rank;       /* This is the lowest rank that holds the box. */
+    uint32_t other_rank; /* This rank's copy conflicts with that one's, if any does. */
+    enum terms terms;    /* These are the strictest terms that any rank gave. */
     bool differs;
     bool all_digested, all_sampled;
 };
 
-static bool comparable(const struct tally *tally)
+static bool comparable(const struct replica_tally *tally)
 {
     return tally->all_digested || tally->all_sampled;
 }
 
-static bool at_odds(const struct tally *tally)
+static bool at_odds(const struct replica_tally *tally)
 {
     return tally->differs || !comparable(tally);
 }
@@ -31,7 +31,7 @@ static bool disagree(uint64_t a, uint64_t b)
     return a && b && a != b;
 }
 
-static void fold(struct tally *sum, const struct tally *later)
+static void fold(struct replica_tally *sum, const struct replica_tally *later)
 {
     bool was_at_odds = at_odds(sum);
     bool clash = disagree(sum->digest, later->digest) || disagree(sum->samples, later->samples);
@@ -48,14 +48,14 @@ static void fold(struct tally *sum, const struct tally *later)
 
 static int compare_tallies(const void *left, const void *right)
 {
-    const struct tally *a = left, *b = right;
+    const struct replica_tally *a = left, *b = right;
     return a->box_hash != b->box_hash ? COMPARE(a->box_hash, b->box_hash) : COMPARE(a->rank, b->rank);
 }
 
-/* Leaves one tally for each box. */
+/* Merges the tallies so that each box has one. */
 static void compact(struct replicas *replicas)
 {
-    struct tally *boxes = replicas->boxes.items;
+    struct replica_tally *boxes = replicas->boxes.items;
     size_t kept = 0;
     sort_items(boxes, replicas->boxes.count, sizeof *boxes, compare_tallies);
     for (size_t i = 0; i < replicas->boxes.count; i++) {
@@ -67,7 +67,7 @@ static void compact(struct replicas *replicas)
     replicas->boxes.count = kept;
 }
 
-/* What is no tensor is one box, whatever its length. */
+/* An entry that is not a tensor counts as one box, whatever its length. */
 static uint64_t box_hash(const struct form *form, const struct box *box)
 {
     uint64_t hash = 0;
@@ -84,7 +84,7 @@ bool replicas_add(struct replicas *replicas, const struct form *form, const stru
         if (!array_reserve(&replicas->boxes, replicas->boxes.count / 2 + 1))
             return false;
     }
-    replicas->boxes.items[replicas->boxes.count++] = (struct tally){
+    replicas->boxes.items[replicas->boxes.count++] = (struct replica_tally){
         .box_hash = box_hash(form, &claim->copy.box),
         .digest = claim->digest,
         .samples = claim->samples,
@@ -102,7 +102,7 @@ s3ckpt_status replicas_comparable(struct replicas *replicas, const char *name, s
 {
     compact(replicas);
     for (size_t i = 0; i < replicas->boxes.count; i++) {
-        const struct tally *box = &replicas->boxes.items[i];
+        const struct replica_tally *box = &replicas->boxes.items[i];
         if (!comparable(box) && box->terms >= TERMS_FAIL)
             return fail(
                 error, S3CKPT_MISMATCH,
@@ -115,7 +115,7 @@ s3ckpt_status replicas_comparable(struct replicas *replicas, const char *name, s
     return S3CKPT_OK;
 }
 
-static s3ckpt_status refuse(const struct tally *box, const char *name, s3ckpt_error *error)
+static s3ckpt_status refuse(const struct replica_tally *box, const char *name, s3ckpt_error *error)
 {
     if (!box->differs)
         return fail(error, S3CKPT_MISMATCH,
@@ -134,23 +134,29 @@ static s3ckpt_status refuse(const struct tally *box, const char *name, s3ckpt_er
                       "S3CKPT_REPLICAS_FIRST)");
 }
 
-s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name, struct verdict *verdict,
-                             s3ckpt_error *error)
+s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name,
+                             struct replica_verdict *verdict, s3ckpt_error *error)
 {
-    *verdict = (struct verdict){DIFFERENCE_NONE, {0, 0}};
+    *verdict = (struct replica_verdict){DIFFERENCE_NONE, {0, 0}};
     for (size_t i = 0; i < replicas->boxes.count; i++) {
-        const struct tally *box = &replicas->boxes.items[i];
-        /* Otherwise some of it is stored by ranks that cut it differently, and so were never compared. */
+        const struct replica_tally *box = &replicas->boxes.items[i];
+        /*
+         * If its holders store less, the rest comes from ranks that cut the tensor differently and were never
+         * compared.
+         */
         bool stored_by_holders = box->stored_bytes >= box->bytes;
         if (stored_by_holders && !at_odds(box))
             continue;
         if (box->terms >= TERMS_FAIL)
             return refuse(box, name, error);
-        /* With one box lost, a rank's own copies of the others would make a tensor that no rank held. */
+        /*
+         * If one box's copies are lost, keeping those of the other boxes would make a tensor that no rank
+         * held.
+         */
         enum difference difference =
             stored_by_holders && box->terms == TERMS_KEEP ? DIFFERENCE_KEPT : DIFFERENCE_DROPPED;
         if (difference > verdict->difference)
-            *verdict = (struct verdict){difference, {box->rank, box->other_rank}};
+            *verdict = (struct replica_verdict){difference, {box->rank, box->other_rank}};
     }
     return S3CKPT_OK;
 }

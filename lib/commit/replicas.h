@@ -1,29 +1,35 @@
-/* Compares the writers' claims on the replicated boxes of one entry. It does no I/O. */
+/* These functions compare the writers' claims on the replicated boxes of one entry. They do no I/O. */
 #ifndef COMMIT_REPLICAS_H
 #define COMMIT_REPLICAS_H
 
 #include "format/catalog.h"
 #include "format/index.h"
 
-/* Empty when zeroed. Its size follows the number of distinct boxes, however many ranks hold each. */
+/* It is empty when zeroed. It grows with the number of distinct boxes, however many ranks hold each. */
 struct replicas {
-    ARRAY(struct tally) boxes;
+    ARRAY(struct replica_tally) boxes;
 };
 
-/* Claims come in the order of the writers. False if memory runs out. */
+/* Add the claims in the order of the writers. Returns false if memory runs out. */
 bool replicas_add(struct replicas *replicas, const struct form *form, const struct claim *claim,
                   uint32_t rank);
 
-struct verdict {
+struct replica_verdict {
     enum difference difference;
-    uint32_t ranks[2]; /* two whose copies differ */
+    uint32_t ranks[2]; /* The copies of these two ranks differ. */
 };
 
-/* S3CKPT_MISMATCH if copies that must match cannot be compared. Their pieces may then not tile it either. */
+/*
+ * Fails with S3CKPT_MISMATCH if copies that must match cannot be compared. Call it before checking the
+ * tiling, which such copies may break too.
+ */
 s3ckpt_status replicas_comparable(struct replicas *replicas, const char *name, s3ckpt_error *error);
-/* After that, for an entry whose pieces tile it. S3CKPT_MISMATCH for a difference that must fail the save. */
-s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name, struct verdict *verdict,
-                             s3ckpt_error *error);
+/*
+ * Decides what becomes of copies that differ, once the entry's pieces are known to tile it. Fails with
+ * S3CKPT_MISMATCH for a difference that must fail the save.
+ */
+s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name,
+                             struct replica_verdict *verdict, s3ckpt_error *error);
 void replicas_free(struct replicas *replicas);
 
 #endif

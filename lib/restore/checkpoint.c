@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "base/fork.h"
-#include "restore/choose.h"
-#include "retain/damage.h"
-#include "survey/records.h"
+#include "restore/fetch.h"
+#include "root.h"
+#include "series/choose.h"
+#include "series/damage.h"
+#include "series/records.h"
 
 s3ckpt_root *checkpoint_root(const s3ckpt_checkpoint *checkpoint)
 {
@@ -25,22 +27,23 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call)
 {
-    /* Until the catalog is loaded, the damage is of a kind that a prune finds by itself. */
+    /* Damage that is met before the catalog is loaded needs no flag, since a prune finds it by itself. */
     if (status == S3CKPT_DAMAGED && checkpoint->indexes)
-        damage_flag(checkpoint->root, checkpoint->name, &checkpoint->manifest, &checkpoint->catalog, call);
+        damage_flag(checkpoint->series, checkpoint->name, &checkpoint->manifest, &checkpoint->catalog, call);
     if (status != S3CKPT_NOT_FOUND)
         return status;
     s3ckpt_error error;
     struct head head;
-    status = series_head(checkpoint->root, checkpoint->name, &head,
+    status = series_head(checkpoint->series, checkpoint->name, &head,
                          &(struct call){call->cancel, call->traffic, &error});
     if (status == S3CKPT_NOT_FOUND || (!status && commit_id_compare(&head.id, &checkpoint->manifest.id) != 0))
         return fail(call->error, S3CKPT_PRUNED,
                     "%s/%s was pruned while reading; pin it first, or read the latest checkpoint",
-                    checkpoint->root->store->url, checkpoint->name);
+                    checkpoint->series->store->url, checkpoint->name);
     if (status)
         return error_copy(call->error, &error);
-    error_prepend(call->error, "%s/%s is damaged, since an object is missing: ", checkpoint->root->store->url,
+    error_prepend(call->error,
+                  "%s/%s is damaged, since an object is missing: ", checkpoint->series->store->url,
                   checkpoint->name);
     if (call->error)
         call->error->status = S3CKPT_DAMAGED;
@@ -74,7 +77,7 @@ static s3ckpt_status describe_copies(s3ckpt_checkpoint *checkpoint, struct recor
 /* Callers size their buffers by the entries, so each has the length of the copy that this rank would read. */
 static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const struct call *call)
 {
-    const s3ckpt_options *options = &checkpoint->root->options;
+    const s3ckpt_options *options = checkpoint->engine->options;
     if (options->world_size != checkpoint->manifest.world_size)
         return S3CKPT_OK;
     ARRAY(struct record_want) wants = {0};
@@ -93,7 +96,7 @@ static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const s
 
 static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
 {
-    struct store *store = checkpoint->root->store;
+    struct store *store = checkpoint->series->store;
     const struct catalog *catalog = &checkpoint->catalog;
     s3ckpt_status status = manifest_load(store, head->name, &head->id, &checkpoint->manifest, call);
     checkpoint->manifest.id = head->id;
@@ -125,7 +128,9 @@ s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const 
     if (!checkpoint)
         return fail_memory(call->error);
     checkpoint->root = root;
-    checkpoint->process = root->process;
+    checkpoint->engine = &root->engine;
+    checkpoint->series = &root->series;
+    checkpoint->process = root->engine.process;
     memcpy(checkpoint->name, head->name, NAME_SIZE);
     struct call counted = {call->cancel, &checkpoint->traffic, call->error};
     s3ckpt_status status = checkpoint_explain(checkpoint, load(checkpoint, head, &counted), &counted);
@@ -144,7 +149,7 @@ s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root
     TRY(root_enter(root, &cancel, error));
     struct call call = {.cancel = &cancel, .error = error};
     struct head head;
-    TRY(choose_first(root, step, name, &head, &call));
+    TRY(choose_first(&root->series, step, name, &head, &call));
     return checkpoint_load(checkpoint, root, &head, &call);
 }
 
@@ -197,6 +202,23 @@ bool checkpoint_writer_of(const s3ckpt_checkpoint *checkpoint, const struct cata
             return true;
     }
     return false;
+}
+
+s3ckpt_status s3ckpt_checkpoint_read(s3ckpt_checkpoint *checkpoint, const s3ckpt_state *state, void *stream,
+                                     s3ckpt_error *error)
+{
+    struct cancel cancel;
+    struct call call;
+    struct read_plan plan;
+    TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
+    s3ckpt_status status = read_plan_make(&plan, checkpoint, state, &call);
+    /* A read into a GPU needs staging blocks, which saves in flight may hold. */
+    if (!status && plan.devices)
+        status = root_await_saves(checkpoint->root, &cancel, error);
+    if (!status)
+        status = fetch_state(checkpoint, &plan, stream, &call);
+    read_plan_free(&plan);
+    return status;
 }
 
 s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name, int rank,

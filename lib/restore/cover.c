@@ -4,11 +4,11 @@
 
 #include "format/tiling.h"
 
-/* One target's share of the work so far. */
+/* This tracks how much of one target the pieces have covered so far. */
 struct filling {
     struct tiling tiling;
-    uint32_t origin;  /* for the piece at hand */
-    size_t last_read; /* the number of its last read, plus one */
+    uint32_t origin;  /* This is the number of the target's origin for the piece being added. */
+    size_t last_read; /* This is the number of the target's last read, plus one. */
 };
 
 struct cover {
@@ -17,19 +17,19 @@ struct cover {
     const char *name;
     s3ckpt_error *error;
 
-    const struct demand *demand; /* NULL where chunks are only checked */
+    const struct demand *demand; /* This is NULL if the chunks are only to be checked. */
     struct box_tree targets;
-    struct filling *fillings; /* one for each of the demand's targets */
+    struct filling *fillings; /* There is one for each of the demand's targets. */
 
-    ARRAY(struct claim) claims; /* of the demand's rank */
-    struct box_tree held;       /* their boxes */
+    ARRAY(struct claim) claims; /* These claims were made by the demand's rank. */
+    struct box_tree held;       /* This holds the boxes of those claims. */
 };
 
 s3ckpt_status demand_tree(const struct demand *demand, struct box_tree *tree, s3ckpt_error *error)
 {
     *tree = (struct box_tree){0};
     for (size_t i = 0; i < demand->count; i++) {
-        const struct target *target = demand->targets[i];
+        const struct read_target *target = demand->targets[i];
         if (!target->wanted || target->item->empty)
             continue;
         tree->ndim = target->view.ndim;
@@ -39,9 +39,9 @@ s3ckpt_status demand_tree(const struct demand *demand, struct box_tree *tree, s3
     return box_tree_build(tree) ? S3CKPT_OK : fail_memory(error);
 }
 
-/* The functions that return bool do so to tell that memory sufficed. */
+/* The functions below that return a bool return false if memory runs out. */
 
-static bool add_origin(struct cover *cover, const struct target *target, const struct box *piece,
+static bool add_origin(struct cover *cover, const struct read_target *target, const struct box *piece,
                        uint32_t *number)
 {
     struct read_plan *plan = cover->plan;
@@ -99,7 +99,7 @@ static s3ckpt_status add_piece(struct cover *cover, size_t writer, struct piece 
     return checkpoint_check_index(cover->checkpoint, writer, cover->name, &piece.chunks, cover->error);
 }
 
-/* Adds the record's pieces, and the copies that lie with its claims. */
+/* Adds the record's pieces, and any copies that are stored with its claims. */
 static s3ckpt_status add_record(struct cover *cover, size_t writer, struct record record)
 {
     for (struct piece piece; index_next_piece(&record, &piece);)
@@ -137,11 +137,14 @@ static s3ckpt_status cover_begin(struct cover *cover, struct read_plan *plan,
     return demand_tree(demand, &cover->targets, error);
 }
 
-/* The pieces come from the indexes, so it is they, not the catalog's word, that must cover each target. */
+/*
+ * Checks that the pieces from the indexes cover each target exactly once, rather than trusting the catalog's
+ * layout.
+ */
 static s3ckpt_status cover_end(struct cover *cover, s3ckpt_status status)
 {
     for (size_t i = 0; !status && i < cover->demand->count; i++) {
-        const struct target *target = cover->demand->targets[i];
+        const struct read_target *target = cover->demand->targets[i];
         if (!target->wanted || target->item->empty)
             continue;
         if (!tiling_exact(&cover->fillings[i].tiling))

@@ -1,4 +1,6 @@
-/* Matches the stored pieces of one entry with the targets that want it, and plans the reads that fill them.
+/*
+ * These functions match the stored pieces of one entry with the targets that want it, and plan the reads that
+ * fill those.
  */
 #ifndef RESTORE_COVER_H
 #define RESTORE_COVER_H
@@ -6,15 +8,15 @@
 #include "format/box_tree.h"
 #include "restore/plan.h"
 
-/* Targets that want the same copy of one entry. */
+/* A demand is the set of targets that want the same copy of one entry. */
 struct demand {
     const struct catalog_entry *entry;
-    int rank; /* whose copy, or -1 for the one that the catalog's layout gives */
-    struct target **targets;
+    int rank; /* They want this rank's copy, or with -1 the one in the catalog's layout. */
+    struct read_target **targets;
     size_t count;
 };
 
-/* A tree of the boxes that are wanted, by their places in `targets`. Free it whatever happens. */
+/* Builds a tree of the wanted boxes, numbered by their places in `targets`. Free it whatever happens. */
 s3ckpt_status demand_tree(const struct demand *demand, struct box_tree *tree, s3ckpt_error *error);
 
 /* Plans the reads from one writer's record alone, which holds a whole copy of the entry. */

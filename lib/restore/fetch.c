@@ -5,37 +5,36 @@
 #include <string.h>
 
 #include "codec/crc32c.h"
-#include "pipeline/pool.h"
-#include "restore/stage.h"
-#include "save/saver.h"
-#include "survey/records.h"
+#include "restore/staging.h"
+#include "series/records.h"
 
 /* Skipping fewer bytes than this is cheaper than another request. */
 #define WIDEST_GAP (128 * KIB)
 #define SHORTEST_RUN (4 * MIB)
 #define LONGEST_RUN (32 * MIB)
 
-struct fetch {
+struct chunk_fetch {
     s3ckpt_checkpoint *checkpoint;
     const struct read_plan *plan;
     bool *damaged;
     struct fetch_progress *progress;
-    ARRAY(size_t) runs; /* each one's first read, and then their end */
+    /* This holds the number of each run's first read, and then the end of the last run. */
+    ARRAY(size_t) runs;
 };
 
-/* One request's bytes on their way into the chunks of reads[next] to reads[end]. */
+/* A receiver takes the bytes of one request, and fills the chunks of the reads from `next` up to `end`. */
 struct receiver {
-    const struct fetch *fetch;
+    const struct chunk_fetch *fetch;
     const struct call *call;
     struct scratch *scratch;
-    struct stage stage;
-    ARRAY(size_t) failed; /* reads whose chunk did not pass its check */
+    struct staging staging;
+    ARRAY(size_t) failed; /* The chunks of these reads did not pass their check. */
 
     size_t next, end;
     uint64_t position;
-    /* The chunk that is arriving, which the reads from `next` to `shared_end` all want. */
+    /* These describe the chunk that is arriving. The reads from `next` up to `shared_end` all want it. */
     size_t shared_end, filled;
-    char *raw; /* NULL before it has begun */
+    char *raw; /* Its raw bytes go here. This is NULL until it has begun. */
     bool in_place;
     uint32_t crc;
 };
@@ -77,7 +76,7 @@ static s3ckpt_status begin_chunk(struct receiver *receiver)
     bool for_device = false;
     size_t end = receiver->next;
     do {
-        const struct target *target = plan->origins.items[plan->reads.items[end++].origin].target;
+        const struct read_target *target = plan->origins.items[plan->reads.items[end++].origin].target;
         for_device |= target && target->device != DEVICE_HOST;
     } while (end < receiver->end && same_chunk(read, &plan->reads.items[end]));
     receiver->shared_end = end;
@@ -85,7 +84,7 @@ static s3ckpt_status begin_chunk(struct receiver *receiver)
     receiver->crc = 0;
     receiver->in_place = false;
     if (for_device)
-        return stage_room(&receiver->stage, read->chunk.raw_size, &receiver->raw, receiver->call);
+        return staging_room(&receiver->staging, read->chunk.raw_size, &receiver->raw, receiver->call);
     const struct origin *origin = &plan->origins.items[read->origin];
     char *place = origin->target
                       ? view_run(&origin->target->view, &origin->piece, read->start, read->chunk.raw_size)
@@ -97,7 +96,7 @@ static s3ckpt_status begin_chunk(struct receiver *receiver)
 
 static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
 {
-    const struct fetch *fetch = receiver->fetch;
+    const struct chunk_fetch *fetch = receiver->fetch;
     const struct read *reads = fetch->plan->reads.items;
     const struct chunk *chunk = &reads[receiver->next].chunk;
     s3ckpt_status decoded = S3CKPT_OK;
@@ -115,12 +114,12 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
             return fail_memory(error);
         const struct read *read = &reads[receiver->next];
         if (good && !(receiver->in_place && receiver->next == first))
-            TRY(stage_place(&receiver->stage, &fetch->plan->origins.items[read->origin], read, receiver->raw,
-                            error));
+            TRY(staging_place(&receiver->staging, &fetch->plan->origins.items[read->origin], read,
+                              receiver->raw, error));
     }
     receiver->raw = NULL;
     if (good && fetch->progress)
-        log_progress(&fetch->checkpoint->root->log, &fetch->progress->done,
+        log_progress(&fetch->checkpoint->engine->log, &fetch->progress->done,
                      (uint64_t)chunk->raw_size * (receiver->next - first), fetch->progress->total);
     return S3CKPT_OK;
 }
@@ -129,7 +128,7 @@ static void take_bytes(struct receiver *receiver, const struct chunk *chunk, con
 {
     bool raw = chunk->codec == CODEC_RAW;
     char *to = (raw ? receiver->raw : receiver->scratch->stored) + receiver->filled;
-    if (raw) /* here, while the bytes are in the cache */
+    if (raw) /* The checksum is cheapest now, while the bytes are in the cache. */
         receiver->crc = crc32c(receiver->crc, bytes, size);
     if (raw && receiver->raw != receiver->scratch->raw)
         transfer_on_host_uncached(
@@ -154,7 +153,7 @@ static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_e
         size_t taken =
             MIN(size, gap ? chunk->offset - receiver->position : chunk->stored_size - receiver->filled);
         if (!gap) {
-            struct watchdog *watchdog = &receiver->fetch->checkpoint->root->watchdog;
+            struct watchdog *watchdog = &receiver->fetch->checkpoint->engine->watchdog;
             watchdog_enter(watchdog, WATCHED_MEMORY);
             take_bytes(receiver, chunk, bytes, taken);
             watchdog_leave(watchdog, WATCHED_MEMORY);
@@ -182,7 +181,7 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
     receiver->end = end;
     receiver->position = from->chunk.offset;
     if (!is_zeros(from)) {
-        struct store *store = checkpoint->root->store;
+        struct store *store = checkpoint->series->store;
         uint64_t size = last->chunk.offset + last->chunk.stored_size - from->chunk.offset;
         atomic_fetch_add(&checkpoint->stored_bytes, size);
         TRY(store->ops->get(store, object_of(checkpoint, from).text, from->chunk.offset, size, receive,
@@ -201,7 +200,7 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
 /* The network can flip bits too, so a chunk is damaged only if it fails every time. */
 static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
 {
-    const struct fetch *fetch = receiver->fetch;
+    const struct chunk_fetch *fetch = receiver->fetch;
     size_t failures = receiver->failed.count;
     for (int attempt = 1; attempt < FETCH_ATTEMPTS; attempt++) {
         atomic_fetch_add(&fetch->checkpoint->traffic.retries, 1);
@@ -218,24 +217,24 @@ static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
     error_set(receiver->call->error, S3CKPT_DAMAGED,
               "the chunk of \"%s\" at byte %" PRIu64 " fails its checksum",
               fetch->plan->origins.items[read->origin].name, read->chunk.offset);
-    return record_blame(fetch->checkpoint->root->store, object_of(fetch->checkpoint, read).text,
+    return record_blame(fetch->checkpoint->series->store, object_of(fetch->checkpoint, read).text,
                         S3CKPT_DAMAGED, receiver->call->error);
 }
 
 static s3ckpt_status fetch_run(void *user, size_t run, const struct call *call)
 {
-    const struct fetch *fetch = user;
-    s3ckpt_root *root = fetch->checkpoint->root;
+    const struct chunk_fetch *fetch = user;
+    struct engine *engine = fetch->checkpoint->engine;
     struct receiver receiver = {
-        .fetch = fetch, .call = call, .scratch = scratch_take(&root->scratches), .stage.root = root};
+        .fetch = fetch, .call = call, .scratch = scratch_take(&engine->scratches), .staging.engine = engine};
     if (!receiver.scratch)
         return fail_memory(call->error);
     s3ckpt_status status = request(&receiver, fetch->runs.items[run], fetch->runs.items[run + 1]);
     for (size_t i = 0; !status && i < receiver.failed.count; i++)
         status = fetch_again(&receiver, receiver.failed.items[i]);
-    s3ckpt_status ended = stage_end(&receiver.stage, status ? NULL : call->error);
-    atomic_fetch_add(&fetch->checkpoint->copy_micros, (uint64_t)(receiver.stage.waited * 1e6));
-    scratch_give(&root->scratches, receiver.scratch);
+    s3ckpt_status ended = staging_end(&receiver.staging, status ? NULL : call->error);
+    atomic_fetch_add(&fetch->checkpoint->copy_micros, (uint64_t)(receiver.staging.waited * 1e6));
+    scratch_give(&engine->scratches, receiver.scratch);
     free(receiver.failed.items);
     return status ? status : ended;
 }
@@ -255,9 +254,11 @@ static bool joins(const struct read *last, const struct read *next)
            (is_zeros(next) || (next->chunk.offset >= end && next->chunk.offset - end <= WIDEST_GAP));
 }
 
-/* Runs are long enough to hide a request's latency, and short enough to keep every connection busy to the
- * end. */
-static bool cut_runs(struct fetch *fetch, size_t connections)
+/*
+ * Cuts the reads into runs of one request each. Runs are long enough to hide a request's latency, and short
+ * enough to keep every connection busy to the end.
+ */
+static bool cut_runs(struct chunk_fetch *fetch, size_t connections)
 {
     const struct read *reads = fetch->plan->reads.items;
     uint64_t share = raw_bytes(fetch->plan) / (2 * connections);
@@ -278,11 +279,12 @@ static bool cut_runs(struct fetch *fetch, size_t connections)
 s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
                            struct fetch_progress *progress, const struct call *call)
 {
-    struct fetch fetch = {.checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
+    struct chunk_fetch fetch = {
+        .checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
     sort_items(plan->reads.items, plan->reads.count, sizeof *plan->reads.items, compare_reads);
-    size_t connections = root_connections(checkpoint->root);
+    size_t connections = engine_connections(checkpoint->engine, checkpoint->series->store);
     s3ckpt_status status = cut_runs(&fetch, connections)
-                               ? workers_each_within(checkpoint->root->network, connections,
+                               ? workers_each_within(checkpoint->engine->network, connections,
                                                      fetch.runs.count - 1, fetch_run, &fetch, call)
                                : fail_memory(call->error);
     free(fetch.runs.items);
@@ -292,14 +294,12 @@ s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan
 static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct read_plan *plan,
                                      void *stream, const struct call *call)
 {
-    s3ckpt_root *root = checkpoint->root;
-    size_t blocks, wanted = MIN(root_connections(root), plan->reads.count);
-    /* Saves in flight hold the pool, and need the same threads to give it back. */
-    TRY(saver_drain(root, call->cancel, call->error));
-    TRY(pool_reserve(root->pool, wanted, __builtin_ctzll(plan->devices), &blocks, &checkpoint->warnings,
+    struct engine *engine = checkpoint->engine;
+    size_t blocks, wanted = MIN(engine_connections(engine, checkpoint->series->store), plan->reads.count);
+    TRY(pool_reserve(engine->pool, wanted, __builtin_ctzll(plan->devices), &blocks, &checkpoint->warnings,
                      call->error));
     for (uint64_t left = plan->devices; left; left &= left - 1)
-        TRY(device_follow(root->devices, __builtin_ctzll(left), stream, call->error));
+        TRY(device_follow(engine->devices, __builtin_ctzll(left), stream, call->error));
     return S3CKPT_OK;
 }
 
@@ -310,24 +310,10 @@ s3ckpt_status fetch_state(s3ckpt_checkpoint *checkpoint, struct read_plan *plan,
         TRY(prepare_devices(checkpoint, plan, stream, call));
     TRY(fetch_chunks(checkpoint, plan, NULL, &(struct fetch_progress){.total = raw_bytes(plan)}, call));
     for (size_t i = 0; i < plan->targets.count; i++) {
-        const struct target *target = &plan->targets.items[i];
+        const struct read_target *target = &plan->targets.items[i];
         if (target->wanted && target->item->scalar)
             memcpy((void *)(uintptr_t)target->item->view.address, &target->number, sizeof target->number);
     }
     checkpoint->bytes += plan->bytes;
     return S3CKPT_OK;
-}
-
-s3ckpt_status s3ckpt_checkpoint_read(s3ckpt_checkpoint *checkpoint, const s3ckpt_state *state, void *stream,
-                                     s3ckpt_error *error)
-{
-    struct cancel cancel;
-    struct call call;
-    struct read_plan plan;
-    TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
-    s3ckpt_status status = read_plan_make(&plan, checkpoint, state, &call);
-    if (!status)
-        status = fetch_state(checkpoint, &plan, stream, &call);
-    read_plan_free(&plan);
-    return status;
 }

@@ -1,4 +1,7 @@
-/* Runs a read plan: neighbouring chunks in one ranged request, decoded, checked and placed as they arrive. */
+/*
+ * These functions carry out a read plan. Neighbouring chunks come in one ranged request, and are decoded,
+ * checked and placed as they arrive.
+ */
 #ifndef RESTORE_FETCH_H
 #define RESTORE_FETCH_H
 
@@ -9,13 +12,15 @@ struct fetch_progress {
 };
 
 /*
- * Sorts the plan's reads. With `damaged`, one flag for each of them after that, a chunk that fails its check
- * is flagged and the rest go on. `progress` may be NULL too. GPU copies have ended when it returns.
+ * Sorts the plan's reads and fetches them. GPU copies have ended when it returns.
+ *
+ * If `damaged` is not NULL, it has a flag for each read in the sorted order. A chunk that fails its check
+ * then sets its flag, and the rest go on. `progress` may be NULL too.
  */
 s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
                            struct fetch_progress *progress, const struct call *call);
 
-/* Fills the plan's state, after what is queued on the stream. */
+/* Fills the plan's state. Copies to a GPU follow the work that is queued on the stream. */
 s3ckpt_status fetch_state(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, void *stream,
                           const struct call *call);
 

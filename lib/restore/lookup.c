@@ -1,21 +1,22 @@
-/* Fetches only those blocks of the writers' indexes that hold the records wanted. */
+/* This file fetches only those blocks of the writers' indexes that hold the records wanted. */
 #include <stdlib.h>
 
 #include "restore/checkpoint.h"
-#include "survey/records.h"
+#include "series/records.h"
 
 struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer,
                                             struct key *key)
 {
     const struct catalog_writer *listed = &checkpoint->catalog.writers.items[writer];
     *key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
-    return (struct index_source){checkpoint->root->store, key->text, listed->index_size, listed->head};
+    return (struct index_source){checkpoint->series->store, key->text, listed->index_size, listed->head,
+                                 NULL};
 }
 
 struct lookup {
     s3ckpt_checkpoint *checkpoint;
     const struct record_want *wants;
-    ARRAY(size_t) starts; /* of each writer's wants, and then their end */
+    ARRAY(size_t) starts; /* This holds the start of each writer's wants, and then the end of the last. */
 };
 
 static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call *call)
@@ -63,7 +64,7 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
     for (size_t i = 0; room && i <= count; i++)
         if (i == 0 || i == count || wants[i].writer != wants[i - 1].writer)
             room = array_push(&lookup.starts, i);
-    s3ckpt_status status = room ? workers_each(checkpoint->root->network, lookup.starts.count - 1,
+    s3ckpt_status status = room ? workers_each(checkpoint->engine->network, lookup.starts.count - 1,
                                                fetch_for_writer, &lookup, call)
                                 : fail_memory(call->error);
     free(lookup.starts.items);
@@ -75,7 +76,7 @@ static s3ckpt_status blame_index(const s3ckpt_checkpoint *checkpoint, size_t wri
 {
     struct key key;
     checkpoint_index_source(checkpoint, writer, &key);
-    record_blame(checkpoint->root->store, key.text, status, error);
+    record_blame(checkpoint->series->store, key.text, status, error);
     return status;
 }
 

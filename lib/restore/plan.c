@@ -9,22 +9,22 @@
 #include "restore/cover.h"
 #include "restore/fetch.h"
 
-/* What does not fit in the message is counted. */
+/* Problems beyond this many bytes of text are only counted. */
 #define PROBLEM_TEXT_LIMIT 3400
 
-/* A demand, and the records that can meet it. */
+/* An order is a demand, with the records that can meet it. */
 struct order {
     struct demand demand;
-    bool has_own; /* the index of `own_writer` may have the copy of the demand's rank */
+    bool has_own; /* The index of `own_writer` may hold the copy of the demand's rank. */
     size_t own_writer;
-    size_t first_want, want_count; /* the writers in the entry's layout that it needs */
-    bool borrowed;                 /* some of it comes from the copy of another rank */
+    size_t first_want, want_count; /* These locate, among the planner's wants, the writers that it needs. */
+    bool borrowed;                 /* Some of its bytes come from another rank's copy. */
 };
 
-struct planner {
+struct read_planner {
     struct read_plan *plan;
     s3ckpt_checkpoint *checkpoint;
-    ARRAY(struct target *) sorted; /* the targets that the checkpoint has an entry for */
+    ARRAY(struct read_target *) sorted; /* The checkpoint has an entry for each of these targets. */
     ARRAY(struct order) orders;
     ARRAY(struct record_want) wants;
     struct buffer problems;
@@ -32,7 +32,8 @@ struct planner {
     const struct item *last_problem;
 };
 
-static void PRINTF_LIKE(3) problem(struct planner *planner, struct target *target, const char *format, ...)
+static void PRINTF_LIKE(3)
+    problem(struct read_planner *planner, struct read_target *target, const char *format, ...)
 {
     const struct item *last = planner->last_problem;
     target->wanted = false;
@@ -52,8 +53,10 @@ static void PRINTF_LIKE(3) problem(struct planner *planner, struct target *targe
     buffer_print(&planner->problems, "\n  \"%.200s\" %s", target->item->name, text);
 }
 
-/* Bytes of any kind may be read as any other, or as a tensor of bytes. */
-static void match_form(struct planner *planner, struct target *target, const struct form *stored)
+/*
+ * Only the dtype and shape must match, so a blob or a value may be read as either, or as a tensor of bytes.
+ */
+static void match_form(struct read_planner *planner, struct read_target *target, const struct form *stored)
 {
     const struct item *item = target->item;
     struct form wanted = item->form;
@@ -69,24 +72,26 @@ static void match_form(struct planner *planner, struct target *target, const str
                 item->scalar ? "a number" : form_label(&item->form).text);
 }
 
-/* The rank whose copy the item asks for, or -1 if that depends on a world size that has changed. */
-static int rank_asked_for(const struct planner *planner, const struct item *item)
+/*
+ * Returns the rank whose copy the item asks for, or -1 if it asks for its own and the world size has changed.
+ */
+static int rank_asked_for(const struct read_planner *planner, const struct item *item)
 {
-    const s3ckpt_options *options = &planner->checkpoint->root->options;
+    const s3ckpt_options *options = planner->checkpoint->engine->options;
     if (item->flags & S3CKPT_FROM_RANK)
         return item->from_rank;
     return planner->checkpoint->manifest.world_size == options->world_size ? options->rank : -1;
 }
 
-static s3ckpt_status aim(struct planner *planner, struct target *target, const struct item *item,
+static s3ckpt_status aim(struct read_planner *planner, struct read_target *target, const struct item *item,
                          s3ckpt_error *error)
 {
-    *target =
-        (struct target){.item = item, .view = item->view, .device = DEVICE_HOST, .rank = -1, .wanted = true};
+    *target = (struct read_target){
+        .item = item, .view = item->view, .device = DEVICE_HOST, .rank = -1, .wanted = true};
     if (item->view.io.struct_size && !item->view.io.write)
         return fail(error, S3CKPT_INVALID, "\"%s\" has no write callback", item->name);
     if (!item->empty)
-        TRY(view_locate(&item->view, planner->checkpoint->root->devices, &target->device, error));
+        TRY(view_locate(&item->view, planner->checkpoint->engine->devices, &target->device, error));
     if (item->scalar && target->device != DEVICE_HOST)
         return fail(error, S3CKPT_INVALID, "\"%s\" is a number in GPU memory; add it as a tensor",
                     item->name);
@@ -105,15 +110,15 @@ static s3ckpt_status aim(struct planner *planner, struct target *target, const s
     return !target->wanted || array_push(&planner->sorted, target) ? S3CKPT_OK : fail_memory(error);
 }
 
-static void lack_own_copy(struct planner *planner, struct target *target)
+static void lack_own_copy(struct read_planner *planner, struct read_target *target)
 {
     const struct item *item = target->item;
     int saved_by = planner->checkpoint->manifest.world_size,
-        now = planner->checkpoint->root->options.world_size;
+        now = planner->checkpoint->engine->options->world_size;
     if (item->flags & S3CKPT_OPTIONAL) {
         target->wanted = false;
         if (target->rank < 0)
-            log_warn(&planner->checkpoint->root->log, &planner->checkpoint->warnings,
+            log_warn(&planner->checkpoint->engine->log, &planner->checkpoint->warnings,
                      "\"%s\" was saved per rank by %d ranks, so it is not restored on %d", item->name,
                      saved_by, now);
     } else if (target->rank < 0) {
@@ -126,21 +131,24 @@ static void lack_own_copy(struct planner *planner, struct target *target)
     }
 }
 
-/* Whether a rank's record has the form of its own copy, rather than the catalog's. */
+/* True if the shape to match is that in the rank's own record, rather than the catalog's. */
 static bool has_own_form(const struct order *order)
 {
     const struct catalog_entry *entry = order->demand.entry;
     return order->has_own && (entry->per_rank || entry->form.kind != S3CKPT_KIND_TENSOR);
 }
 
-static void match_forms(struct planner *planner, const struct demand *demand, const struct form *stored)
+static void match_forms(struct read_planner *planner, const struct demand *demand, const struct form *stored)
 {
     for (size_t i = 0; i < demand->count; i++)
         match_form(planner, demand->targets[i], stored);
 }
 
-/* Wants the writers whose boxes overlap the tree's, or with NULL all of them. */
-static s3ckpt_status want_writers(struct planner *planner, struct order *order, struct box_tree *tree,
+/*
+ * Asks for the records of the writers whose boxes overlap those in the tree, or with NULL of all the entry's
+ * writers.
+ */
+static s3ckpt_status want_writers(struct read_planner *planner, struct order *order, struct box_tree *tree,
                                   s3ckpt_error *error)
 {
     const struct catalog_entry *entry = order->demand.entry;
@@ -161,7 +169,7 @@ static s3ckpt_status want_writers(struct planner *planner, struct order *order, 
     return S3CKPT_OK;
 }
 
-static s3ckpt_status want_records(struct planner *planner, struct order *order, s3ckpt_error *error)
+static s3ckpt_status want_records(struct read_planner *planner, struct order *order, s3ckpt_error *error)
 {
     const struct demand *demand = &order->demand;
     order->has_own =
@@ -185,7 +193,7 @@ static s3ckpt_status want_records(struct planner *planner, struct order *order, 
     return status;
 }
 
-static int compare_demands(const struct target *a, const struct target *b)
+static int compare_demands(const struct read_target *a, const struct read_target *b)
 {
     int order = strcmp(a->item->name, b->item->name);
     return order                ? order
@@ -195,16 +203,17 @@ static int compare_demands(const struct target *a, const struct target *b)
 
 static int compare_targets(const void *left, const void *right)
 {
-    const struct target *a = *(const struct target *const *)left, *b = *(const struct target *const *)right;
+    const struct read_target *a = *(const struct read_target *const *)left,
+                             *b = *(const struct read_target *const *)right;
     int order = compare_demands(a, b);
     return order ? order : COMPARE(a, b);
 }
 
 /* The boxes of one tensor are planned together, so that its layout and records are walked only once. */
-static s3ckpt_status make_orders(struct planner *planner, s3ckpt_error *error)
+static s3ckpt_status make_orders(struct read_planner *planner, s3ckpt_error *error)
 {
-    struct target **sorted = planner->sorted.items;
-    sort_items(sorted, planner->sorted.count, sizeof(struct target *), compare_targets);
+    struct read_target **sorted = planner->sorted.items;
+    sort_items(sorted, planner->sorted.count, sizeof(struct read_target *), compare_targets);
     for (size_t first = 0, end; first < planner->sorted.count; first = end) {
         for (end = first + 1; end < planner->sorted.count && !compare_demands(sorted[first], sorted[end]);)
             end++;
@@ -218,7 +227,7 @@ static s3ckpt_status make_orders(struct planner *planner, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status fetch_wants(struct planner *planner, const struct call *call)
+static s3ckpt_status fetch_wants(struct read_planner *planner, const struct call *call)
 {
     size_t count = planner->wants.count;
     struct record_want *sorted = calloc(count + 1, sizeof *sorted);
@@ -231,7 +240,7 @@ static s3ckpt_status fetch_wants(struct planner *planner, const struct call *cal
     return status;
 }
 
-static s3ckpt_status cover(struct planner *planner, struct order *order, s3ckpt_error *error)
+static s3ckpt_status cover(struct read_planner *planner, struct order *order, s3ckpt_error *error)
 {
     const struct demand *demand = &order->demand;
     struct record own;
@@ -250,7 +259,7 @@ static s3ckpt_status cover(struct planner *planner, struct order *order, s3ckpt_
                              order->want_count, held ? &own : NULL, &order->borrowed, error);
 }
 
-static s3ckpt_status cover_all(struct planner *planner, bool scalars, s3ckpt_error *error)
+static s3ckpt_status cover_all(struct read_planner *planner, bool scalars, s3ckpt_error *error)
 {
     for (size_t i = 0; i < planner->orders.count; i++) {
         struct order *order = &planner->orders.items[i];
@@ -260,8 +269,8 @@ static s3ckpt_status cover_all(struct planner *planner, bool scalars, s3ckpt_err
     return S3CKPT_OK;
 }
 
-/* Each entry is named once, however many reads the checkpoint serves. */
-static void warn_of_other_copies(const struct planner *planner)
+/* Warns about each entry only once, however many reads the checkpoint serves. */
+static void warn_of_other_copies(const struct read_planner *planner)
 {
     s3ckpt_checkpoint *checkpoint = planner->checkpoint;
     struct name_list dropped = {0}, borrowed = {0};
@@ -276,26 +285,26 @@ static void warn_of_other_copies(const struct planner *planner)
         *warned = true;
     }
     if (dropped.count)
-        log_warn(&checkpoint->root->log, &checkpoint->warnings,
+        log_warn(&checkpoint->engine->log, &checkpoint->warnings,
                  "%s differed between the ranks that saved %s, and only the lowest rank's copy was kept",
                  dropped.text, checkpoint->name);
     if (borrowed.count)
         log_warn(
-            &checkpoint->root->log, &checkpoint->warnings,
+            &checkpoint->engine->log, &checkpoint->warnings,
             "%s differed between the %d ranks that saved %s; this reader has no copy of its own there, so it "
             "gets the lowest rank's",
             borrowed.text, checkpoint->manifest.world_size, checkpoint->name);
 }
 
-/* Only its text tells whether a value fits a C variable. */
-static s3ckpt_status read_numbers(struct planner *planner, const struct call *call)
+/* Numbers are read while planning, since only its text tells whether a value fits a C variable. */
+static s3ckpt_status read_numbers(struct read_planner *planner, const struct call *call)
 {
     struct read_plan *plan = planner->plan;
     TRY(cover_all(planner, true, call->error));
     TRY(fetch_chunks(planner->checkpoint, plan, NULL, NULL, call));
     plan->reads.count = plan->origins.count = 0;
     for (size_t i = 0; i < plan->targets.count; i++) {
-        struct target *target = &plan->targets.items[i];
+        struct read_target *target = &plan->targets.items[i];
         enum scalar type = target->item->scalar;
         size_t length = (size_t)target->view.box.extent[0];
         if (type && target->wanted && !scalar_read(type, target->text, length, &target->number))
@@ -305,7 +314,7 @@ static s3ckpt_status read_numbers(struct planner *planner, const struct call *ca
     return S3CKPT_OK;
 }
 
-static s3ckpt_status make(struct planner *planner, const s3ckpt_state *state, const struct call *call)
+static s3ckpt_status make(struct read_planner *planner, const s3ckpt_state *state, const struct call *call)
 {
     struct read_plan *plan = planner->plan;
     size_t count = state->items.count;
@@ -334,7 +343,7 @@ s3ckpt_status read_plan_make(struct read_plan *plan, s3ckpt_checkpoint *checkpoi
 {
     *plan = (struct read_plan){0};
     TRY(state_check(state, call->error));
-    struct planner planner = {.plan = plan, .checkpoint = checkpoint};
+    struct read_planner planner = {.plan = plan, .checkpoint = checkpoint};
     s3ckpt_status status = make(&planner, state, call);
     free(planner.wants.items);
     free(planner.orders.items);

@@ -1,44 +1,51 @@
-/* Which chunks fill which of a state's boxes. Making a plan fetches indexes and numbers, and writes none of
- * the state. */
+/*
+ * A read plan says which chunks fill which of a state's boxes. Making one fetches indexes and numbers, but
+ * does not change the state.
+ */
 #ifndef RESTORE_PLAN_H
 #define RESTORE_PLAN_H
 
 #include "restore/checkpoint.h"
 #include "state/scalar.h"
 
-struct target {
+struct read_target {
     const struct item *item;
-    struct view view; /* the item's, but for a scalar, whose text is read while planning */
+    /* This is the item's view. For a number it is a view of `text`, which is read while planning. */
+    struct view view;
     char text[SCALAR_TEXT_SIZE];
     union {
         int64_t whole;
         double real;
     } number;
     int device;
-    int rank; /* whose copy it gets, where ranks have their own; else -1 */
+    int rank; /* It gets this rank's copy, or -1 if the entry has only one. */
     bool wanted;
 };
 
-/* A stored box, and what it helps to fill. Without a target its chunks are only checked. */
+/*
+ * An origin is a stored box, with the target that it helps to fill. Without a target its chunks are only
+ * checked.
+ */
 struct origin {
-    const struct target *target;
+    const struct read_target *target;
     const char *name;
     struct box piece;
 };
 
 struct read {
     uint32_t writer, origin;
-    int64_t start;      /* the chunk's first element in its piece */
-    struct chunk chunk; /* zeros lie nowhere, so their offset is a number that tells such chunks apart */
+    int64_t start; /* This is the number of the chunk's first element in its piece. */
+    /* A chunk of zeros is not stored, so its offset only serves to tell it from others. */
+    struct chunk chunk;
 };
 
-/* Empty when zeroed. */
+/* It is empty when zeroed. */
 struct read_plan {
-    ARRAY(struct target) targets;
+    ARRAY(struct read_target) targets;
     ARRAY(struct origin) origins;
     ARRAY(struct read) reads;
-    uint64_t bytes;   /* that it fills */
-    uint64_t devices; /* a bit each */
+    uint64_t bytes;   /* The plan fills this many bytes. */
+    uint64_t devices; /* This has one bit for each GPU that it fills. */
 };
 
 /*

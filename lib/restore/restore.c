@@ -1,16 +1,18 @@
-/* A restore by all ranks: one chooses the checkpoint, and after each stage they agree on how it went. */
+/*
+ * This file runs a restore on all ranks. The coordinator chooses the checkpoint, and after each phase the
+ * ranks agree on how it went.
+ */
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/spread.h"
-#include "notes/meet.h"
-#include "notes/notes.h"
-#include "notes/pulse.h"
-#include "restore/choose.h"
+#include "ranks/exchange.h"
+#include "ranks/heartbeat.h"
+#include "ranks/notes.h"
 #include "restore/share.h"
-#include "save/saver.h"
-#include "survey/timeline.h"
+#include "root.h"
+#include "series/choose.h"
+#include "series/timeline.h"
 
 struct vote {
     int64_t status;
@@ -29,20 +31,22 @@ struct restore {
     double *times;
     bool chosen;
     struct head head;
-    int64_t asked_ms; /* by clock_wall_ms */
-    int64_t timeline; /* that the root moves to if the restore succeeds, or 0 */
-    bool rewound;     /* that timeline is a new one */
+    int64_t asked_ms; /* The restore was called at this time, by clock_wall_ms. */
+    int64_t timeline; /* The launch moves to this timeline if the restore succeeds. It may be 0. */
+    bool rewound;     /* That timeline is a new one. */
     struct buffer warnings;
-    struct table written; /* the names of the entries that a read has begun to fill */
+    struct table written; /* A read has begun to fill the entries with these names. */
 
-    /* Of the checkpoint being tried. */
+    /* These belong to the checkpoint that is being tried. */
     s3ckpt_checkpoint *checkpoint;
     s3ckpt_state *prepared;
     struct read_plan plan;
 };
 
-/* Gives every rank the same result: that of the lowest rank that failed, with damage last, since only it is
- * fallen back from. */
+/*
+ * Gives every rank the same result, which is that of the lowest rank that failed. Any other failure wins over
+ * damage, since damage alone leads to a fallback.
+ */
 static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
 {
     s3ckpt_root *root = restore->root;
@@ -51,7 +55,7 @@ static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
     if (failure.rank < 0)
         failure.rank = root->options.rank;
     struct vote vote = {own, restore->seconds};
-    s3ckpt_status met = meet_gather(root, &vote, restore->votes, sizeof vote, &restore->call);
+    s3ckpt_status met = exchange_gather(&root->ranks, &vote, restore->votes, sizeof vote, &restore->call);
     if (met)
         return own && own != S3CKPT_DAMAGED ? error_copy(&restore->error, &failure) : met;
     int culprit = -1;
@@ -64,7 +68,7 @@ static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
     }
     if (culprit < 0)
         return S3CKPT_OK;
-    TRY(meet_share(root, &failure, sizeof failure, culprit, &restore->call));
+    TRY(exchange_share(&root->ranks, &failure, sizeof failure, culprit, &restore->call));
     error_sanitise(&failure);
     if (!failure.status)
         return fail(&restore->error, S3CKPT_DEVICE, "the broadcast did not bring the error of rank %d",
@@ -74,20 +78,21 @@ static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
 
 /*
  * A rewind claims its timeline before the data is read, since a successor may start at any time from here on.
- * Otherwise a root joins the latest timeline at its first restore, also if that takes an older step, as for a
- * teacher model.
+ * Any other launch joins the latest timeline at its first restore, even if that reads an older step, as it
+ * might for a teacher model.
  */
 static s3ckpt_status choose_timeline(const struct restore *restore, int64_t step, bool rewinds,
                                      const struct head *head, int64_t *timeline, const struct call *call)
 {
     s3ckpt_root *root = restore->root;
     if (rewinds)
-        return restore->rewound ? S3CKPT_OK : timeline_claim(root, restore->asked_ms, timeline, call);
-    *timeline = atomic_load(&root->timeline);
+        return restore->rewound ? S3CKPT_OK
+                                : timeline_claim(&root->series, restore->asked_ms, timeline, call);
+    *timeline = atomic_load(&root->series.timeline);
     if (*timeline || head->step == S3CKPT_NO_STEP || (step == S3CKPT_LATEST && !restore->options.name))
         return S3CKPT_OK;
     struct head top;
-    TRY(series_top(root, &top, call));
+    TRY(series_top(&root->series, &top, call));
     *timeline = top.id.timeline;
     return S3CKPT_OK;
 }
@@ -102,19 +107,20 @@ static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
     } choice;
     bool rewinds = older || restore->options.rewind;
     memset(&choice, 0, sizeof choice);
-    if (root_coordinates(root)) {
+    if (is_coordinator(&root->ranks)) {
         struct call call = {restore->call.cancel, NULL, &choice.error};
         choice.head = restore->head;
         choice.timeline = restore->timeline;
-        pulse_start(root->pulse);
-        choice.error.status = older ? choose_older(root, &choice.head, &call)
-                                    : choose_first(root, step, restore->options.name, &choice.head, &call);
+        heartbeat_start(root->ranks.heartbeat);
+        choice.error.status =
+            older ? choose_older(&root->series, &choice.head, &call)
+                  : choose_first(&root->series, step, restore->options.name, &choice.head, &call);
         if (!choice.error.status)
             choice.error.status =
                 choose_timeline(restore, step, rewinds, &choice.head, &choice.timeline, &call);
-        pulse_stop(root->pulse);
+        heartbeat_stop(root->ranks.heartbeat);
     }
-    TRY(meet_share(root, &choice, sizeof choice, root->options.coordinator, &restore->call));
+    TRY(exchange_share(&root->ranks, &choice, sizeof choice, root->options.coordinator, &restore->call));
     error_sanitise(&choice.error);
     if (choice.error.status)
         return error_copy(&restore->error, &choice.error);
@@ -142,7 +148,7 @@ static s3ckpt_status check_leftovers(struct restore *restore)
 {
     const struct read_plan *plan = &restore->plan;
     for (size_t i = 0; i < plan->targets.count; i++) {
-        const struct target *target = &plan->targets.items[i];
+        const struct read_target *target = &plan->targets.items[i];
         const char *name = target->item->name;
         if (!target->wanted && table_has(&restore->written, name, strlen(name)))
             return fail(&restore->error, S3CKPT_MISMATCH,
@@ -173,10 +179,10 @@ static s3ckpt_status make_plan(struct restore *restore)
         if (s3ckpt_state_new(&restore->prepared) != S3CKPT_OK)
             return fail_memory(&restore->error);
         error_set(&restore->error, S3CKPT_INVALID, "the prepare callback failed");
-        watchdog_enter(&restore->root->watchdog, WATCHED_PREPARE_CALLBACK);
+        watchdog_enter(&restore->root->engine.watchdog, WATCHED_PREPARE_CALLBACK);
         s3ckpt_status status =
             options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error);
-        watchdog_leave(&restore->root->watchdog, WATCHED_PREPARE_CALLBACK);
+        watchdog_leave(&restore->root->engine.watchdog, WATCHED_PREPARE_CALLBACK);
         TRY(status);
     }
     TRY(read_plan_make(&restore->plan, restore->checkpoint,
@@ -186,23 +192,23 @@ static s3ckpt_status make_plan(struct restore *restore)
 
 static s3ckpt_status read_state(struct restore *restore)
 {
-    s3ckpt_status status =
-        restore_shared(restore->checkpoint, &restore->plan, restore->stream, &restore->call);
+    s3ckpt_status status = restore_shared(restore->checkpoint, &restore->root->ranks, &restore->plan,
+                                          restore->stream, &restore->call);
     if (restore->options.fallback && (!status || status == S3CKPT_DAMAGED))
         TRY(note_written(restore));
     return status;
 }
 
-enum stage { STAGE_OPEN, STAGE_PLAN, STAGE_READ };
+enum restore_phase { RESTORE_OPEN, RESTORE_PLAN, RESTORE_READ };
 
 static s3ckpt_status try_chosen(struct restore *restore, int64_t step)
 {
-    for (enum stage stage = STAGE_OPEN; stage <= STAGE_READ; stage++) {
-        pulse_start(restore->root->pulse);
-        s3ckpt_status status = stage == STAGE_OPEN   ? open_chosen(restore, step)
-                               : stage == STAGE_PLAN ? make_plan(restore)
-                                                     : read_state(restore);
-        pulse_stop(restore->root->pulse);
+    for (enum restore_phase phase = RESTORE_OPEN; phase <= RESTORE_READ; phase++) {
+        heartbeat_start(restore->root->ranks.heartbeat);
+        s3ckpt_status status = phase == RESTORE_OPEN   ? open_chosen(restore, step)
+                               : phase == RESTORE_PLAN ? make_plan(restore)
+                                                       : read_state(restore);
+        heartbeat_stop(restore->root->ranks.heartbeat);
         restore->seconds = clock_now() - restore->started;
         TRY(agree(restore, status));
     }
@@ -226,10 +232,10 @@ static void record_success(struct restore *restore)
         restore->head.step != S3CKPT_NO_STEP && strcmp(checkpoint->manifest.name, checkpoint->name) == 0;
     /* A rewind that stalled may have read a successor's checkpoint, and must still not share its timeline. */
     int64_t restored_from = in_series && !restore->rewound ? checkpoint->manifest.id.timeline : 0;
-    timeline_join(root, MAX(restore->timeline, restored_from));
-    atomic_store(&root->highest_step, S3CKPT_NO_STEP);
+    timeline_join(&root->series, MAX(restore->timeline, restored_from));
+    atomic_store(&root->series.highest_step, S3CKPT_NO_STEP);
     if (restore->rewound)
-        atomic_store(&root->rewind_asked_ms, 0);
+        atomic_store(&root->series.rewind_asked_ms, 0);
 
     uint64_t metadata = checkpoint->manifest.catalog.size;
     for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
@@ -238,10 +244,10 @@ static void record_success(struct restore *restore)
     buffer_free(&root->restored_warnings);
     root->restored_warnings = restore->warnings;
     restore->warnings = (struct buffer){0};
-    memcpy(root->restored_name, checkpoint->name, NAME_SIZE);
+    memcpy(root->series.restored_name, checkpoint->name, NAME_SIZE);
     double seconds = clock_now() - restore->started;
     root->restored = (s3ckpt_report){
-        .name = root->restored_name,
+        .name = root->series.restored_name,
         .step = checkpoint->manifest.step,
         .bytes = checkpoint->bytes,
         .stored_bytes = checkpoint->stored_bytes,
@@ -266,7 +272,7 @@ static s3ckpt_status run(struct restore *restore, int64_t step)
         if (!status)
             record_success(restore);
         /* The rank that met the damage may have failed to flag it, and it is the coordinator that prunes. */
-        if (status == S3CKPT_DAMAGED && restore->checkpoint && root_coordinates(restore->root) &&
+        if (status == S3CKPT_DAMAGED && restore->checkpoint && is_coordinator(&restore->root->ranks) &&
             restore->error.rank != restore->root->options.rank)
             checkpoint_explain(restore->checkpoint, status, &restore->call);
         end_try(restore);
@@ -283,7 +289,7 @@ static s3ckpt_status run(struct restore *restore, int64_t step)
             return error_copy(&restore->error, &damage);
         }
         TRY(status);
-        log_warn(&restore->root->log, &restore->warnings, "falling back to %s: %s", restore->head.name,
+        log_warn(&restore->root->engine.log, &restore->warnings, "falling back to %s: %s", restore->head.name,
                  damage.message);
     }
 }
@@ -298,7 +304,8 @@ static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3
         .root = root, .state = state, .stream = stream, .call = {&cancel, NULL, &restore.error}};
     TRY(options_copy(&restore.options, sizeof restore.options, options, "s3ckpt_restore_options", error));
     restore.asked_ms = clock_wall_ms();
-    TRY(saver_drain(root, &cancel, error)); /* they may read this memory, and may commit the latest */
+    /* Saves in flight may read this memory, and may commit a later checkpoint. */
+    TRY(root_await_saves(root, &cancel, error));
     restore.started = clock_now();
     restore.votes = calloc((size_t)root->options.world_size, sizeof *restore.votes);
     restore.times = calloc((size_t)root->options.world_size, sizeof *restore.times);

@@ -1,8 +1,9 @@
 /*
- * Ranks gather their offers and form teams. Then, round by round, each member fetches its parcels, all ranks
- * tell whether they are still well, and the parcels are broadcast while the next ones are fetched.
+ * In a shared restore the ranks gather their offers and form teams. Then, in each round, every member fetches
+ * its packets, all ranks say whether they have failed, and the packets are broadcast while the next ones are
+ * fetched.
  *
- * Which collectives a rank makes follows from gathered data alone. One that fails carries on with them until
+ * The gathered data alone decides which collectives a rank makes. A rank that fails goes on making them until
  * it has said so, which keeps the ranks in step.
  */
 #include "restore/share.h"
@@ -10,31 +11,33 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "group/group.h"
-#include "notes/meet.h"
-#include "pipeline/pool.h"
+#include "ranks/exchange.h"
 #include "restore/fetch.h"
-#include "restore/parcels.h"
+#include "restore/packets.h"
 #include "restore/teams.h"
 
 enum { WINDOW_LIMIT = 32, SPARE_BLOCKS = 2 };
 
 struct share {
     s3ckpt_checkpoint *checkpoint;
-    s3ckpt_root *root;
+    struct engine *engine;
+    struct ranks *ranks;
     struct read_plan *plan;
-    struct parcels parcels;
+    struct packets packets;
     struct teams teams;
     struct offer *offers;
     int *order;
     bool *failed;
-    char *blocks[2][WINDOW_LIMIT]; /* this rank's parcels, of even and odd rounds */
-    char *sink;                    /* takes the parcels that this rank has no use for */
-    struct stage stage;
+    char *blocks[2][WINDOW_LIMIT]; /* These hold this rank's packets for even and for odd rounds. */
+    char *sink;                    /* This receives the packets that this rank has no use for. */
+    struct staging staging;
     struct fetch_progress progress;
-    bool stopped; /* some rank has failed */
+    bool stopped; /* Some rank has failed. */
 
-    /* This rank's first failure. `call` reports there, so it is not used once `status` is set. */
+    /*
+     * This is the rank's first failure. Its message is in `call`, which must not be used again once `status`
+     * is set.
+     */
     s3ckpt_status status;
     const struct call *call;
 
@@ -64,7 +67,7 @@ static void prefetch_run(struct task *task)
     struct prefetch *prefetch = &share->prefetch;
     size_t first, count = team_turn(share->teams.own, prefetch->round, share->teams.own_place, &first);
     struct call call = {&prefetch->cancel, share->call->traffic, &prefetch->error};
-    s3ckpt_status status = parcels_fetch(&share->parcels, share->checkpoint, share->plan, first, count,
+    s3ckpt_status status = packets_fetch(&share->packets, share->checkpoint, share->plan, first, count,
                                          share->blocks[prefetch->round % 2], &call);
     pthread_mutex_lock(&prefetch->lock);
     prefetch->status = status;
@@ -79,10 +82,10 @@ static void prefetch_start(struct share *share, size_t round)
         return;
     share->prefetch.round = round;
     share->prefetch.running = true;
-    workers_submit(share->root->compute, &share->prefetch.task);
+    workers_submit(share->engine->compute, &share->prefetch.task);
 }
 
-/* An interrupt reaches the fetch through its cancel's parent. */
+/* Waits for the fetch in the background. An interrupt reaches it through the parent of its cancel. */
 static s3ckpt_status prefetch_await(struct prefetch *prefetch, bool abandon)
 {
     if (abandon)
@@ -97,18 +100,21 @@ static s3ckpt_status prefetch_await(struct prefetch *prefetch, bool abandon)
 /* A rank that is short of memory offers nothing, and reads for itself. */
 static struct offer make_offer(struct share *share)
 {
-    const s3ckpt_root *root = share->root;
-    struct parcels *parcels = &share->parcels;
+    const struct engine *engine = share->engine;
+    struct packets *packets = &share->packets;
     uint64_t devices = share->plan->devices;
-    if (!parcels_pack(parcels, share->plan, pool_block_size(root->pool)) || !parcels->ends.count)
+    if (!packets_pack(packets, share->plan, pool_block_size(engine->pool)) || !packets->ends.count)
         return (struct offer){0};
-    size_t window = MIN(WINDOW_LIMIT, parcels->ends.count / 2 + 1), blocks;
-    size_t spare = MAX(SPARE_BLOCKS, devices ? MIN(root_connections(root), share->plan->reads.count) : 0);
-    if (pool_reserve(root->pool, 2 * window + spare, devices ? __builtin_ctzll(devices) : DEVICE_HOST,
+    size_t window = MIN(WINDOW_LIMIT, packets->ends.count / 2 + 1), blocks;
+    size_t spare =
+        MAX(SPARE_BLOCKS, devices ? MIN(engine_connections(engine, share->checkpoint->series->store),
+                                        share->plan->reads.count)
+                                  : 0);
+    if (pool_reserve(engine->pool, 2 * window + spare, devices ? __builtin_ctzll(devices) : DEVICE_HOST,
                      &blocks, &share->checkpoint->warnings, NULL) != S3CKPT_OK ||
         blocks < 2 + SPARE_BLOCKS)
         return (struct offer){0};
-    return (struct offer){parcels->fingerprint, parcels->ends.count, parcels->largest,
+    return (struct offer){packets->fingerprint, packets->ends.count, packets->largest,
                           MIN(window, (blocks - SPARE_BLOCKS) / 2)};
 }
 
@@ -118,9 +124,9 @@ static s3ckpt_status join_team(struct share *share, void *stream)
     struct read_plan *plan = share->plan;
     const struct call *call = share->call;
     for (size_t i = 0; i < 2 * share->teams.own->window; i++)
-        TRY(pool_take(share->root->pool, &share->blocks[i % 2][i / 2], call->cancel, call->error));
+        TRY(pool_take(share->engine->pool, &share->blocks[i % 2][i / 2], call->cancel, call->error));
     for (uint64_t left = plan->devices; left; left &= left - 1)
-        TRY(device_follow(share->root->devices, __builtin_ctzll(left), stream, call->error));
+        TRY(device_follow(share->engine->devices, __builtin_ctzll(left), stream, call->error));
     size_t kept = 0;
     for (size_t i = 0; i < plan->reads.count; i++) {
         share->progress.total += plan->reads.items[i].chunk.raw_size;
@@ -133,7 +139,7 @@ static s3ckpt_status join_team(struct share *share, void *stream)
 
 static s3ckpt_status read_alone(struct share *share, void *stream)
 {
-    if (share->teams.count && !(share->sink = calloc(1, share->teams.parcel_size)))
+    if (share->teams.count && !(share->sink = calloc(1, share->teams.packet_size)))
         return fail_memory(share->call->error);
     if (!share->teams.own)
         return fetch_state(share->checkpoint, share->plan, stream, share->call);
@@ -142,22 +148,25 @@ static s3ckpt_status read_alone(struct share *share, void *stream)
     return fetch_chunks(share->checkpoint, share->plan, NULL, &share->progress, share->call);
 }
 
-/* `mine` is NULL unless this rank sends. Returns only a failure of the collective. */
-static s3ckpt_status pass_parcel(struct share *share, const struct team *team, size_t number, int sender,
+/*
+ * Broadcasts one packet. `mine` is NULL unless this rank sends it. Only a failure of the collective is
+ * returned.
+ */
+static s3ckpt_status pass_packet(struct share *share, const struct team *team, size_t number, int sender,
                                  const char *mine, const struct call *collective)
 {
-    s3ckpt_root *root = share->root;
+    struct engine *engine = share->engine;
     char *bytes = share->sink;
     if (team == share->teams.own && !share->status)
-        share->status = stage_room(&share->stage, team->parcel_size, &bytes, share->call);
+        share->status = staging_room(&share->staging, team->packet_size, &bytes, share->call);
     if (mine)
-        memcpy(bytes, mine, team->parcel_size);
-    TRY(meet_share(root, bytes, team->parcel_size, sender, collective));
+        memcpy(bytes, mine, team->packet_size);
+    TRY(exchange_share(share->ranks, bytes, team->packet_size, sender, collective));
     if (bytes != share->sink) {
         uint64_t placed;
-        share->status = parcel_place(&share->parcels, share->plan, number, bytes, &share->stage, &placed,
+        share->status = packet_place(&share->packets, share->plan, number, bytes, &share->staging, &placed,
                                      share->call->error);
-        log_progress(&root->log, &share->progress.done, placed, share->progress.total);
+        log_progress(&engine->log, &share->progress.done, placed, share->progress.total);
     }
     return S3CKPT_OK;
 }
@@ -170,18 +179,18 @@ static s3ckpt_status pass_round(struct share *share, size_t round, const struct 
             size_t first, count = team_turn(team, round, place, &first);
             bool sends = team == teams->own && place == teams->own_place;
             for (size_t i = 0; i < count; i++)
-                TRY(pass_parcel(share, team, first + i, team->members[place],
+                TRY(pass_packet(share, team, first + i, team->members[place],
                                 sends ? share->blocks[round % 2][i] : NULL, collective));
         }
     return S3CKPT_OK;
 }
 
-/* Returns only a failure of a collective. */
+/* Only a failure of a collective is returned. Others are kept in share->status. */
 static s3ckpt_status take_part(struct share *share, void *stream, const struct call *collective)
 {
-    const s3ckpt_options *options = &share->root->options;
+    const s3ckpt_options *options = share->engine->options;
     struct offer offer = make_offer(share);
-    TRY(meet_gather(share->root, &offer, share->offers, sizeof offer, collective));
+    TRY(exchange_gather(share->ranks, &offer, share->offers, sizeof offer, collective));
     share->offers[options->rank] = offer;
     teams_form(&share->teams, share->offers, share->order, options->world_size, options->rank);
     share->status = read_alone(share, stream);
@@ -189,7 +198,7 @@ static s3ckpt_status take_part(struct share *share, void *stream, const struct c
     for (size_t round = 0; round < share->teams.rounds; round++) {
         note_failure(share, prefetch_await(&share->prefetch, share->status), &share->prefetch.error);
         bool failed = share->status != S3CKPT_OK;
-        TRY(meet_gather(share->root, &failed, share->failed, sizeof failed, collective));
+        TRY(exchange_gather(share->ranks, &failed, share->failed, sizeof failed, collective));
         share->stopped = failed || memchr(share->failed, true, (size_t)options->world_size);
         if (share->stopped)
             break;
@@ -203,11 +212,11 @@ static void end(struct share *share)
 {
     s3ckpt_error error;
     prefetch_await(&share->prefetch, true);
-    note_failure(share, stage_end(&share->stage, &error), &error);
+    note_failure(share, staging_end(&share->staging, &error), &error);
     for (size_t i = 0; i < (size_t)2 * WINDOW_LIMIT; i++)
         if (share->blocks[i % 2][i / 2])
-            pool_give(share->root->pool, share->blocks[i % 2][i / 2]);
-    parcels_free(&share->parcels);
+            pool_give(share->engine->pool, share->blocks[i % 2][i / 2]);
+    packets_free(&share->packets);
     free(share->offers);
     free(share->order);
     free(share->failed);
@@ -216,19 +225,20 @@ static void end(struct share *share)
     pthread_mutex_destroy(&share->prefetch.lock);
 }
 
-s3ckpt_status restore_shared(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, void *stream,
-                             const struct call *call)
+s3ckpt_status restore_shared(s3ckpt_checkpoint *checkpoint, struct ranks *ranks, struct read_plan *plan,
+                             void *stream, const struct call *call)
 {
-    s3ckpt_root *root = checkpoint->root;
-    size_t world = (size_t)root->options.world_size;
-    if (!root->group || world == 1)
+    struct engine *engine = checkpoint->engine;
+    size_t world = (size_t)engine->options->world_size;
+    if (!ranks->group || world == 1)
         return fetch_state(checkpoint, plan, stream, call);
 
     struct share share = {.checkpoint = checkpoint,
-                          .root = root,
+                          .engine = engine,
+                          .ranks = ranks,
                           .plan = plan,
                           .call = call,
-                          .stage.root = root,
+                          .staging.engine = engine,
                           .offers = calloc(world, sizeof *share.offers),
                           .order = calloc(world, sizeof *share.order),
                           .failed = calloc(world, sizeof *share.failed),

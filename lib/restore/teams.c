@@ -5,8 +5,8 @@
 static int compare_offers(const struct offer *a, const struct offer *b)
 {
     return a->fingerprint != b->fingerprint ? COMPARE(a->fingerprint, b->fingerprint)
-           : a->parcels != b->parcels       ? COMPARE(a->parcels, b->parcels)
-                                            : COMPARE(a->parcel_size, b->parcel_size);
+           : a->packets != b->packets       ? COMPARE(a->packets, b->packets)
+                                            : COMPARE(a->packet_size, b->packet_size);
 }
 
 static int compare_ranks(const void *left, const void *right, void *user)
@@ -28,13 +28,13 @@ static void add_team(struct teams *teams, const struct offer *offers, const int 
     size_t window = offer->window;
     for (size_t i = 0; i < size; i++)
         window = MIN(window, offers[members[i]].window);
-    if (!offer->parcels || !window)
+    if (!offer->packets || !window)
         return;
     struct team *team = &teams->items[teams->count++];
-    size_t each = divide_up(offer->parcels, size), rounds = divide_up(each, window);
-    *team = (struct team){members, size, offer->parcels, offer->parcel_size, divide_up(each, rounds), rounds};
+    size_t each = divide_up(offer->packets, size), rounds = divide_up(each, window);
+    *team = (struct team){members, size, offer->packets, offer->packet_size, divide_up(each, rounds), rounds};
     teams->rounds = MAX(teams->rounds, rounds);
-    teams->parcel_size = MAX(teams->parcel_size, team->parcel_size);
+    teams->packet_size = MAX(teams->packet_size, team->packet_size);
     for (size_t i = 0; i < size; i++)
         if (members[i] == rank) {
             teams->own = team;
@@ -61,6 +61,6 @@ void teams_form(struct teams *teams, const struct offer *offers, int *order, int
 
 size_t team_turn(const struct team *team, size_t round, size_t place, size_t *first)
 {
-    *first = MIN((round * team->size + place) * team->window, team->parcels);
-    return MIN(team->window, team->parcels - *first);
+    *first = MIN((round * team->size + place) * team->window, team->packets);
+    return MIN(team->window, team->packets - *first);
 }

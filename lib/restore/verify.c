@@ -3,10 +3,10 @@
 
 #include "restore/cover.h"
 #include "restore/fetch.h"
-#include "retain/damage.h"
-#include "survey/folder.h"
+#include "series/damage.h"
+#include "series/folder.h"
 
-/* Indexes in memory at a time. */
+/* This many indexes are in memory at a time. */
 enum { WINDOW = 64 };
 
 struct verify {
@@ -19,7 +19,7 @@ struct verify {
     size_t faults;
     s3ckpt_error first_fault;
 
-    /* The window of writers. */
+    /* These describe the writers that are being checked now. */
     size_t first, count;
     bool unreadable[WINDOW];
     struct read_plan plan;
@@ -29,14 +29,14 @@ static void fault(struct verify *verify, const char *key, const char *entry, con
 {
     if (!verify->faults++) {
         error_set(&verify->first_fault, S3CKPT_DAMAGED, "%s/%s is damaged: %s: %s",
-                  verify->checkpoint->root->store->url, verify->checkpoint->name, key, problem);
+                  verify->checkpoint->series->store->url, verify->checkpoint->name, key, problem);
         text_print(verify->first_fault.key, sizeof verify->first_fault.key, "%s", key);
     }
     if (verify->report)
         verify->report(verify->user, key, entry, problem);
 }
 
-/* What is wrong with an object's presence or size, or NULL. */
+/* Returns what is wrong with an object's presence or size, or NULL if nothing is. */
 static const char *absence(const struct verify *verify, const char *key, uint64_t size)
 {
     const struct folder_object *object = folder_find(&verify->folder, key);
@@ -113,7 +113,7 @@ static s3ckpt_status plan_writer(struct verify *verify, size_t writer, s3ckpt_er
     return S3CKPT_OK;
 }
 
-/* Reports each entry once for each object, given reads in the order in which they lie. */
+/* Reports each entry once for each object. The reads must come in the order in which they are stored. */
 static void report_read(struct verify *verify, const struct read *read, struct read *last, const char *key,
                         const char *problem)
 {
@@ -148,7 +148,7 @@ static s3ckpt_status check_chunks(struct verify *verify, const struct call *call
     bool *damaged = calloc(plan->reads.count + 1, sizeof *damaged);
     if (!damaged)
         return fail_memory(call->error);
-    /* Every rank's copies are read too, though the manifest's sum leaves them out. */
+    /* Every rank's copies are read too, although the manifest's total leaves them out. */
     uint64_t reach = verify->progress.done;
     for (size_t i = 0; i < plan->reads.count; i++)
         reach += plan->reads.items[i].chunk.raw_size;
@@ -168,7 +168,7 @@ static s3ckpt_status check_chunks(struct verify *verify, const struct call *call
 
 static s3ckpt_status check_window(struct verify *verify, const struct call *call)
 {
-    TRY(workers_each(verify->checkpoint->root->network, verify->count, load_index, verify, call));
+    TRY(workers_each(verify->checkpoint->engine->network, verify->count, load_index, verify, call));
     for (size_t i = 0; i < verify->count; i++) {
         s3ckpt_status status =
             verify->unreadable[i] ? S3CKPT_DAMAGED : plan_writer(verify, verify->first + i, call->error);
@@ -208,7 +208,7 @@ static s3ckpt_status check(struct verify *verify, const struct call *call)
 {
     s3ckpt_checkpoint *checkpoint = verify->checkpoint;
     size_t writers = checkpoint->catalog.writers.count;
-    TRY(folder_list(checkpoint->root->store, checkpoint->name, &verify->folder, call));
+    TRY(folder_list(checkpoint->series->store, checkpoint->name, &verify->folder, call));
     /* A deleter takes the manifest first, so objects that are missing beside one are lost rather than pruned.
      */
     if (folder_check(&verify->folder, &checkpoint->manifest, &checkpoint->catalog, call->error) !=
@@ -245,9 +245,9 @@ s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint, bool quick
     s3ckpt_status status = check(&verify, &call);
     const char *save = checkpoint->manifest.id.save;
     if (!status && !quick &&
-        (folder_find(&verify.folder, key_flag(checkpoint->name, save).text) ||
-         damage_is_remembered(checkpoint->root, checkpoint->name, save)))
-        damage_clear(checkpoint->root, checkpoint->name, save, &call);
+        (folder_has(&verify.folder, save, KEY_FLAG) ||
+         damage_is_remembered(checkpoint->series, checkpoint->name, save)))
+        damage_clear(checkpoint->series, checkpoint->name, save, &call);
     folder_free(&verify.folder);
     return checkpoint_explain(checkpoint, status, &call);
 }

@@ -1,11 +1,12 @@
-/* Which roots lie under a prefix, and which series in a root. */
+/* This file finds the roots under a prefix, and the series in a root. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/table.h"
 #include "retain/inventory.h"
-#include "survey/records.h"
-#include "survey/series.h"
+#include "root.h"
+#include "series/records.h"
+#include "series/scan.h"
 
 enum { MOST_PROBES = 64 };
 
@@ -20,7 +21,7 @@ static int compare_keys(const void *a, const void *b)
     return strcmp(((const struct table_key *)a)->data, ((const struct table_key *)b)->data);
 }
 
-/* The table is good only for table_free afterwards. */
+/* After this the table can no longer be searched or added to. */
 static void sort_table(struct table *table)
 {
     sort_items(table->keys.items, table->keys.count, sizeof *table->keys.items, compare_keys);
@@ -34,7 +35,7 @@ static s3ckpt_status see_any_key(void *user, const struct store_item *item, s3ck
         enum key_kind kind = key_classify(slash + 1, &id);
         if (key_is_note(name) || (kind != KEY_FOREIGN && kind != KEY_PIN))
             return remember(user, item->key, name == item->key ? 0 : (size_t)(name - item->key) - 1, error);
-        /* No URL leads through "", "." or "..". */
+        /* A key with an empty, "." or ".." component cannot be reached by any URL. */
         if (slash - name <= 2 && name + strspn(name, ".") == slash)
             break;
     }
@@ -47,9 +48,10 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     struct cancel cancel;
     struct call call = {.cancel = &cancel, .error = error};
     TRY(root_enter(root, &cancel, error));
+    struct series *series = &root->series;
     if (!visit)
         return fail(error, S3CKPT_INVALID, "s3ckpt_find_roots needs a function to call");
-    struct store *store = root->store;
+    struct store *store = series->store;
     struct table found = {0};
     struct buffer url = {0};
     s3ckpt_status status = store->ops->list(store, "", false, see_any_key, &found, &call);
@@ -74,15 +76,15 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     return status;
 }
 
-struct probe {
+struct series_probe {
     const char *name;
-    char name_template[NAME_SIZE]; /* left empty if the folder is of no series */
+    char name_template[NAME_SIZE]; /* This stays empty if the folder belongs to no series. */
 };
 
-struct search {
-    s3ckpt_root *root;
+struct series_search {
+    struct series *series;
     struct table names, templates;
-    struct probe probes[MOST_PROBES];
+    struct series_probe probes[MOST_PROBES];
 };
 
 static s3ckpt_status see_numbered(void *user, const struct store_item *item, s3ckpt_error *error)
@@ -95,16 +97,16 @@ static s3ckpt_status see_numbered(void *user, const struct store_item *item, s3c
 
 static s3ckpt_status probe_folder(void *user, size_t index, const struct call *call)
 {
-    struct search *search = user;
-    struct probe *probe = &search->probes[index];
+    struct series_search *search = user;
+    struct series_probe *probe = &search->probes[index];
     struct head head;
     struct manifest manifest = {0};
-    s3ckpt_status status = series_head(search->root, probe->name, &head, call);
+    s3ckpt_status status = series_head(search->series, probe->name, &head, call);
     if (!status && head.id.timeline)
-        status = manifest_load(search->root->store, probe->name, &head.id, &manifest, call);
+        status = manifest_load(search->series->store, probe->name, &head.id, &manifest, call);
     bool unreadable = status == S3CKPT_DAMAGED || status == S3CKPT_TOO_NEW;
     if (unreadable && head.step != S3CKPT_NO_STEP)
-        text_print(probe->name_template, NAME_SIZE, "%s", search->root->name_template);
+        text_print(probe->name_template, NAME_SIZE, "%s", search->series->name_template);
     else if (!status && strcmp(manifest.name, probe->name) == 0 &&
              !template_check(manifest.name_template, NULL))
         text_print(probe->name_template, NAME_SIZE, "%s", manifest.name_template);
@@ -112,7 +114,7 @@ static s3ckpt_status probe_folder(void *user, size_t index, const struct call *c
     return unreadable || status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
 }
 
-static bool is_explained(const struct search *search, const char *name)
+static bool is_explained(const struct series_search *search, const char *name)
 {
     int64_t step;
     for (size_t i = 0; i < search->templates.keys.count; i++)
@@ -121,18 +123,18 @@ static bool is_explained(const struct search *search, const char *name)
     return false;
 }
 
-/* One probe usually explains every name. The batches grow for roots where it does not. */
-static s3ckpt_status search_series(struct search *search, const struct call *call)
+/* One manifest usually gives a template that matches every name. If it does not, more are read at a time. */
+static s3ckpt_status search_series(struct series_search *search, const struct call *call)
 {
-    struct store *store = search->root->store;
+    struct store *store = search->series->store;
     TRY(store->ops->list(store, "", true, see_numbered, &search->names, call));
     for (size_t next = 0, batch = 1; next < search->names.keys.count;
          batch = MIN(2 * batch, (size_t)MOST_PROBES)) {
         size_t count = 0;
         for (; next < search->names.keys.count && count < batch; next++)
             if (!is_explained(search, search->names.keys.items[next].data))
-                search->probes[count++] = (struct probe){.name = search->names.keys.items[next].data};
-        TRY(workers_each(search->root->network, count, probe_folder, search, call));
+                search->probes[count++] = (struct series_probe){.name = search->names.keys.items[next].data};
+        TRY(workers_each(search->series->network, count, probe_folder, search, call));
         for (size_t i = 0; i < count; i++) {
             const char *found = search->probes[i].name_template;
             if (found[0])
@@ -147,9 +149,10 @@ s3ckpt_status s3ckpt_find_series(s3ckpt_root *root, void (*visit)(void *user, co
 {
     struct cancel cancel;
     TRY(root_enter(root, &cancel, error));
+    struct series *series = &root->series;
     if (!visit)
         return fail(error, S3CKPT_INVALID, "s3ckpt_find_series needs a function to call");
-    struct search search = {.root = root};
+    struct series_search search = {.series = series};
     s3ckpt_status status = search_series(&search, &(struct call){.cancel = &cancel, .error = error});
     sort_table(&search.templates);
     for (size_t i = 0; i < search.templates.keys.count && !status; i++)

@@ -1,27 +1,30 @@
 /*
- * Carries out a plan beside other deleters, pins and commits, and may be killed at any instant:
+ * The eraser carries out a plan. It is safe beside other deleters, pins and commits, and may be killed at any
+ * instant. It takes three steps.
  *
- * 1. Mark each dropped save.
- * 2. List again. Spare what is now pinned or has a new manifest, and what was dropped in favour of a
- *    checkpoint that is now marked, changed or gone.
- * 3. Delete the replaced manifests, then the highest, then the objects, and the marks last. A spared save
- *    loses only our own mark, and stale ones.
+ * First it marks each dropped save. Then it lists the folders again, and spares what is now pinned or has a
+ * new manifest, and what was dropped in favour of a checkpoint that is now marked, changed or gone. Last it
+ * deletes the replaced manifests, then the highest, then the objects, and then the marks. A spared save loses
+ * only our own mark, and stale ones.
  *
- * A pin and a commit also write first and then look, so of two that race, at least one sees the other.
+ * A pin and a commit also write first and then list, so of two that race, at least one sees the other.
  *
- * In a store that is too full for even an empty mark, it takes one slot at a time, and tries the marks anew
- * for each. Where they are still refused, retain/unmarked.h stands in for them.
+ * In a store that is too full for even an empty mark, the eraser takes one folder at a time, and tries the
+ * marks anew for each. Where they are still refused, it goes on as retain/unmarked.h describes.
  */
 #ifndef RETAIN_ERASE_H
 #define RETAIN_ERASE_H
 
 #include "retain/plan.h"
-#include "root.h"
+#include "series/series.h"
 
-/* Sets `erased` on the saves that went, also when it fails, and a new verdict on those that it spared. */
-s3ckpt_status erase_dropped(s3ckpt_root *root, slot_list *slots, const struct call *call);
+/*
+ * Deletes the dropped saves. Even if it fails, it sets `erased` on those that went, and a new verdict on
+ * those that it spared.
+ */
+s3ckpt_status erase_dropped(struct series *series, summary_list *folders, const struct call *call);
 
-/* A mark holds the URL that it was written to. */
+/* Tells whether a mark was written to this very URL, rather than copied in. */
 s3ckpt_status mark_was_made_here(struct store *store, const char *key, bool *here, const struct call *call);
 
 #endif

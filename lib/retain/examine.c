@@ -2,27 +2,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "retain/damage.h"
 #include "retain/erase.h"
 #include "retain/inventory.h"
-#include "survey/records.h"
+#include "series/damage.h"
+#include "series/records.h"
 
 enum { LOOKS = 3 };
 
-struct round {
-    s3ckpt_root *root;
+struct examiner {
+    struct series *series;
     struct store *store;
     const struct examination *examination;
-    ARRAY(struct slot *) slots;
+    ARRAY(struct folder_summary *) folders;
 };
 
-static s3ckpt_status read_manifest(struct store *store, const struct slot *slot, struct save *save,
-                                   const struct call *call)
+/* Parses `text` if it is given, and otherwise fetches the manifest. */
+static s3ckpt_status read_manifest(struct store *store, const struct folder_summary *summary,
+                                   struct save *save, const struct buffer *text, const struct call *call)
 {
-    struct manifest *manifest = malloc(sizeof *manifest);
+    struct manifest *manifest = calloc(1, sizeof *manifest);
     if (!manifest)
         return fail_memory(call->error);
-    s3ckpt_status status = manifest_load(store, slot->name, &save->id, manifest, call);
+    s3ckpt_status status = text ? manifest_parse(text->data, text->size, manifest, call->error)
+                                : manifest_load(store, summary->name, &save->id, manifest, call);
     if (status) {
         manifest_free(manifest);
         free(manifest);
@@ -37,7 +39,10 @@ static s3ckpt_status read_score(struct save *save, const char *metric, s3ckpt_er
     json_error_t detail;
     json_t *metadata =
         json_loads(save->manifest->metadata, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &detail);
-    /* It has been parsed before, and a score that went missing could cost the best checkpoint. */
+    /*
+     * The metadata has been parsed before, so only memory can be short. Going on without the score could cost
+     * the best checkpoint.
+     */
     if (!metadata)
         return fail_memory(error);
     const json_t *value = json_object_get(metadata, metric);
@@ -54,41 +59,57 @@ static s3ckpt_status add_fingerprint(void *user, const char *key, uint64_t size)
 }
 
 /*
- * Listings are not kept, since a root may hold millions of objects. So the first look, with no `folder`,
- * compares fingerprints, and only a checkpoint that fails that is listed again and checked by key.
+ * Checks that the objects match the catalog. Listings are not kept, since a root may hold millions of
+ * objects. So the first check, with no `folder`, compares fingerprints, and only a checkpoint that fails it
+ * is listed again and checked key by key.
  */
-static s3ckpt_status check_objects(struct store *store, const struct slot *slot, const struct save *save,
-                                   const struct folder *folder, const struct call *call)
+static s3ckpt_status check_objects(struct store *store, const struct folder_summary *summary,
+                                   const struct save *save, const struct folder *folder,
+                                   const struct call *call)
 {
     const struct manifest *manifest = save->manifest;
     if (folder)
-        TRY(folder_expect(folder, key_catalog(slot->name, save->id.save, manifest->catalog_nonce).text,
+        TRY(folder_expect(folder, key_catalog(summary->name, save->id.save, manifest->catalog_nonce).text,
                           manifest->catalog.size, call->error));
     struct catalog catalog;
     uint64_t expected = 0;
-    s3ckpt_status status = catalog_load(store, slot->name, manifest, &catalog, call);
+    s3ckpt_status status = catalog_load(store, summary->name, manifest, &catalog, call);
     if (!status)
         status = folder ? folder_check(folder, manifest, &catalog, call->error)
-                        : catalog_objects(&catalog, manifest, slot->name, add_fingerprint, &expected);
+                        : catalog_objects(&catalog, manifest, summary->name, add_fingerprint, &expected);
     if (!status && !folder && expected != save->fingerprint)
         status = S3CKPT_DAMAGED;
     catalog_free(&catalog);
     return status;
 }
 
-static s3ckpt_status examine_head(const struct round *round, struct slot *slot, const struct folder *folder,
-                                  const struct call *call)
+/* True if this is the checkpoint that was just committed, and its objects are as the commit found them. */
+static bool is_published(const struct published *published, const struct save *save)
 {
-    struct save *head = slot_head(slot);
-    if (!head)
-        return S3CKPT_OK;
-    TRY(read_manifest(round->store, slot, head, call));
-    if (round->examination->metric)
-        TRY(read_score(head, round->examination->metric, call->error));
-    return round->examination->quick ? S3CKPT_OK : check_objects(round->store, slot, head, folder, call);
+    const struct folder_object *head = published ? folder_head(&published->folder) : NULL;
+    return head && save->native && commit_id_compare(&head->id, &save->id) == 0 &&
+           folder_fingerprint(&published->folder, save->id.save) == save->fingerprint;
 }
 
-/* Turns a fault of the save's own into its soundness. */
+static s3ckpt_status examine_head(const struct examiner *examiner, struct folder_summary *summary,
+                                  const struct folder *folder, const struct call *call)
+{
+    struct save *head = summary_head(summary);
+    if (!head)
+        return S3CKPT_OK;
+    const struct published *published = examiner->examination->published;
+    bool known = is_published(published, head);
+    TRY(read_manifest(examiner->store, summary, head, known ? &published->manifest : NULL, call));
+    if (examiner->examination->metric)
+        TRY(read_score(head, examiner->examination->metric, call->error));
+    return examiner->examination->quick || known
+               ? S3CKPT_OK
+               : check_objects(examiner->store, summary, head, folder, call);
+}
+
+/*
+ * Records that the save is damaged or too new, if that is what `status` says. Any other failure is returned.
+ */
 static s3ckpt_status record_fault(struct save *save, s3ckpt_status status, s3ckpt_error *error)
 {
     if (status != S3CKPT_DAMAGED && status != S3CKPT_NOT_FOUND && status != S3CKPT_TOO_NEW)
@@ -98,33 +119,37 @@ static s3ckpt_status record_fault(struct save *save, s3ckpt_status status, s3ckp
     return save->problem ? S3CKPT_OK : fail_memory(error);
 }
 
-/* A listing that overlaps a commit or a deletion looks like damage, so that is believed on a second look. */
-static s3ckpt_status settle_head(const struct round *round, struct slot *slot, struct folder *folder,
-                                 const struct call *call)
+/*
+ * A listing that overlaps a commit or a deletion looks like damage, so damage is only believed on a second
+ * look.
+ */
+static s3ckpt_status settle_head(const struct examiner *examiner, struct folder_summary *summary,
+                                 struct folder *folder, const struct call *call)
 {
-    s3ckpt_status status = examine_head(round, slot, NULL, call);
+    s3ckpt_status status = examine_head(examiner, summary, NULL, call);
     for (int look = 1;
          look < LOOKS && (status == S3CKPT_NOT_FOUND || (status == S3CKPT_DAMAGED && look == 1)); look++) {
-        TRY(slot_list_folder(round->store, slot, folder, call));
-        status = examine_head(round, slot, folder, call);
+        TRY(summary_refresh(examiner->store, summary, folder, call));
+        status = examine_head(examiner, summary, folder, call);
     }
-    const struct save *head = slot_head(slot);
-    if (!status && head && (head->flagged || damage_is_remembered(round->root, slot->name, head->id.save)))
+    const struct save *head = summary_head(summary);
+    if (!status && head &&
+        (head->flagged || damage_is_remembered(examiner->series, summary->name, head->id.save)))
         status = fail(call->error, S3CKPT_DAMAGED,
                       "a reader found bytes that fail their checksum; `s3ckpt verify` shows where, or clears "
                       "this if they have been repaired");
-    return status ? record_fault(slot_head(slot), status, call->error) : S3CKPT_OK;
+    return status ? record_fault(summary_head(summary), status, call->error) : S3CKPT_OK;
 }
 
 /* The mark of a save that was copied in may have been copied in with it, ahead of its manifest. */
-static s3ckpt_status examine_marks(struct store *store, const struct slot *slot, struct save *save,
-                                   struct folder *folder, const struct call *call)
+static s3ckpt_status examine_marks(struct store *store, const struct folder_summary *summary,
+                                   struct save *save, struct folder *folder, const struct call *call)
 {
     if (!save->marked && !save->stale_marks)
         return S3CKPT_OK;
     save->half_deleted = save->native;
     if (!save->native)
-        TRY(folder_list(store, slot->name, folder, call));
+        TRY(folder_list(store, summary->name, folder, call));
     for (size_t i = 0; i < folder->objects.count && !save->half_deleted; i++) {
         const struct folder_object *object = &folder->objects.items[i];
         if (object->kind == KEY_MARK && strcmp(object->id.save, save->id.save) == 0)
@@ -133,38 +158,40 @@ static s3ckpt_status examine_marks(struct store *store, const struct slot *slot,
     return S3CKPT_OK;
 }
 
-static s3ckpt_status examine_slot(void *user, size_t index, const struct call *call)
+static s3ckpt_status examine_folder(void *user, size_t index, const struct call *call)
 {
-    const struct round *round = user;
-    struct slot *slot = round->slots.items[index];
+    const struct examiner *examiner = user;
+    struct folder_summary *summary = examiner->folders.items[index];
     struct folder folder = {0};
-    s3ckpt_status status = settle_head(round, slot, &folder, call);
-    for (size_t i = 0; i < slot->saves.count && !status; i++) {
-        struct save *save = &slot->saves.items[i];
+    s3ckpt_status status = settle_head(examiner, summary, &folder, call);
+    for (size_t i = 0; i < summary->saves.count && !status; i++) {
+        struct save *save = &summary->saves.items[i];
         if (save->soundness == SAVE_UNFINISHED)
-            status = examine_marks(round->store, slot, save, &folder, call);
+            status = examine_marks(examiner->store, summary, save, &folder, call);
         else if (i > 0)
-            status = record_fault(save, read_manifest(round->store, slot, save, call), call->error);
+            status =
+                record_fault(save, read_manifest(examiner->store, summary, save, NULL, call), call->error);
     }
     folder_free(&folder);
-    slot->examined = !status;
+    summary->examined = !status;
     return status;
 }
 
-s3ckpt_status inventory_examine(s3ckpt_root *root, struct inventory *inventory,
+s3ckpt_status inventory_examine(struct series *series, struct inventory *inventory,
                                 const struct examination *examination, size_t *count, const struct call *call)
 {
-    struct round round = {.root = root, .store = root->store, .examination = examination};
-    if (!array_reserve(&round.slots, inventory->slots.count))
+    struct examiner examiner = {.series = series, .store = series->store, .examination = examination};
+    if (!array_reserve(&examiner.folders, inventory->folders.count))
         return fail_memory(call->error);
-    for (size_t i = 0; i < inventory->slots.count; i++) {
-        struct slot *slot = &inventory->slots.items[i];
-        if (!slot->examined && (!examination->wanted || examination->wanted(slot)))
-            round.slots.items[round.slots.count++] = slot;
+    for (size_t i = 0; i < inventory->folders.count; i++) {
+        struct folder_summary *summary = &inventory->folders.items[i];
+        if (!summary->examined && (!examination->wanted || examination->wanted(summary)))
+            examiner.folders.items[examiner.folders.count++] = summary;
     }
     if (count)
-        *count = round.slots.count;
-    s3ckpt_status status = workers_each(root->network, round.slots.count, examine_slot, &round, call);
-    free(round.slots.items);
+        *count = examiner.folders.count;
+    s3ckpt_status status =
+        workers_each(series->network, examiner.folders.count, examine_folder, &examiner, call);
+    free(examiner.folders.items);
     return status;
 }

@@ -5,12 +5,12 @@
 
 #include "base/table.h"
 
-struct census {
-    s3ckpt_root *root;
+struct inventory_scan {
+    struct series *series;
     const struct scope *scope;
     struct inventory *inventory;
-    struct table names;   /* numbered as the slots are */
-    s3ckpt_error refusal; /* to list uploads */
+    struct table names;   /* These are numbered like the folders. */
+    s3ckpt_error refusal; /* The store refused to list uploads with this error. */
 };
 
 bool key_is_note(const char *key)
@@ -20,29 +20,32 @@ bool key_is_note(const char *key)
            key[start + digits] == '/';
 }
 
-/* Finds or adds the slot that the key starts with. *slot is NULL if that is out of scope, or cannot be one.
+/*
+ * Finds or adds the summary of the folder that holds this key. *summary is NULL if the folder is out of
+ * scope, or its name cannot be a checkpoint's.
  */
-static s3ckpt_status slot_of(struct census *census, const char *key, struct slot **slot, s3ckpt_error *error)
+static s3ckpt_status summary_of(struct inventory_scan *scan, const char *key, struct folder_summary **summary,
+                                s3ckpt_error *error)
 {
-    const struct scope *scope = census->scope;
-    slot_list *slots = &census->inventory->slots;
-    struct slot fresh = {0};
+    const struct scope *scope = scan->scope;
+    summary_list *folders = &scan->inventory->folders;
+    struct folder_summary fresh = {0};
     size_t length = strcspn(key, "/"), number;
-    *slot = NULL;
+    *summary = NULL;
     if (length >= NAME_SIZE)
         return S3CKPT_OK;
     memcpy(fresh.name, key, length);
-    bool in_series = name_to_step(census->root->name_template, fresh.name, &fresh.step);
+    bool in_series = name_to_step(scan->series->name_template, fresh.name, &fresh.step);
     if (!in_series)
         fresh.step = S3CKPT_NO_STEP;
     bool wanted =
         (in_series ? scope->series : scope->others) || (scope->name && !strcmp(scope->name, fresh.name));
     if (!wanted || name_check(fresh.name, NULL))
         return S3CKPT_OK;
-    if (!table_intern(&census->names, fresh.name, length, &number) ||
-        (number == slots->count && !array_push(slots, fresh)))
+    if (!table_intern(&scan->names, fresh.name, length, &number) ||
+        (number == folders->count && !array_push(folders, fresh)))
         return fail_memory(error);
-    *slot = &slots->items[number];
+    *summary = &folders->items[number];
     return S3CKPT_OK;
 }
 
@@ -62,7 +65,7 @@ static s3ckpt_status add_upload(upload_list *uploads, const struct store_item *i
 }
 
 /* Keeps an empty folder for the sweep if s3ckpt may have made it: a step's, a save's, or one for notes. */
-static s3ckpt_status see_empty_folder(struct census *census, const struct store_item *item,
+static s3ckpt_status see_empty_folder(struct inventory_scan *scan, const struct store_item *item,
                                       s3ckpt_error *error)
 {
     char name[NAME_SIZE], save[SAVE_ID_SIZE] = "";
@@ -72,134 +75,136 @@ static s3ckpt_status see_empty_folder(struct census *census, const struct store_
     if (!text_print(name, sizeof name, "%.*s", (int)length, item->key))
         return S3CKPT_OK;
     bool ours = key_is_note(item->key) || strcmp(item->key, NOTES_FOLDER) == 0 ||
-                (!*rest && name_to_step(census->root->name_template, name, &step));
+                (!*rest && name_to_step(scan->series->name_template, name, &step));
     if (save_id_starts(rest)) {
         const char *below = rest + SAVE_ID_SIZE - 1;
         ours = !strcmp(below, "/") || !strcmp(below, "/data/") || !strcmp(below, "/index/");
         text_print(save, sizeof save, "%s", rest);
-        if (!save_id_is_native(save, census->root->store->url, name))
+        if (!save_id_is_native(save, scan->series->store->url, name))
             save[0] = '\0';
     }
-    return ours ? add_upload(&census->inventory->strays, item, save, error) : S3CKPT_OK;
+    return ours ? add_upload(&scan->inventory->orphans, item, save, error) : S3CKPT_OK;
 }
 
 static s3ckpt_status see_upload(void *user, const struct store_item *item, s3ckpt_error *error)
 {
-    struct census *census = user;
+    struct inventory_scan *scan = user;
     if (item->folder)
-        return see_empty_folder(census, item, error);
+        return see_empty_folder(scan, item, error);
     const char *slash = strchr(item->key, '/');
     struct commit_id id;
-    struct slot *slot;
+    struct folder_summary *summary;
     enum key_kind kind = slash ? key_classify(slash + 1, &id) : KEY_FOREIGN;
     if (kind == KEY_PIN || kind == KEY_MARK || kind == KEY_FLAG || key_is_note(item->key))
-        return add_upload(&census->inventory->strays, item, "", error);
+        return add_upload(&scan->inventory->orphans, item, "", error);
     if (kind == KEY_FOREIGN)
         return S3CKPT_OK;
-    TRY(slot_of(census, item->key, &slot, error));
-    return slot ? add_upload(&slot->uploads, item, id.save, error) : S3CKPT_OK;
+    TRY(summary_of(scan, item->key, &summary, error));
+    return summary ? add_upload(&summary->uploads, item, id.save, error) : S3CKPT_OK;
 }
 
 static s3ckpt_status see_name(void *user, const struct store_item *item, s3ckpt_error *error)
 {
-    struct slot *slot;
-    return item->folder ? slot_of(user, item->key, &slot, error) : S3CKPT_OK;
+    struct folder_summary *summary;
+    return item->folder ? summary_of(user, item->key, &summary, error) : S3CKPT_OK;
 }
 
-static s3ckpt_status find_uploads(struct census *census, const struct call *call)
+static s3ckpt_status find_uploads(struct inventory_scan *scan, const struct call *call)
 {
-    struct store *store = census->root->store;
-    const struct scope *scope = census->scope;
+    struct store *store = scan->series->store;
+    const struct scope *scope = scan->scope;
     struct key prefix = scope->series || scope->others ? (struct key){""} : key_format("%s/", scope->name);
-    s3ckpt_status status =
-        store->ops->list_uploads(store, prefix.text, see_upload, census,
-                                 &(struct call){call->cancel, call->traffic, &census->refusal});
-    census->inventory->uploads_known = !status;
-    return status && status != S3CKPT_DENIED ? error_copy(call->error, &census->refusal) : S3CKPT_OK;
+    s3ckpt_status status = store->ops->list_uploads(
+        store, prefix.text, see_upload, scan, &(struct call){call->cancel, call->traffic, &scan->refusal});
+    scan->inventory->uploads_known = !status;
+    return status && status != S3CKPT_DENIED ? error_copy(call->error, &scan->refusal) : S3CKPT_OK;
 }
 
-s3ckpt_status slot_list_folder(struct store *store, struct slot *slot, struct folder *folder,
-                               const struct call *call)
+s3ckpt_status summary_refresh(struct store *store, struct folder_summary *summary, struct folder *folder,
+                              const struct call *call)
 {
-    TRY(folder_list(store, slot->name, folder, call));
-    return slot_fill(slot, folder, store->url, store->ops->now_ms(store), call->error);
+    TRY(folder_list(store, summary->name, folder, call));
+    return summary_fill(summary, folder, store->url, store->ops->now_ms(store), call->error);
 }
 
-struct glance {
+struct peek {
     size_t prefix_length;
     bool ours;
 };
 
 static s3ckpt_status see_top(void *user, const struct store_item *item, s3ckpt_error *error)
 {
-    struct glance *glance = user;
-    const char *rest = item->key + glance->prefix_length;
+    struct peek *peek = user;
+    const char *rest = item->key + peek->prefix_length;
     struct commit_id id;
     (void)error;
-    glance->ours |= item->folder ? save_id_starts(rest) : key_classify(rest, &id) != KEY_FOREIGN;
+    peek->ours |= item->folder ? save_id_starts(rest) : key_classify(rest, &id) != KEY_FOREIGN;
     return S3CKPT_OK;
 }
 
-static s3ckpt_status survey_slot(void *user, size_t index, const struct call *call)
+static s3ckpt_status summarise_folder(void *user, size_t index, const struct call *call)
 {
-    struct census *census = user;
-    struct store *store = census->root->store;
-    struct slot *slot = &census->inventory->slots.items[index];
+    struct inventory_scan *scan = user;
+    struct store *store = scan->series->store;
+    struct folder_summary *summary = &scan->inventory->folders.items[index];
+    const struct folder *listed = scan->scope->listed;
+    if (listed && strcmp(listed->name, summary->name) == 0)
+        return summary_fill(summary, listed, store->url, store->ops->now_ms(store), call->error);
     /* Another name may be a data set or a tree of other runs, too large to list in full. */
-    if (slot->step == S3CKPT_NO_STEP && census->scope->others && !slot->uploads.count) {
-        struct glance glance = {.prefix_length = strlen(slot->name) + 1};
+    if (summary->step == S3CKPT_NO_STEP && scan->scope->others && !summary->uploads.count) {
+        struct peek peek = {.prefix_length = strlen(summary->name) + 1};
         s3ckpt_status status =
-            store->ops->list(store, key_format("%s/", slot->name).text, true, see_top, &glance, call);
-        slot->forbidden = status == S3CKPT_DENIED;
-        if (status || !glance.ours)
-            return slot->forbidden ? S3CKPT_OK : status;
+            store->ops->list(store, key_format("%s/", summary->name).text, true, see_top, &peek, call);
+        summary->forbidden = status == S3CKPT_DENIED;
+        if (status || !peek.ours)
+            return summary->forbidden ? S3CKPT_OK : status;
     }
     struct folder folder = {0};
-    s3ckpt_status status = slot_list_folder(store, slot, &folder, call);
+    s3ckpt_status status = summary_refresh(store, summary, &folder, call);
     folder_free(&folder);
     return status;
 }
 
-static s3ckpt_status take(struct census *census, struct buffer *warnings, const struct call *call)
+static s3ckpt_status take(struct inventory_scan *scan, struct buffer *warnings, const struct call *call)
 {
-    struct store *store = census->root->store;
-    const struct scope *scope = census->scope;
-    struct slot *slot;
+    struct store *store = scan->series->store;
+    const struct scope *scope = scan->scope;
+    struct folder_summary *summary;
     /* Uploads come first, so that one that completes meanwhile is seen as an object. */
     if (scope->uploads)
-        TRY(find_uploads(census, call));
+        TRY(find_uploads(scan, call));
     if (scope->name)
-        TRY(slot_of(census, scope->name, &slot, call->error));
+        TRY(summary_of(scan, scope->name, &summary, call->error));
     if (scope->series || scope->others)
-        TRY(store->ops->list(store, "", true, see_name, census, call));
-    const slot_list *slots = &census->inventory->slots;
-    TRY(workers_each(census->root->network, slots->count, survey_slot, census, call));
-    if (scope->uploads && !census->inventory->uploads_known)
-        log_warn(&census->root->log, warnings,
+        TRY(store->ops->list(store, "", true, see_name, scan, call));
+    const summary_list *folders = &scan->inventory->folders;
+    TRY(workers_each(scan->series->network, folders->count, summarise_folder, scan, call));
+    if (scope->uploads && !scan->inventory->uploads_known)
+        log_warn(scan->series->log, warnings,
                  "open uploads cannot be listed, so unfinished saves are not swept: %s",
-                 census->refusal.message);
-    for (size_t i = 0; i < slots->count; i++)
-        if (slots->items[i].forbidden && strcmp(slots->items[i].name, "lost+found") != 0)
-            log_warn(&census->root->log, warnings, "%s/%s is left out, for lack of permission to list it",
-                     store->url, slots->items[i].name);
+                 scan->refusal.message);
+    for (size_t i = 0; i < folders->count; i++)
+        if (folders->items[i].forbidden && strcmp(folders->items[i].name, "lost+found") != 0)
+            log_warn(scan->series->log, warnings, "%s/%s is left out, for lack of permission to list it",
+                     store->url, folders->items[i].name);
     return S3CKPT_OK;
 }
 
-s3ckpt_status inventory_take(s3ckpt_root *root, const struct scope *scope, struct inventory *inventory,
+s3ckpt_status inventory_take(struct series *series, const struct scope *scope, struct inventory *inventory,
                              struct buffer *warnings, const struct call *call)
 {
-    struct census census = {.root = root, .scope = scope, .inventory = inventory};
+    struct inventory_scan scan = {.series = series, .scope = scope, .inventory = inventory};
     inventory_free(inventory);
-    s3ckpt_status status = take(&census, warnings, call);
-    table_free(&census.names);
+    s3ckpt_status status = take(&scan, warnings, call);
+    table_free(&scan.names);
     return status;
 }
 
 void inventory_free(struct inventory *inventory)
 {
-    for (size_t i = 0; i < inventory->slots.count; i++)
-        slot_free(&inventory->slots.items[i]);
-    free(inventory->slots.items);
-    uploads_free(&inventory->strays);
+    for (size_t i = 0; i < inventory->folders.count; i++)
+        summary_free(&inventory->folders.items[i]);
+    free(inventory->folders.items);
+    uploads_free(&inventory->orphans);
     *inventory = (struct inventory){0};
 }

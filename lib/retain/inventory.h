@@ -1,50 +1,58 @@
-/* Finding out what a root holds: first from listings, then from the records of the slots that matter. */
+/*
+ * An inventory tells what a root holds. It is taken from listings, and then the folders that matter are
+ * examined through their manifests and catalogs.
+ */
 #ifndef RETAIN_INVENTORY_H
 #define RETAIN_INVENTORY_H
 
-#include "retain/slot.h"
-#include "root.h"
+#include "retain/summary.h"
+#include "series/series.h"
 
 struct scope {
-    bool series;      /* the names that the root's template gives */
-    bool others;      /* every other name */
-    bool uploads;     /* open uploads too */
-    const char *name; /* this name in any case; or NULL */
+    bool series;                 /* Include the names that the template gives. */
+    bool others;                 /* Include every other name. */
+    bool uploads;                /* Include open uploads. */
+    const char *name;            /* Always include this name, unless it is NULL. */
+    const struct folder *listed; /* If this is not NULL, that folder is not listed again. */
 };
 
-/* Empty when zeroed. */
+/* It is empty when zeroed. */
 struct inventory {
-    slot_list slots;
-    /* Half-written pins, marks and notes, and empty folders. Only a native save's folder has its `save` set.
+    summary_list folders;
+    /*
+     * These are half-written pins, marks and notes, and empty folders. `save` is set only for a folder of a
+     * save that was written here.
      */
-    upload_list strays;
-    bool uploads_known; /* false if they were not asked for, or the credentials may not list them */
+    upload_list orphans;
+    /* This is false if uploads were not asked for, or the credentials may not list them. */
+    bool uploads_known;
 };
 
 /* Replaces what the inventory held. Free it whatever happens. */
-s3ckpt_status inventory_take(s3ckpt_root *root, const struct scope *scope, struct inventory *inventory,
+s3ckpt_status inventory_take(struct series *series, const struct scope *scope, struct inventory *inventory,
                              struct buffer *warnings, const struct call *call);
 void inventory_free(struct inventory *inventory);
 
-/* Lists the slot's folder, and fills the slot from that. Free the folder whatever happens. */
-s3ckpt_status slot_list_folder(struct store *store, struct slot *slot, struct folder *folder,
-                               const struct call *call);
+/* Lists the folder again, and fills its summary from that. Free the folder whatever happens. */
+s3ckpt_status summary_refresh(struct store *store, struct folder_summary *summary, struct folder *folder,
+                              const struct call *call);
 
 struct examination {
-    bool quick;                              /* reads manifests only, and takes the objects on trust */
-    const char *metric;                      /* gives the score; or NULL */
-    bool (*wanted)(const struct slot *slot); /* NULL for every slot */
+    bool quick;                        /* Read only the manifests, and take the objects on trust. */
+    const char *metric;                /* This names the score in the metadata, or is NULL. */
+    const struct published *published; /* If this is not NULL, that checkpoint's records are not fetched. */
+    bool (*wanted)(const struct folder_summary *summary); /* This selects the folders. NULL selects all. */
 };
 
 /*
- * Examines the wanted slots that have not been yet, and sets *count, unless that is NULL, to their number.
- * Damage goes into the slot; a store that fails is an error.
+ * Examines the wanted folders that have not been examined yet, and sets *count, unless that is NULL, to their
+ * number. Damage is recorded in a folder's summary, but a failure of the store is returned.
  */
-s3ckpt_status inventory_examine(s3ckpt_root *root, struct inventory *inventory,
+s3ckpt_status inventory_examine(struct series *series, struct inventory *inventory,
                                 const struct examination *examination, size_t *count,
                                 const struct call *call);
 
-/* Whether the key is one of a run's notes, which starts with NOTES_FOLDER and the run id. */
+/* True if the key is one of a launch's notes, which start with NOTES_FOLDER and the run id. */
 bool key_is_note(const char *key);
 
 #endif

@@ -1,5 +1,6 @@
 #include "retain/listing.h"
 
+#include "root.h"
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +9,7 @@ struct row {
     s3ckpt_item item;
     s3ckpt_info info;
     struct buffer reason;
-    const char *series; /* its template, if it has a place in one; else empty */
+    const char *series; /* This is the template of its series, or empty if it is in none. */
     int64_t order_ms;
     size_t order;
 };
@@ -39,26 +40,26 @@ static const char *const plain_reasons[DROP_ASKED + 1] = {
     [DROP_HALF_DELETED] = "partly deleted",
 };
 
-/* What there is to say about a save when no policy has been applied. */
-static enum verdict plain_verdict(const struct slot *slot, const struct save *save)
+/* Returns the verdict to show for a save when no policy has been applied. */
+static enum verdict plain_verdict(const struct folder_summary *summary, const struct save *save)
 {
     if (save->half_deleted)
         return DROP_HALF_DELETED;
     if (save->soundness == SAVE_UNFINISHED)
         return save->native ? KEEP_ACTIVE : KEEP_COPIED_IN;
-    if (save != slot_head(slot))
+    if (save != summary_head(summary))
         return DROP_REPLACED;
     if (save->soundness != SAVE_WHOLE)
         return KEEP_UNSOUND;
-    if (save_is_copy(slot, save))
+    if (save_is_copy(summary, save))
         return KEEP_COPY;
     return save->marked ? KEEP_MARKED : UNJUDGED;
 }
 
-static void explain(struct buffer *to, const struct slot *slot, const struct save *save,
+static void explain(struct buffer *to, const struct folder_summary *summary, const struct save *save,
                     const s3ckpt_policy *policy)
 {
-    enum verdict verdict = policy ? save->verdict : plain_verdict(slot, save);
+    enum verdict verdict = policy ? save->verdict : plain_verdict(summary, save);
     if (!save->id.save[0])
         buffer_print(to, "a pin without a checkpoint");
     else if (verdict == KEEP_UNSOUND)
@@ -81,45 +82,47 @@ static void explain(struct buffer *to, const struct slot *slot, const struct sav
         buffer_print(to, "no checkpoint records %s", policy->metric);
 }
 
-static s3ckpt_info describe(const struct slot *slot, const struct save *save, const char *name_template)
+static s3ckpt_info describe(const struct folder_summary *summary, const struct save *save,
+                            const char *name_template)
 {
     s3ckpt_info info = {.name_template = "",
                         .save_id = save->id.save,
-                        .step = slot->step,
+                        .step = summary->step,
                         .timeline = save->id.timeline,
                         .stored_bytes = save->bytes,
                         .metadata = "{}"};
     if (save->manifest)
         info = manifest_info(save->manifest);
-    else if (slot->step != S3CKPT_NO_STEP && (save->id.timeline || save->soundness == SAVE_UNFINISHED))
+    else if (summary->step != S3CKPT_NO_STEP && (save->id.timeline || save->soundness == SAVE_UNFINISHED))
         info.name_template = name_template;
-    info.name = slot->name;
-    if (save_is_copy(slot, save)) {
+    info.name = summary->name;
+    if (save_is_copy(summary, save)) {
         info.name_template = "";
         info.timeline = 0;
     }
     return info;
 }
 
-static bool add_row(s3ckpt_listing *listing, const struct slot *slot, const struct save *save,
+static bool add_row(s3ckpt_listing *listing, const struct folder_summary *summary, const struct save *save,
                     const struct outcome *outcome)
 {
-    struct row row = {.info = describe(slot, save, listing->name_template), .series = ""};
+    struct row row = {.info = describe(summary, save, listing->name_template), .series = ""};
     row.item.condition = S3CKPT_IS_INCOMPLETE;
-    if (save == slot_head(slot)) {
+    if (save == summary_head(summary)) {
         row.item.condition = save->soundness == SAVE_WHOLE ? S3CKPT_IS_COMMITTED : S3CKPT_IS_DAMAGED;
         row.series = row.info.name_template;
     }
-    row.item.pinned = slot->pinned;
+    row.item.pinned = summary->pinned;
     row.item.deleted = save_is_dropped(save) && (save->erased || outcome->dry_run);
     row.item.freed_bytes = row.item.deleted && !outcome->keeps_versions ? save->bytes : 0;
     row.order_ms = save->manifest ? save_committed_ms(save) : save->changed_ms;
     if (!save->manifest && row.order_ms % 1000 == 0)
-        row.order_ms += 999; /* dated to the second, it may follow any commit in that second */
+        /* The store dates it to the second, so it may follow any commit in that second. */
+        row.order_ms += 999;
     if (save_is_dropped(save) && !row.item.deleted)
         buffer_print(&row.reason, "the prune failed before it was done with this one");
     else
-        explain(&row.reason, slot, save, outcome->policy);
+        explain(&row.reason, summary, save, outcome->policy);
     if (!row.reason.failed && array_push(&listing->rows, row))
         return true;
     buffer_free(&row.reason);
@@ -145,7 +148,10 @@ static int by_age(const void *left, const void *right)
     return a->order_ms != b->order_ms ? COMPARE(a->order_ms, b->order_ms) : COMPARE(a->order, b->order);
 }
 
-/* By time, except that a series stays in its own order, so that its last row is the latest checkpoint. */
+/*
+ * Sorts the rows by time, except that a series stays in its own order, so that its last row is the latest
+ * checkpoint.
+ */
 static void sort_rows(struct row *rows, size_t count)
 {
     sort_items(rows, count, sizeof *rows, by_series);
@@ -166,11 +172,11 @@ s3ckpt_status listing_make(s3ckpt_listing **listing, const char *name_template, 
 {
     s3ckpt_listing *made = calloc(1, sizeof *made);
     bool good = made && text_print(made->name_template, NAME_SIZE, "%s", name_template);
-    for (size_t s = 0; s < inventory->slots.count && good; s++) {
-        const struct slot *slot = &inventory->slots.items[s];
-        for (size_t i = 0; i < slot->saves.count && good; i++)
-            good = slot->saves.items[i].verdict == VANISHED ||
-                   add_row(made, slot, &slot->saves.items[i], outcome);
+    for (size_t s = 0; s < inventory->folders.count && good; s++) {
+        const struct folder_summary *summary = &inventory->folders.items[s];
+        for (size_t i = 0; i < summary->saves.count && good; i++)
+            good = summary->saves.items[i].verdict == VANISHED ||
+                   add_row(made, summary, &summary->saves.items[i], outcome);
     }
     if (!good) {
         s3ckpt_listing_free(made);
@@ -220,15 +226,16 @@ s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listin
         return fail(error, S3CKPT_INVALID, "s3ckpt_list needs somewhere to put the listing");
     *listing = NULL;
     TRY(root_enter(root, &cancel, error));
+    struct series *series = &root->series;
     struct inventory inventory = {0};
     struct buffer warnings = {0};
     struct scope scope = {.series = true, .others = true, .uploads = !quick};
-    s3ckpt_status status = inventory_take(root, &scope, &inventory, &warnings, &call);
+    s3ckpt_status status = inventory_take(series, &scope, &inventory, &warnings, &call);
     if (!status)
-        status = inventory_examine(root, &inventory, &(struct examination){.quick = quick}, NULL, &call);
+        status = inventory_examine(series, &inventory, &(struct examination){.quick = quick}, NULL, &call);
     if (!status)
         status =
-            listing_make(listing, root->name_template, &inventory, &warnings, &(struct outcome){0}, error);
+            listing_make(listing, series->name_template, &inventory, &warnings, &(struct outcome){0}, error);
     inventory_free(&inventory);
     buffer_free(&warnings);
     return status;

@@ -45,27 +45,29 @@ bool plan_is_idle(const struct rules *rules, int64_t changed_ms)
     return !grace_ms || (changed_ms > 0 && changed_ms <= rules->now_ms - grace_ms);
 }
 
-/* UNJUDGED for a whole checkpoint of the series. */
-static enum verdict judge_outsider(const struct slot *slot, const struct save *head,
+/*
+ * Returns why the policy does not apply to this save, or UNJUDGED if it is a whole checkpoint of the series.
+ */
+static enum verdict judge_outsider(const struct folder_summary *summary, const struct save *head,
                                    const struct rules *rules)
 {
     if (head->soundness != SAVE_WHOLE)
         return KEEP_UNSOUND;
-    if (save_is_copy(slot, head))
+    if (save_is_copy(summary, head))
         return KEEP_COPY;
     if (!head->id.timeline)
         return KEEP_NAMED;
-    if (slot->step == S3CKPT_NO_STEP ||
+    if (summary->step == S3CKPT_NO_STEP ||
         (head->manifest && strcmp(head->manifest->name_template, rules->name_template) != 0))
         return KEEP_OTHER_SERIES;
     return UNJUDGED;
 }
 
-/* A whole checkpoint of the series. */
+/* A member is a whole checkpoint of the series. */
 struct member {
-    const struct slot *slot;
+    const struct folder_summary *summary;
     struct save *save;
-    double merit; /* by the metric; higher is better */
+    double merit; /* This is its score, with the sign chosen so that higher is better. */
 };
 typedef ARRAY(struct member) member_list;
 
@@ -73,7 +75,7 @@ static int highest_first(const void *left, const void *right)
 {
     const struct member *a = left, *b = right;
     int order = COMPARE(b->save->id.timeline, a->save->id.timeline);
-    return order ? order : COMPARE(b->slot->step, a->slot->step);
+    return order ? order : COMPARE(b->summary->step, a->summary->step);
 }
 
 static int latest_first(const void *left, const void *right)
@@ -92,14 +94,17 @@ static int best_first(const void *left, const void *right)
     return order ? order : highest_first(left, right);
 }
 
-/* The first reason stands. */
+/* Keeps the save. If it is already kept, the first reason stands. */
 static void keep(struct save *save, enum verdict reason)
 {
     if (save->verdict == UNJUDGED)
         save->verdict = reason;
 }
 
-/* One that another deleter has marked is left to it, and takes up no place. */
+/*
+ * Keeps the first `places` members in this order. One that another deleter has marked is left to that
+ * deleter, and does not count.
+ */
 static void keep_first(member_list *members, int (*order)(const void *, const void *), int64_t places,
                        enum verdict reason)
 {
@@ -114,10 +119,10 @@ static void keep_first(member_list *members, int (*order)(const void *, const vo
     }
 }
 
-static bool covers_too_new(const struct slot *slot)
+static bool covers_too_new(const struct folder_summary *summary)
 {
-    for (size_t i = 1; i < slot->saves.count; i++)
-        if (slot->saves.items[i].soundness == SAVE_TOO_NEW)
+    for (size_t i = 1; i < summary->saves.count; i++)
+        if (summary->saves.items[i].soundness == SAVE_TOO_NEW)
             return true;
     return false;
 }
@@ -125,16 +130,16 @@ static bool covers_too_new(const struct slot *slot)
 static enum verdict judge_alone(const struct member *member, const struct rules *rules)
 {
     const s3ckpt_policy *policy = rules->policy;
-    if (member->slot->pinned)
+    if (member->summary->pinned)
         return KEEP_PINNED;
-    if (!policy || (rules->committed && strcmp(member->slot->name, rules->committed) == 0))
+    if (!policy || (rules->committed && strcmp(member->summary->name, rules->committed) == 0))
         return KEEP_LATEST_COMMIT;
-    if (policy->keep_every && member->slot->step % policy->keep_every == 0)
+    if (policy->keep_every && member->summary->step % policy->keep_every == 0)
         return KEEP_EVERY;
     if (policy->keep_within > 0 &&
         save_committed_ms(member->save) >= rules->now_ms - to_ms(policy->keep_within))
         return KEEP_WITHIN;
-    return covers_too_new(member->slot) ? KEEP_COVER : DROP_OLD;
+    return covers_too_new(member->summary) ? KEEP_COVER : DROP_OLD;
 }
 
 static void judge_series(member_list *members, const struct rules *rules)
@@ -145,7 +150,7 @@ static void judge_series(member_list *members, const struct rules *rules)
         keep_first(members, highest_first, policy->keep, KEEP_HIGHEST);
         keep_first(members, latest_first, 1, KEEP_LATEST_COMMIT);
         keep_first(members, best_first, policy->keep_best, KEEP_BEST);
-        unranked = policy->keep_best && !members->items[0].save->has_score; /* as when it is misspelt */
+        unranked = policy->keep_best && !members->items[0].save->has_score; /* The metric may be misspelt. */
     }
     for (size_t i = 0; i < members->count; i++) {
         enum verdict verdict = judge_alone(&members->items[i], rules);
@@ -153,9 +158,9 @@ static void judge_series(member_list *members, const struct rules *rules)
     }
 }
 
-static enum verdict judge_replaced(const struct slot *slot, const struct save *save)
+static enum verdict judge_replaced(const struct folder_summary *summary, const struct save *save)
 {
-    const struct save *head = slot_head(slot);
+    const struct save *head = summary_head(summary);
     if (save->soundness == SAVE_TOO_NEW)
         return KEEP_UNSOUND;
     if (head->verdict == DROP_OLD)
@@ -174,61 +179,61 @@ static enum verdict judge_unfinished(const struct save *save, const struct rules
         return DROP_HALF_DELETED;
     if (!save->native)
         return save->flagged && !save->objects && !save->uploads && plan_is_idle(rules, save->changed_ms)
-                   ? DROP_DEAD /* a release that knows no flags has deleted the rest */
+                   ? DROP_DEAD /* A release that knows nothing of flags has deleted the rest. */
                    : KEEP_COPIED_IN;
     if (rules->own_run && same_run(save->id.save, rules->own_run) && strcmp(save->id.save, own_latest) > 0)
         return KEEP_ACTIVE;
     return plan_is_idle(rules, save->changed_ms) ? DROP_DEAD : KEEP_ACTIVE;
 }
 
-static void judge_rest(struct slot *slot, const struct rules *rules, const char *own_latest)
+static void judge_rest(struct folder_summary *summary, const struct rules *rules, const char *own_latest)
 {
-    for (size_t i = 0; i < slot->saves.count; i++) {
-        struct save *save = &slot->saves.items[i];
+    for (size_t i = 0; i < summary->saves.count; i++) {
+        struct save *save = &summary->saves.items[i];
         bool unfinished = save->soundness == SAVE_UNFINISHED;
-        save->stray_uploads = !unfinished && save->native && plan_is_idle(rules, save->changed_ms);
-        if (save == slot_head(slot))
+        save->orphan_uploads = !unfinished && save->native && plan_is_idle(rules, save->changed_ms);
+        if (save == summary_head(summary))
             continue;
-        if (slot->pinned)
+        if (summary->pinned)
             save->verdict = KEEP_PINNED;
         else
             save->verdict =
-                unfinished ? judge_unfinished(save, rules, own_latest) : judge_replaced(slot, save);
+                unfinished ? judge_unfinished(save, rules, own_latest) : judge_replaced(summary, save);
     }
 }
 
-s3ckpt_status plan_make(slot_list *slots, const struct rules *rules, s3ckpt_error *error)
+s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt_error *error)
 {
     member_list members = {0};
     const char *own_latest = "";
-    if (!array_reserve(&members, slots->count))
+    if (!array_reserve(&members, folders->count))
         return fail_memory(error);
-    for (size_t i = 0; i < slots->count; i++) {
-        const struct slot *slot = &slots->items[i];
-        struct save *head = slot_head(slot);
+    for (size_t i = 0; i < folders->count; i++) {
+        const struct folder_summary *summary = &folders->items[i];
+        struct save *head = summary_head(summary);
         if (!head)
             continue;
         if (rules->own_run && same_run(head->id.save, rules->own_run) &&
             strcmp(head->id.save, own_latest) > 0)
             own_latest = head->id.save;
         head->relied_on = false;
-        head->verdict = judge_outsider(slot, head, rules);
+        head->verdict = judge_outsider(summary, head, rules);
         double merit = rules->policy && rules->policy->maximize ? head->score : -head->score;
         if (head->verdict == UNJUDGED)
-            members.items[members.count++] = (struct member){slot, head, merit};
+            members.items[members.count++] = (struct member){summary, head, merit};
     }
     judge_series(&members, rules);
     free(members.items);
-    for (size_t i = 0; i < slots->count; i++)
-        judge_rest(&slots->items[i], rules, own_latest);
+    for (size_t i = 0; i < folders->count; i++)
+        judge_rest(&folders->items[i], rules, own_latest);
     return S3CKPT_OK;
 }
 
-void plan_removal(struct slot *slot)
+void plan_removal(struct folder_summary *summary)
 {
-    const struct save *head = slot_head(slot);
-    for (size_t i = 0; i < slot->saves.count; i++) {
-        struct save *save = &slot->saves.items[i];
+    const struct save *head = summary_head(summary);
+    for (size_t i = 0; i < summary->saves.count; i++) {
+        struct save *save = &summary->saves.items[i];
         /* An earlier attempt's manifest may yet land, and would bring the name back. */
         bool overtaken =
             head && save->native && save->changed_ms > 0 && save->changed_ms <= head->manifest_ms;

@@ -1,27 +1,28 @@
-/* Decides what stays and what goes. It makes no request and reads no clock. */
+/* The plan decides what stays and what goes. It makes no request and reads no clock. */
 #ifndef RETAIN_PLAN_H
 #define RETAIN_PLAN_H
 
-#include "retain/slot.h"
+#include "retain/summary.h"
 
 struct rules {
-    const s3ckpt_policy *policy; /* NULL keeps every checkpoint, and drops only what has been replaced */
+    /* NULL keeps every checkpoint, and drops only saves that have been replaced. */
+    const s3ckpt_policy *policy;
     const char *name_template;
     int64_t now_ms;
-    bool sweep;            /* open uploads were listed, so it is known which saves are idle */
-    const char *own_run;   /* whose saves in flight are known to be alive; or NULL */
-    const char *committed; /* a name to keep whatever happens; or NULL */
-    const char *abandoned; /* a save that can no longer be committed; or NULL */
+    bool sweep;            /* Open uploads were listed, so it is known which saves are idle. */
+    const char *own_run;   /* This launch's saves in flight are known to be alive. It may be NULL. */
+    const char *committed; /* This name is kept whatever happens. It may be NULL. */
+    const char *abandoned; /* This save can no longer be committed. It may be NULL. */
 };
 
-/* Sets every save's verdict, relied_on and stray_uploads anew. */
-s3ckpt_status plan_make(slot_list *slots, const struct rules *rules, s3ckpt_error *error);
+/* Sets every save's verdict, relied_on and orphan_uploads anew. */
+s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt_error *error);
 
 /* Drops the checkpoint with every save that came before it, or if there is none, every unfinished save. */
-void plan_removal(struct slot *slot);
+void plan_removal(struct folder_summary *summary);
 
 int64_t policy_grace_ms(const s3ckpt_policy *policy);
-/* Whether what last changed then, or with 0 at an unknown time, may be swept. */
+/* True if something that last changed at this time may be swept. A time of 0 means that it is unknown. */
 bool plan_is_idle(const struct rules *rules, int64_t changed_ms);
 
 #endif

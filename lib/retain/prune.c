@@ -1,50 +1,55 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "retain/damage.h"
 #include "retain/erase.h"
 #include "retain/listing.h"
-#include "retain/litter.h"
+#include "retain/orphans.h"
 #include "retain/retain.h"
+#include "root.h"
+#include "series/damage.h"
 
 #define SWEEP_PERIOD_MS INT64_C(3600000)
 
 struct pruning {
-    s3ckpt_root *root;
+    struct series *series;
     struct rules rules;
     struct inventory inventory;
     struct outcome outcome;
     struct buffer *warnings;
+    const struct published *published; /* This is the commit that the prune follows, or NULL. */
 };
 
-static struct pruning pruning_of(s3ckpt_root *root, const s3ckpt_policy *policy, struct buffer *warnings)
+static struct pruning pruning_of(struct series *series, const s3ckpt_policy *policy, struct buffer *warnings)
 {
     return (struct pruning){
-        .root = root,
-        .rules = {.policy = policy, .name_template = root->name_template, .own_run = root->run_id},
+        .series = series,
+        .rules = {.policy = policy, .name_template = series->name_template, .own_run = series->run_id},
         .outcome = {.policy = policy},
         .warnings = warnings};
 }
 
-static s3ckpt_status take_stock(struct pruning *pruning, const struct scope *scope, const struct call *call)
+static s3ckpt_status take_inventory(struct pruning *pruning, const struct scope *scope,
+                                    const struct call *call)
 {
-    struct store *store = pruning->root->store;
-    TRY(inventory_take(pruning->root, scope, &pruning->inventory, pruning->warnings, call));
+    struct store *store = pruning->series->store;
+    TRY(inventory_take(pruning->series, scope, &pruning->inventory, pruning->warnings, call));
     pruning->rules.now_ms = store->ops->now_ms(store);
     pruning->rules.sweep = pruning->inventory.uploads_known;
     return S3CKPT_OK;
 }
 
-/* Examines the wanted slots and plans, until the plan rests on no slot that is wanted but unexamined. */
-static s3ckpt_status settle_plan(struct pruning *pruning, bool (*wanted)(const struct slot *slot),
+/* Plans, examines the wanted folders and plans again, until no wanted folder is left unexamined. */
+static s3ckpt_status settle_plan(struct pruning *pruning,
+                                 bool (*wanted)(const struct folder_summary *summary),
                                  const struct call *call)
 {
     const s3ckpt_policy *policy = pruning->rules.policy;
     struct examination examination = {.metric = policy && policy->keep_best ? policy->metric : NULL,
+                                      .published = pruning->published,
                                       .wanted = wanted};
     for (size_t examined = 1; examined;) {
-        TRY(plan_make(&pruning->inventory.slots, &pruning->rules, call->error));
-        TRY(inventory_examine(pruning->root, &pruning->inventory, &examination, &examined, call));
+        TRY(plan_make(&pruning->inventory.folders, &pruning->rules, call->error));
+        TRY(inventory_examine(pruning->series, &pruning->inventory, &examination, &examined, call));
     }
     return S3CKPT_OK;
 }
@@ -52,44 +57,45 @@ static s3ckpt_status settle_plan(struct pruning *pruning, bool (*wanted)(const s
 static size_t count_saves(const struct pruning *pruning, enum verdict from, enum verdict to)
 {
     size_t count = 0;
-    for (size_t s = 0; s < pruning->inventory.slots.count; s++) {
-        const struct slot *slot = &pruning->inventory.slots.items[s];
-        for (size_t i = 0; i < slot->saves.count; i++)
-            count += slot->saves.items[i].verdict >= from && slot->saves.items[i].verdict <= to;
+    for (size_t s = 0; s < pruning->inventory.folders.count; s++) {
+        const struct folder_summary *summary = &pruning->inventory.folders.items[s];
+        for (size_t i = 0; i < summary->saves.count; i++)
+            count += summary->saves.items[i].verdict >= from && summary->saves.items[i].verdict <= to;
     }
     return count;
 }
 
-/* What is no news is left out of most commits' warnings. */
-static void warn_about_slot(const struct pruning *pruning, const struct slot *slot, bool in_full)
+/* Lasting problems are only warned of with `in_full`, so that they do not follow every commit. */
+static void warn_about_folder(const struct pruning *pruning, const struct folder_summary *summary,
+                              bool in_full)
 {
-    struct log *log = &pruning->root->log;
-    const struct save *head = slot_head(slot);
+    struct log *log = pruning->series->log;
+    const struct save *head = summary_head(summary);
     const char *committed = pruning->rules.committed;
-    bool fresh = committed && strcmp(slot->name, committed) == 0;
+    bool fresh = committed && strcmp(summary->name, committed) == 0;
     if (!head)
         return;
     if (head->verdict == KEEP_UNSOUND && (in_full || fresh))
         log_warn(log, pruning->warnings,
-                 "%s is left as it is, and does not count as a checkpoint to keep: %s", slot->name,
+                 "%s is left as it is, and does not count as a checkpoint to keep: %s", summary->name,
                  head->problem);
-    if (head->verdict == DROP_OLD && slot->foreign)
+    if (head->verdict == DROP_OLD && summary->foreign)
         log_warn(log, pruning->warnings,
-                 "%s/ holds %zu object%s that s3ckpt did not write; such objects are left", slot->name,
-                 slot->foreign, slot->foreign == 1 ? "" : "s");
-    if (slot->pinned && slot->saves.count > 1 && slot->saves.items[1].soundness != SAVE_UNFINISHED &&
+                 "%s/ holds %zu object%s that s3ckpt did not write; such objects are left", summary->name,
+                 summary->foreign, summary->foreign == 1 ? "" : "s");
+    if (summary->pinned && summary->saves.count > 1 && summary->saves.items[1].soundness != SAVE_UNFINISHED &&
         (in_full || fresh))
         log_warn(
             log, pruning->warnings,
             "%s was replaced as it was being pinned; the earlier save %s stays stored until it is unpinned",
-            slot->name, slot->saves.items[1].id.save);
+            summary->name, summary->saves.items[1].id.save);
 }
 
 static void warn_about_plan(struct pruning *pruning, bool in_full)
 {
-    struct log *log = &pruning->root->log;
-    for (size_t i = 0; i < pruning->inventory.slots.count; i++)
-        warn_about_slot(pruning, &pruning->inventory.slots.items[i], in_full);
+    struct log *log = pruning->series->log;
+    for (size_t i = 0; i < pruning->inventory.folders.count; i++)
+        warn_about_folder(pruning, &pruning->inventory.folders.items[i], in_full);
     if (pruning->rules.policy && count_saves(pruning, KEEP_UNRANKED, KEEP_UNRANKED))
         log_warn(
             log, pruning->warnings,
@@ -97,11 +103,11 @@ static void warn_about_plan(struct pruning *pruning, bool in_full)
             pruning->rules.policy->metric);
 }
 
-/* Called after deleting, since a store may show that it keeps versions only in its replies to writes. */
+/* Call this after deleting, since a store may show that it keeps versions only in its replies to writes. */
 static void warn_about_versions(struct pruning *pruning, bool in_full, const struct call *call)
 {
-    struct store *store = pruning->root->store;
-    struct log *log = &pruning->root->log;
+    struct store *store = pruning->series->store;
+    struct log *log = pruning->series->log;
     pruning->outcome.keeps_versions =
         in_full && count_saves(pruning, DROP_OLD, DROP_ASKED) &&
         store->ops->keeps_versions(store, &(struct call){call->cancel, call->traffic, NULL});
@@ -114,34 +120,34 @@ static void warn_about_versions(struct pruning *pruning, bool in_full, const str
 
 static void write_remembered_flags(const struct pruning *pruning, const struct call *call)
 {
-    for (size_t i = 0; i < pruning->inventory.slots.count; i++) {
-        const struct slot *slot = &pruning->inventory.slots.items[i];
-        const struct save *head = slot_head(slot);
-        if (head && damage_is_remembered(pruning->root, slot->name, head->id.save))
-            damage_write(pruning->root, slot->name, head->id.save, call);
+    for (size_t i = 0; i < pruning->inventory.folders.count; i++) {
+        const struct folder_summary *summary = &pruning->inventory.folders.items[i];
+        const struct save *head = summary_head(summary);
+        if (head && damage_is_remembered(pruning->series, summary->name, head->id.save))
+            damage_write(pruning->series, summary->name, head->id.save, call);
     }
 }
 
 static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct call *call)
 {
-    s3ckpt_status status = erase_dropped(pruning->root, &pruning->inventory.slots, call);
+    s3ckpt_status status = erase_dropped(pruning->series, &pruning->inventory.folders, call);
     warn_about_versions(pruning, tidy, call);
     TRY(status);
     write_remembered_flags(pruning, call);
     if (!tidy)
         return S3CKPT_OK;
     struct rules rules = pruning->rules;
-    rules.sweep = true; /* a note's age does not depend on open uploads */
-    return litter_sweep(pruning->root->store, &pruning->inventory.strays, &rules, call);
+    rules.sweep = true; /* Notes can be swept even if uploads could not be listed. */
+    return orphans_sweep(pruning->series->store, &pruning->inventory.orphans, &rules, call);
 }
 
-static s3ckpt_status choose_policy(const s3ckpt_root *root, const s3ckpt_policy *given, s3ckpt_policy *policy,
-                                   s3ckpt_error *error)
+static s3ckpt_status choose_policy(const struct series *series, const s3ckpt_policy *given,
+                                   s3ckpt_policy *policy, s3ckpt_error *error)
 {
-    if (!given && !root->options.policy)
+    if (!given && !series->policy)
         return fail(error, S3CKPT_INVALID,
                     "there is no policy to prune by; pass one, or open the root with `keep`");
-    TRY(options_copy(policy, sizeof *policy, given ? given : root->options.policy, "s3ckpt_policy", error));
+    TRY(options_copy(policy, sizeof *policy, given ? given : series->policy, "s3ckpt_policy", error));
     return retain_check_policy(policy, error);
 }
 
@@ -154,14 +160,15 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     if (listing)
         *listing = NULL;
     TRY(root_enter(root, &cancel, error));
-    TRY(choose_policy(root, policy, &chosen, error));
+    struct series *series = &root->series;
+    TRY(choose_policy(series, policy, &chosen, error));
 
-    store_check_clock(root->store);
+    store_check_clock(series->store);
     struct buffer warnings = {0};
-    struct pruning pruning = pruning_of(root, &chosen, &warnings);
+    struct pruning pruning = pruning_of(series, &chosen, &warnings);
     pruning.outcome.dry_run = dry_run;
     s3ckpt_status status =
-        take_stock(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, &call);
+        take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, &call);
     if (!status)
         status = settle_plan(&pruning, NULL, &call);
     if (!status) {
@@ -170,7 +177,7 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
             warn_about_versions(&pruning, true, &call);
         else
             status = execute(&pruning, true, &call);
-        s3ckpt_status made = listing ? listing_make(listing, root->name_template, &pruning.inventory,
+        s3ckpt_status made = listing ? listing_make(listing, series->name_template, &pruning.inventory,
                                                     &warnings, &pruning.outcome, status ? NULL : error)
                                      : S3CKPT_OK;
         status = status ? status : made;
@@ -180,16 +187,16 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     return status;
 }
 
-/* Whether there is more in the slot than one checkpoint. */
-static bool is_untidy(const struct slot *slot)
+/* True if the folder holds any save other than its checkpoint. */
+static bool is_untidy(const struct folder_summary *summary)
 {
-    return slot->saves.count > (slot_head(slot) ? 1 : 0);
+    return summary->saves.count > (summary_head(summary) ? 1 : 0);
 }
 
-static bool decides_plan(const struct slot *slot)
+static bool decides_plan(const struct folder_summary *summary)
 {
-    const struct save *head = slot_head(slot);
-    return is_untidy(slot) || (head && (head->relied_on || save_is_dropped(head)));
+    const struct save *head = summary_head(summary);
+    return is_untidy(summary) || (head && (head->relied_on || save_is_dropped(head)));
 }
 
 /*
@@ -199,10 +206,10 @@ static bool decides_plan(const struct slot *slot)
 static bool sweep_is_due(const struct pruning *pruning)
 {
     const struct save *fresh = NULL, *before = NULL;
-    for (size_t i = 0; i < pruning->inventory.slots.count; i++) {
-        const struct slot *slot = &pruning->inventory.slots.items[i];
-        const struct save *head = slot_head(slot);
-        if (strcmp(slot->name, pruning->rules.committed) == 0)
+    for (size_t i = 0; i < pruning->inventory.folders.count; i++) {
+        const struct folder_summary *summary = &pruning->inventory.folders.items[i];
+        const struct save *head = summary_head(summary);
+        if (strcmp(summary->name, pruning->rules.committed) == 0)
             fresh = head;
         else if (head && same_run(head->id.save, pruning->rules.own_run) &&
                  (!before || head->manifest_ms > before->manifest_ms))
@@ -216,23 +223,26 @@ static bool sweep_is_due(const struct pruning *pruning)
 static s3ckpt_status follow_commit(struct pruning *pruning, const struct call *call)
 {
     const s3ckpt_policy *policy = pruning->rules.policy;
-    struct scope scope = {.series = policy != NULL, .name = pruning->rules.committed};
-    TRY(take_stock(pruning, &scope, call));
+    struct scope scope = {.series = policy != NULL,
+                          .name = pruning->rules.committed,
+                          .listed = pruning->published ? &pruning->published->folder : NULL};
+    TRY(take_inventory(pruning, &scope, call));
     bool sweep = policy && sweep_is_due(pruning);
     if (sweep) {
-        scope.others = scope.uploads = true;
-        TRY(take_stock(pruning, &scope, call));
+        scope = (struct scope){.series = true, .others = true, .uploads = true, .name = scope.name};
+        TRY(take_inventory(pruning, &scope, call));
     }
     TRY(settle_plan(pruning, !policy ? is_untidy : policy->keep_best ? NULL : decides_plan, call));
     warn_about_plan(pruning, sweep);
     return execute(pruning, sweep, call);
 }
 
-s3ckpt_status retain_after_commit(s3ckpt_root *root, const char *name, struct buffer *warnings,
-                                  const struct call *call)
+s3ckpt_status retain_after_commit(struct series *series, const char *name, const struct published *published,
+                                  struct buffer *warnings, const struct call *call)
 {
-    struct pruning pruning = pruning_of(root, root->options.policy, warnings);
+    struct pruning pruning = pruning_of(series, series->policy, warnings);
     pruning.rules.committed = name;
+    pruning.published = published;
     s3ckpt_status status = follow_commit(&pruning, call);
     inventory_free(&pruning.inventory);
     return status;
@@ -241,11 +251,11 @@ s3ckpt_status retain_after_commit(s3ckpt_root *root, const char *name, struct bu
 static uint64_t count_freed_bytes(const struct pruning *pruning)
 {
     uint64_t bytes = 0;
-    for (size_t s = 0; s < pruning->inventory.slots.count; s++) {
-        const struct slot *slot = &pruning->inventory.slots.items[s];
-        for (size_t i = 0; i < slot->saves.count; i++)
-            if (slot->saves.items[i].erased && slot->saves.items[i].verdict != DROP_ABANDONED)
-                bytes += slot->saves.items[i].bytes;
+    for (size_t s = 0; s < pruning->inventory.folders.count; s++) {
+        const struct folder_summary *summary = &pruning->inventory.folders.items[s];
+        for (size_t i = 0; i < summary->saves.count; i++)
+            if (summary->saves.items[i].erased && summary->saves.items[i].verdict != DROP_ABANDONED)
+                bytes += summary->saves.items[i].bytes;
     }
     return pruning->outcome.keeps_versions ? 0 : bytes;
 }
@@ -253,24 +263,24 @@ static uint64_t count_freed_bytes(const struct pruning *pruning)
 static s3ckpt_status make_room(struct pruning *pruning, const char *name, const struct call *call)
 {
     bool all = pruning->rules.policy != NULL;
-    store_check_clock(pruning->root->store);
-    TRY(take_stock(pruning, &(struct scope){.series = all, .others = all, .uploads = true, .name = name},
-                   call));
+    store_check_clock(pruning->series->store);
+    TRY(take_inventory(pruning, &(struct scope){.series = all, .others = all, .uploads = true, .name = name},
+                       call));
     TRY(settle_plan(pruning, all && pruning->rules.policy->keep_best ? NULL : decides_plan, call));
     warn_about_plan(pruning, all);
     return execute(pruning, all, call);
 }
 
-void retain_after_full(s3ckpt_root *root, const char *name, const char *abandoned, s3ckpt_error *failure,
+void retain_after_full(struct series *series, const char *name, const char *abandoned, s3ckpt_error *failure,
                        struct cancel *cancel)
 {
     s3ckpt_error error;
     struct buffer warnings = {0};
-    struct pruning pruning = pruning_of(root, root->options.policy, &warnings);
+    struct pruning pruning = pruning_of(series, series->policy, &warnings);
     pruning.rules.abandoned = abandoned;
     /* Until it has a checkpoint of its own, a run depends on the one that it went back to. */
-    if (root->restored_name[0] && atomic_load(&root->highest_step) == S3CKPT_NO_STEP)
-        pruning.rules.committed = root->restored_name;
+    if (series->restored_name[0] && atomic_load(&series->highest_step) == S3CKPT_NO_STEP)
+        pruning.rules.committed = series->restored_name;
     s3ckpt_status status = make_room(&pruning, name, &(struct call){.cancel = cancel, .error = &error});
     uint64_t freed = count_freed_bytes(&pruning);
     const char *stop = failure->message[strlen(failure->message) - 1] == '.' ? "" : ".";
@@ -279,7 +289,7 @@ void retain_after_full(s3ckpt_root *root, const char *name, const char *abandone
     else if (freed)
         error_append(failure, "%s Pruning has since freed %" PRIu64 " bytes, so the next save may fit", stop,
                      freed);
-    else if (root->options.policy)
+    else if (series->policy)
         error_append(
             failure,
             "%s Pruning freed nothing; the store needs room for one checkpoint more than the policy keeps",

@@ -1,41 +1,44 @@
 #include "retain/erase.h"
-#include "retain/litter.h"
+#include "retain/orphans.h"
+#include "root.h"
+#include "series/choose.h"
 
-static s3ckpt_status refuse_pinned(const struct store *store, const struct slot *slot, s3ckpt_error *error)
+static s3ckpt_status refuse_pinned(const struct store *store, const struct folder_summary *summary,
+                                   s3ckpt_error *error)
 {
-    return fail(error, S3CKPT_DENIED, "%s/%s is pinned; `s3ckpt unpin` it first", store->url, slot->name);
+    return fail(error, S3CKPT_DENIED, "%s/%s is pinned; `s3ckpt unpin` it first", store->url, summary->name);
 }
 
-static s3ckpt_status remove_slot(s3ckpt_root *root, const char *name, struct inventory *inventory,
-                                 struct buffer *warnings, const struct call *call)
+static s3ckpt_status remove_folder(struct series *series, const char *name, struct inventory *inventory,
+                                   struct buffer *warnings, const struct call *call)
 {
-    struct store *store = root->store;
+    struct store *store = series->store;
     store_check_clock(store);
-    TRY(inventory_take(root, &(struct scope){.name = name, .uploads = true}, inventory, warnings, call));
-    TRY(inventory_examine(root, inventory, &(struct examination){.quick = true}, NULL, call));
-    struct slot *slot = inventory->slots.items;
-    if (!inventory->slots.count || !slot->saves.count)
+    TRY(inventory_take(series, &(struct scope){.name = name, .uploads = true}, inventory, warnings, call));
+    TRY(inventory_examine(series, inventory, &(struct examination){.quick = true}, NULL, call));
+    struct folder_summary *summary = inventory->folders.items;
+    if (!inventory->folders.count || !summary->saves.count)
         return fail(call->error, S3CKPT_NOT_FOUND,
                     "there is no %s in %s to remove; `s3ckpt ls` shows what there is", name, store->url);
-    if (slot->pinned)
-        return refuse_pinned(store, slot, call->error);
-    for (size_t i = 0; i < slot->saves.count; i++)
-        if (slot->saves.items[i].soundness == SAVE_TOO_NEW)
+    if (summary->pinned)
+        return refuse_pinned(store, summary, call->error);
+    for (size_t i = 0; i < summary->saves.count; i++)
+        if (summary->saves.items[i].soundness == SAVE_TOO_NEW)
             return fail(call->error, S3CKPT_TOO_NEW, "%s is not removed: %s", name,
-                        slot->saves.items[i].problem);
+                        summary->saves.items[i].problem);
 
-    plan_removal(slot);
-    TRY(erase_dropped(root, &inventory->slots, call));
-    for (size_t i = 0; i < slot->saves.count; i++) {
-        if (slot->saves.items[i].verdict == KEEP_PINNED)
-            return refuse_pinned(store, slot, call->error);
-        if (slot->saves.items[i].verdict == KEEP_CONTESTED)
+    plan_removal(summary);
+    TRY(erase_dropped(series, &inventory->folders, call));
+    for (size_t i = 0; i < summary->saves.count; i++) {
+        if (summary->saves.items[i].verdict == KEEP_PINNED)
+            return refuse_pinned(store, summary, call->error);
+        if (summary->saves.items[i].verdict == KEEP_CONTESTED)
             return fail(call->error, S3CKPT_CANCELLED,
                         "%s/%s changed while it was being removed, and is left; look at it with `s3ckpt ls`",
                         store->url, name);
     }
-    return litter_sweep_strays(store, &inventory->strays,
-                               &(struct rules){.now_ms = store->ops->now_ms(store)}, call);
+    return orphans_sweep_uploads(store, &inventory->orphans,
+                                 &(struct rules){.now_ms = store->ops->now_ms(store)}, call);
 }
 
 s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error)
@@ -43,11 +46,12 @@ s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s
     struct cancel cancel;
     char folder[NAME_SIZE];
     TRY(root_enter(root, &cancel, error));
-    TRY(root_name(root, step, name, folder, error));
+    struct series *series = &root->series;
+    TRY(series_folder_name(series, step, name, folder, error));
     struct inventory inventory = {0};
     struct buffer warnings = {0};
-    s3ckpt_status status =
-        remove_slot(root, folder, &inventory, &warnings, &(struct call){.cancel = &cancel, .error = error});
+    s3ckpt_status status = remove_folder(series, folder, &inventory, &warnings,
+                                         &(struct call){.cancel = &cancel, .error = error});
     inventory_free(&inventory);
     buffer_free(&warnings);
     return status;

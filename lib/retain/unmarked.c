@@ -2,10 +2,10 @@
 
 #include <string.h>
 
-#include "base/clock.h"
 #include "format/limits.h"
+#include "store/deletion.h"
 
-/* What follows the delete is carried through even if the caller has cancelled. */
+/* The requests after the delete get this long, even if the caller has cancelled. */
 #define FOLLOW_UP_SECONDS 30.0
 #define PUT_BACK_PAUSE_SECONDS 0.5
 
@@ -18,15 +18,10 @@ struct removal {
     struct folder folder;
 };
 
-/* False once another deleter has begun on the objects, or a new checkpoint has taken the name. */
+/* Returns false once another deleter has begun on the objects, or a new checkpoint has taken the name. */
 static bool is_intact(const struct removal *removal)
 {
-    uint64_t fingerprint = 0;
-    for (size_t i = 0; i < removal->folder.objects.count; i++) {
-        const struct folder_object *object = &removal->folder.objects.items[i];
-        if (object->kind == KEY_OBJECT && strcmp(object->id.save, removal->save->id.save) == 0)
-            fingerprint += object_fingerprint(object->key, object->size);
-    }
+    uint64_t fingerprint = folder_fingerprint(&removal->folder, removal->save->id.save);
     const struct folder_object *head = folder_head(&removal->folder);
     return fingerprint == removal->save->fingerprint && (!head || strcmp(head->key, removal->key.text) == 0);
 }
@@ -48,8 +43,7 @@ static s3ckpt_status put_back(struct removal *removal, const struct call *call)
         return status;
     }
     TRY(folder_list(store, removal->name, &removal->folder, call));
-    return is_intact(removal) ? S3CKPT_OK
-                              : store->ops->remove(store, (const char *const[]){removal->key.text}, 1, call);
+    return is_intact(removal) ? S3CKPT_OK : store_remove_key(store, removal->key.text, call);
 }
 
 static s3ckpt_status delete_and_look(struct removal *removal, bool *pinned, const struct call *call)
@@ -61,23 +55,23 @@ static s3ckpt_status delete_and_look(struct removal *removal, bool *pinned, cons
     if (status != S3CKPT_NOT_FOUND && status != S3CKPT_DAMAGED)
         TRY(status);
     /* A delete that fails may have landed, so the pin is looked for either way. */
-    status = store->ops->remove(store, (const char *const[]){removal->key.text}, 1, call);
+    status = store_remove_key(store, removal->key.text, call);
 
     struct cancel cancel = {.deadline = clock_now() + FOLLOW_UP_SECONDS};
     struct call follow_up = {&cancel, call->traffic, call->error};
     s3ckpt_status listed = folder_list(store, removal->name, &removal->folder, &follow_up);
-    *pinned = !listed && folder_find(&removal->folder, key_pin(removal->name).text);
+    *pinned = !listed && folder_is_pinned(&removal->folder);
     if (copied && (listed || (*pinned && is_intact(removal))))
         TRY(put_back(removal, &follow_up));
     TRY(listed);
     return status;
 }
 
-s3ckpt_status unmarked_delete_manifest(struct store *store, const struct slot *slot, bool *pinned,
-                                       const struct call *call)
+s3ckpt_status unmarked_delete_manifest(struct store *store, const struct folder_summary *summary,
+                                       bool *pinned, const struct call *call)
 {
-    struct removal removal = {.store = store, .name = slot->name, .save = slot_head(slot)};
-    removal.key = key_manifest(slot->name, &removal.save->id);
+    struct removal removal = {.store = store, .name = summary->name, .save = summary_head(summary)};
+    removal.key = key_manifest(summary->name, &removal.save->id);
     *pinned = false;
     s3ckpt_status status = delete_and_look(&removal, pinned, call);
     buffer_free(&removal.manifest);

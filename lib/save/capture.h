@@ -1,17 +1,26 @@
-/* Taking the snapshot: from the trainer's memory into staging blocks. */
+/*
+ * The capture is the start of a save's pipeline. It takes the snapshot, from the trainer's memory into
+ * staging blocks.
+ */
 #ifndef SAVE_CAPTURE_H
 #define SAVE_CAPTURE_H
 
 #include "save/job.h"
 
-/* These three run on the calling thread. Orders the snapshot after what is queued on the stream. */
+/* ---- For the trainer's thread ---- */
+
+/* Makes the snapshot wait for the work that is queued on the stream. */
 s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error);
-/* Starts the job's capture, and returns once what cannot wait for a fence is safe. */
-s3ckpt_status capture_start(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
-/* Orders later work on the stream after the snapshot. */
+/* Starts the capture. */
+void capture_start(s3ckpt_job *job);
+/* Waits until the memory that cannot wait for a fence is safe to change. */
+s3ckpt_status capture_await_early(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
+/* Makes later work on the stream wait for the whole snapshot. */
 s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
 
-/* On the finisher, once every stage is idle: gives back the blocks that are still held. */
+/* ---- For the commit thread ---- */
+
+/* Gives back the blocks that the job still holds. The pipeline must be idle, or the job detached. */
 void capture_end(s3ckpt_job *job);
 /*
  * Lets a failed save end although a read callback has hung, and returns true if it may. That is safe once its

@@ -34,13 +34,13 @@ struct governor governor_begin(uint64_t parts, uint64_t connections)
     return (struct governor){.raw = raw, .raw_parts = raw ? share : 0};
 }
 
-bool governor_holds_back(const struct governor *governor, struct queue queue)
+bool governor_holds_back(const struct governor *governor, struct upload_queue queue)
 {
     return governor->raw_parts && governor->raw && !queue.ended && queue.pending >= governor->raw_parts;
 }
 
 /* Measuring begins with the first few parts. Once every connection has one, the verdict waits for a rate. */
-bool governor_due(const struct governor *governor, struct queue queue, double now)
+bool governor_due(const struct governor *governor, struct upload_queue queue, double now)
 {
     if (governor->measuring && !queue.ended && queue.pending >= queue.enough)
         return false;
@@ -60,7 +60,7 @@ static double spare_since(const struct reading *last, const struct reading *read
     return MIN(MAX(unused + reading->compressing - last->compressing, 0), threads * elapsed);
 }
 
-static bool keeps_up(struct governor *governor, struct queue queue, const struct reading *reading,
+static bool keeps_up(struct governor *governor, struct upload_queue queue, const struct reading *reading,
                      double spare)
 {
     const struct reading *last = &governor->last;
@@ -77,8 +77,8 @@ static bool keeps_up(struct governor *governor, struct queue queue, const struct
     return (governor->sent_bytes - part) * cost < governor->spare_seconds * MARGIN;
 }
 
-static bool pays(struct governor *governor, struct queue queue, const struct reading *reading, int cpus,
-                 int threads)
+static bool pays(struct governor *governor, struct upload_queue queue, const struct reading *reading,
+                 int cpus, int threads)
 {
     double elapsed = reading->now - governor->last.now;
     double spare = spare_since(&governor->last, reading, cpus, threads);
@@ -91,8 +91,8 @@ static bool pays(struct governor *governor, struct queue queue, const struct rea
            (!governor->raw || spare > LEAST_SPARE * elapsed + IDLE_ERROR_SECONDS);
 }
 
-void governor_update(struct governor *governor, struct queue queue, const struct reading *reading, int cpus,
-                     int threads)
+void governor_update(struct governor *governor, struct upload_queue queue, const struct reading *reading,
+                     int cpus, int threads)
 {
     if (governor->measuring)
         governor->raw = !pays(governor, queue, reading, cpus, threads);

@@ -24,18 +24,18 @@ struct governor {
 };
 
 /* How the uploads stand. With `enough` parts pending, every connection that can have a part has one. */
-struct queue {
+struct upload_queue {
     uint64_t pending, ended, enough;
 };
 
 /* For a save that has this many parts before compression. */
 struct governor governor_begin(uint64_t parts, uint64_t connections);
 /* Whether further parts should wait until one has ended, and there is a rate to judge by. */
-bool governor_holds_back(const struct governor *governor, struct queue queue);
+bool governor_holds_back(const struct governor *governor, struct upload_queue queue);
 /* Whether it wants a reading now. Otherwise its last verdict stands. */
-bool governor_due(const struct governor *governor, struct queue queue, double now);
+bool governor_due(const struct governor *governor, struct upload_queue queue, double now);
 /* `cpus` is the process's allowance, and `threads` may compress at once. */
-void governor_update(struct governor *governor, struct queue queue, const struct reading *reading, int cpus,
-                     int threads);
+void governor_update(struct governor *governor, struct upload_queue queue, const struct reading *reading,
+                     int cpus, int threads);
 
 #endif

@@ -2,16 +2,16 @@
 
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/fork.h"
+#include "save/schedule.h"
 
-/* How long an interrupted call waits behind earlier saves before it cancels those too. */
+/* An interrupted call waits this long behind earlier saves, and then cancels those too. */
 #define EARLIER_GRACE_SECONDS 1.0
 
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error)
 {
     pthread_mutex_lock(&job->lock);
-    if (!job->error.status && !job->ended)
+    if (!job->error.status && job->state != JOB_ENDED)
         job->error = *error;
     cancel_request(&job->stop);
     pthread_cond_broadcast(&job->changed);
@@ -34,10 +34,17 @@ void job_submit(s3ckpt_job *job, struct workers *workers, struct task *task, voi
     workers_submit(workers, task);
 }
 
-void job_task_ended(s3ckpt_job *job)
+void job_end_task(s3ckpt_job *job)
 {
-    if (--job->tasks == 0)
-        pthread_cond_broadcast(&job->changed);
+    bool detached = job->detached;
+    job->tasks--;
+    if (detached)
+        job->capture.done = !job->tasks;
+    else
+        job_schedule(job);
+    pthread_mutex_unlock(&job->lock);
+    if (detached)
+        job_release(job);
 }
 
 void job_cancel_earlier(const s3ckpt_job *job)
@@ -51,8 +58,8 @@ s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struc
 {
     s3ckpt_status status = S3CKPT_OK;
     double began = clock_now(), interrupted = 0;
-    bool running = !job->ended;
-    while (!done(job) && !job->ended) {
+    bool running = job->state != JOB_ENDED;
+    while (job->state != JOB_ENDED && !(done && done(job))) {
         s3ckpt_status waited = cancel_wait(status ? NULL : cancel, &job->changed, &job->lock, error);
         if (waited) {
             status = waited;
@@ -67,25 +74,18 @@ s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struc
     return status;
 }
 
-bool job_has_ended(const s3ckpt_job *job)
+void job_free_plan(s3ckpt_job *job)
 {
-    return job->ended;
-}
-
-bool job_is_captured(const s3ckpt_job *job)
-{
-    return job->captured;
+    save_plan_free(&job->plan);
+    free(job->batches);
 }
 
 void job_release(s3ckpt_job *job)
 {
     if (atomic_fetch_sub(&job->owners, 1) != 1)
         return;
-    if (job->detached) {
-        save_plan_free(&job->plan);
-        free(job->batches);
-    }
-    free(job->commit.metadata);
+    if (job->detached)
+        job_free_plan(job);
     free(job->receipts.items);
     buffer_free(&job->commit.warnings);
     pthread_cond_destroy(&job->changed);
@@ -104,8 +104,8 @@ s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, 
     double began = clock_now();
     s3ckpt_status status = S3CKPT_OK;
     pthread_mutex_lock(&job->lock);
-    bool running = !job->ended;
-    while (!status && !job->ended) {
+    bool running = job->state != JOB_ENDED;
+    while (!status && job->state != JOB_ENDED) {
         double left = seconds < 0 ? CANCEL_POLL_SECONDS : began + seconds - clock_now();
         if (!(left > 0))
             status = fail(error, S3CKPT_IN_PROGRESS, "the save of %s has not ended yet", job->commit.name);
@@ -135,35 +135,37 @@ s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *err
     return status;
 }
 
-static bool holds(s3ckpt_job *job, bool (*test)(const s3ckpt_job *))
-{
-    pthread_mutex_lock(&job->lock);
-    bool result = test(job);
-    pthread_mutex_unlock(&job->lock);
-    return result;
-}
-
 bool s3ckpt_job_done(s3ckpt_job *job)
 {
-    return !usable(job) || holds(job, job_has_ended);
+    if (!usable(job))
+        return true;
+    pthread_mutex_lock(&job->lock);
+    bool ended = job->state == JOB_ENDED;
+    pthread_mutex_unlock(&job->lock);
+    return ended;
 }
 
 bool s3ckpt_job_captured(s3ckpt_job *job)
 {
-    return !usable(job) || holds(job, job_is_captured);
+    if (!usable(job))
+        return true;
+    pthread_mutex_lock(&job->lock);
+    bool captured = job->capture.done;
+    pthread_mutex_unlock(&job->lock);
+    return captured;
 }
 
 void s3ckpt_job_cancel(s3ckpt_job *job)
 {
     if (!job)
         return;
-    atomic_store(&job->abandoned, true);
+    atomic_store(&job->cancelled_by_caller, true);
     cancel_request(&job->cancel);
 }
 
 const s3ckpt_report *s3ckpt_job_report(s3ckpt_job *job)
 {
-    return usable(job) && holds(job, job_has_ended) ? &job->report : NULL;
+    return usable(job) && s3ckpt_job_done(job) ? &job->report : NULL;
 }
 
 void s3ckpt_job_free(s3ckpt_job *job)

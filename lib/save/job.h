@@ -1,21 +1,35 @@
 /*
- * One save on one rank. Each batch of its plan passes through these stages, which overlap:
+ * A job is one save on one rank. Its plan cuts the state into batches, each of which fills one staging block.
+ * The batches flow through a pipeline, whose three parts run at the same time:
  *
- *     capture.c   takes a block and copies the batch into it, from the GPU or the host; runs the scans
- *     encode.c    checksums its slices, and compresses those for which that pays
- *     stream.c    lays the batches end to end in order, cuts that into parts and uploads them
+ *     capture.c   copies a batch into its block, from the GPU or the host
+ *     encode.c    checksums the batch, and compresses it where that pays
+ *     stream.c    lays the batches end to end, cuts that into parts, and uploads the parts
  *
- * finish.c takes a root's saves one at a time: it lets the uploads begin, waits for them, and commits.
+ * Meanwhile the commit thread takes the job through its states, in run.c. What may run next, in the pipeline
+ * and on the commit thread, is decided in schedule.c alone.
  */
 #ifndef SAVE_JOB_H
 #define SAVE_JOB_H
 
-#include "commit/commit.h"
-#include "save/encode.h"
+#include "engine/engine.h"
+#include "save/governor.h"
+#include "save/peers.h"
 #include "save/plan.h"
-#include "save/stream.h"
+#include "save/saver.h"
 
-enum batch_stage { BATCH_PLANNED, BATCH_HELD_BACK, BATCH_COPIED, BATCH_ENCODED };
+enum job_state {
+    JOB_QUEUED,        /* Earlier saves have the commit thread. Capturing and encoding have begun. */
+    JOB_ADMITTING,     /* It finds its place in the series, and checks that its name is free. */
+    JOB_UPLOADING,     /* Parts go to the store until the pipeline is empty. */
+    JOB_STORING_INDEX, /* It completes its objects and stores its index, which yields its receipt. */
+    JOB_COMMITTING,    /* It gathers the receipts and writes the manifest, or waits for the rank that does. */
+    JOB_PRUNING,       /* It is committed, and the retention policy is being applied. */
+    JOB_FAILING,       /* It tells the other ranks, lets the pipeline drain, and deletes what it stored. */
+    JOB_ENDED          /* Its result and report are final, and it no longer touches the root. */
+};
+
+enum batch_state { BATCH_PLANNED, BATCH_CAPTURED, BATCH_ENCODED };
 
 struct batch {
     struct task task;
@@ -23,93 +37,115 @@ struct batch {
     const struct batch_plan *plan;
     struct slice *slices;
     char *block;
-    struct device_mark *mark;
-    enum batch_stage stage;
-    bool with_copiers; /* It is queued for a copy thread or being copied, or was when the job detached. */
-    int users;         /* the stream, and each part with bytes in it */
+    struct device_mark *mark; /* The GPU reaches this mark when its copies into the block have ended. */
+    enum batch_state state;
+    bool with_copiers; /* A copy thread has it queued or in hand, or had when the job detached. */
+    int users;         /* The stream counts as one, and so does each part with bytes in the block. */
 };
 
-/* A root's threads and its saves in flight. The calling thread's. */
-struct saver {
-    struct workers *capture, *landing, *finish; /* one thread each, so each keeps the order of the saves */
-    struct workers *copiers;
-    s3ckpt_job *jobs; /* until they have ended and any failure is reported */
+struct capture {
+    size_t submitted;                                   /* This many batches have begun to be copied. */
+    size_t host_copies, callback_copies, device_copies; /* These count unfinished copies and scans. */
+    size_t scans_with_copiers;                          /* Copy threads have these queued or in hand. */
+    size_t memory_readers;                              /* This many copy threads are reading host memory. */
+    bool hurried;        /* Somebody waits for the GPU's copies, so they are no longer paced. */
+    bool pool_exhausted; /* The capture has had to wait for a staging block. */
+    bool done;           /* The caller may change or free its memory. */
+};
+
+struct encoding {
+    size_t next;    /* This batch is the next to be encoded. */
+    int running;    /* This many batches are queued or being encoded. */
+    double seconds; /* Compressing has taken this much processor time so far... */
+    uint64_t bytes; /* ...for this many bytes. */
+    struct governor governor;
+};
+
+struct stream {
+    uint64_t part_size;
+    size_t next_batch; /* This batch is the next to be cut into parts. */
+    ARRAY(struct data_object) objects;
+    struct stream_part *filling;
+    ARRAY(struct stream_part *) waiting; /* These parts are full, and wait for a connection. */
+    size_t parts_running, parts_ended, blocks_released;
+    uint64_t stored_bytes, raw_bytes_ended;
 };
 
 struct s3ckpt_job {
-    /* Fixed once it has started. The root is not touched after `ended`. */
-    s3ckpt_root *root;
+    /* These do not change once the job has started. */
+    struct engine *engine;
     struct saver *saver;
-    bool (*interrupted)(void *user);
+    bool (*interrupted)(void *user); /* These three are copies, since a job may outlive its root. */
     void *user;
     uint64_t process;
-    bool blocking, skip, upload_only;
-    int64_t rewind_asked_ms; /* the time of the call if it rewinds, or 0 */
-    bool among_peers;        /* the ranks meet in the store, rather than through the caller */
-    uint64_t devices;
-    size_t batch_count, early_batches, scan_count, pool_blocks;
     double started;
     s3ckpt_job *next;
-    struct task capture_task, finish_task;
+    struct task capture_task, commit_task;
+    bool blocking, skip, upload_only;
+    bool among_peers;        /* The ranks meet in the store, rather than through the caller's receipts. */
+    int64_t rewind_asked_ms; /* This is the time of the call if it rewinds, and otherwise 0. */
+    /* These are copied from the plan, which is freed at the end. They stay 0 if planning fails. */
+    size_t batch_count, early_batches, scan_count, pool_blocks;
+    uint64_t devices, early_devices;
 
-    struct cancel cancel; /* the caller's, and the deadline */
-    struct cancel stop;   /* also fires when a stage fails */
+    /* Any thread may use these. */
+    struct cancel cancel; /* It fires when the caller cancels, or at the deadline. */
+    struct cancel stop;   /* It fires with `cancel`, and at the first failure. */
     struct traffic traffic;
     atomic_int owners;
-    atomic_bool reported, abandoned;
-    atomic_bool device_failed;
+    atomic_bool reported, cancelled_by_caller, device_failed;
 
-    /* The stages', and once they are idle the finisher's. */
+    /* The pipeline's threads write these, and the commit thread reads them once the pipeline is idle. */
     struct save_plan plan;
     struct batch *batches;
-    uint64_t bytes_done; /* under the log's lock */
+    uint64_t bytes_done; /* The log's lock guards this. */
 
-    /* The finisher's. */
+    /* These belong to the commit thread. */
     struct commit commit;
-    ARRAY(struct receipt) receipts;
-    struct key receipt;
+    struct peers peers;
+    ARRAY(struct receipt) receipts; /* The caller passed these, if this job commits for other ranks. */
+    struct receipt receipt;
+    struct key receipt_text;
+    double uploaded, decided; /* These are times by clock_now, or 0. */
 
+    /* The lock guards the rest. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    s3ckpt_error error;                                 /* the first failure */
-    size_t tasks;                                       /* queued or running in any stage */
-    size_t submitted;                                   /* batches that capture has dealt with */
-    size_t window;                                      /* the most blocks that it holds; never shrinks */
-    size_t host_copies, callback_copies, device_copies; /* batches under way, and scans not yet ended */
-    bool hurry;        /* somebody waits for the capture, so stop pacing it */
-    bool holding_back; /* the caller waits for host copies, so encoding leaves them the processors */
-    bool captured, ended;
-    size_t scans_with_copiers; /* queued for a copy thread, or running */
-    size_t memory_readers;     /* The number of copy threads that are reading host memory now. */
-    /* The save ended without waiting for a hung read callback. Each task that was left owns the job. */
-    bool detached;
+    enum job_state state;
+    s3ckpt_error error; /* This is the first failure. */
+    size_t tasks;       /* This many tasks are queued or running in the pipeline. */
+    size_t connections; /* At most this many parts are sent at once. */
+    size_t window;      /* The job holds at most this many staging blocks. */
+    bool detached;      /* It ended without waiting for a hung read callback, whose tasks now own it. */
+    struct capture capture;
     struct encoding encoding;
     struct stream stream;
     s3ckpt_report report;
 };
 
-/* Keeps the first failure, and stops every stage. */
+/* Keeps the first failure, and stops the pipeline. */
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error);
-/* False once the job has stopped; a cancel or deadline then becomes its failure. Without the lock. */
+/* Returns false once the job has stopped. A cancellation or a deadline then becomes its failure. */
 bool job_going(s3ckpt_job *job);
+void job_free_plan(s3ckpt_job *job);
+/* Gives up one ownership. The last owner frees the job. */
+void job_release(s3ckpt_job *job);
 
-/* With the lock held. Each submitted task ends with job_task_ended, and touches nothing after unlocking. */
-void job_submit(s3ckpt_job *job, struct workers *workers, struct task *task, void (*run)(struct task *));
-void job_task_ended(s3ckpt_job *job);
-
-/* These two run on the calling thread. Cancels the root's saves before this one. */
+/* The trainer's thread calls this to cancel the root's saves that began before this one. */
 void job_cancel_earlier(const s3ckpt_job *job);
-/* Waits, with the lock held, until `done` or the end. An interrupt cancels the job, and any that hold it up.
+/* Waits for the job to end, for ever if `seconds` is negative. The job goes on if the wait is cut short. */
+s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, s3ckpt_error *error);
+
+/* ---- Hold the job's lock for these ---- */
+
+void job_submit(s3ckpt_job *job, struct workers *workers, struct task *task, void (*run)(struct task *));
+/* Every task ends with this. It schedules what comes next and unlocks, after which the job may be gone. */
+void job_end_task(s3ckpt_job *job);
+/*
+ * Waits on the trainer's thread until the job is `done`, or with NULL until it has ended. An interrupt
+ * cancels the job, and any earlier ones that hold it up.
  */
 s3ckpt_status job_await(s3ckpt_job *job, bool (*done)(const s3ckpt_job *), struct cancel *cancel,
                         s3ckpt_error *error);
-bool job_has_ended(const s3ckpt_job *job);
-bool job_is_captured(const s3ckpt_job *job);
-
-/* Waits for the job to end, with no lock held, and leaves it going if the wait is cut short. */
-s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, s3ckpt_error *error);
-void job_release(s3ckpt_job *job);
-
-void finish_run(struct task *task);
 
 #endif

@@ -3,65 +3,68 @@
 #include "codec/crc64.h"
 #include "save/plan.h"
 
-/* Takes in the shape, since copies of a blob may differ in length. In a claim, 0 means no checksum. */
+/*
+ * Adds the shape to the checksum, since copies of a blob may differ in length. It avoids 0, which in a claim
+ * means no checksum.
+ */
 static uint64_t seal(uint64_t crc, const struct form *form)
 {
     crc = crc64(crc, form->shape, (size_t)form->ndim * sizeof *form->shape);
     return crc ? crc : 1;
 }
 
-static uint64_t probe_crc(const struct save_plan *plan, const struct holding *holding)
+static uint64_t probe_crc(const struct save_plan *plan, const struct source *source)
 {
-    return plan->slices.items[holding->first_chunk - 1].crc64;
+    return plan->slices.items[source->first_chunk - 1].crc64;
 }
 
-/* It does not depend on how the bytes were cut, so ranks with different roles can compare theirs. */
-static uint64_t digest_of(const struct save_plan *plan, const struct holding *holding)
+/* The digest does not depend on how the bytes were cut, so ranks with different roles can compare theirs. */
+static uint64_t digest_of(const struct save_plan *plan, const struct source *source)
 {
-    enum digesting digesting = holding->role.digesting;
-    uint64_t crc = digesting == DIGESTS_PROBE ? probe_crc(plan, holding) : 0;
-    for (size_t i = 0; digesting == DIGESTS_CHUNKS && i < holding->chunk_count; i++) {
-        const struct slice *slice = &plan->slices.items[holding->first_chunk + i];
+    enum digesting digesting = source->role.digesting;
+    uint64_t crc = digesting == DIGESTS_PROBE ? probe_crc(plan, source) : 0;
+    for (size_t i = 0; digesting == DIGESTS_CHUNKS && i < source->chunk_count; i++) {
+        const struct slice *slice = &plan->slices.items[source->first_chunk + i];
         crc = crc64_join(crc, slice->crc64, slice->chunk.raw_size);
     }
-    for (size_t i = 0; i < holding->scan_count; i++) {
-        const struct scan *scan = &plan->scans.items[holding->first_scan + i];
+    for (size_t i = 0; i < source->scan_count; i++) {
+        const struct scan *scan = &plan->scans.items[source->first_scan + i];
         crc = crc64_join(crc, scan->crc64, scan->size);
     }
-    return seal(crc, &holding->item.form);
+    return seal(crc, &source->item.form);
 }
 
-static struct claim claim_of(const struct save_plan *plan, const struct holding *holding)
+static struct claim claim_of(const struct save_plan *plan, const struct source *source)
 {
-    const struct role *role = &holding->role;
-    const struct view *view = &holding->item.view;
+    const struct save_role *role = &source->role;
+    const struct view *view = &source->item.view;
     struct claim claim = {.terms = role->terms, .copy.box = view->box};
     if (role->digesting)
-        claim.digest = digest_of(plan, holding);
+        claim.digest = digest_of(plan, source);
     if (role->probe.count && role->digesting != DIGESTS_PROBE)
-        claim.samples = seal(probe_crc(plan, holding), &holding->item.form);
+        claim.samples = seal(probe_crc(plan, source), &source->item.form);
     if (role->storing == STORES_PIECE)
         claim.stored_bytes = (uint64_t)box_elements(view->ndim, &role->piece) * view->item_size;
     return claim;
 }
 
-static s3ckpt_status add_holding(const struct save_plan *plan, size_t number, struct index_builder *builder,
-                                 s3ckpt_error *error)
+static s3ckpt_status add_source(const struct save_plan *plan, size_t number, struct index_builder *builder,
+                                s3ckpt_error *error)
 {
-    const struct holding *holding = &plan->holdings.items[number];
-    const struct item *item = &holding->item;
-    for (size_t i = 0; i < holding->chunk_count; i++)
-        index_add_chunk(builder, &plan->slices.items[holding->first_chunk + i].chunk);
-    if (holding->role.storing == STORES_PIECE)
-        index_add_piece(builder, item->view.ndim, &holding->role.piece);
-    if (holding->role.claims) {
-        struct claim claim = claim_of(plan, holding);
+    const struct source *source = &plan->sources.items[number];
+    const struct item *item = &source->item;
+    for (size_t i = 0; i < source->chunk_count; i++)
+        index_add_chunk(builder, &plan->slices.items[source->first_chunk + i].chunk);
+    if (source->role.storing == STORES_PIECE)
+        index_add_piece(builder, item->view.ndim, &source->role.piece);
+    if (source->role.claims) {
+        struct claim claim = claim_of(plan, source);
         index_add_claim(builder, item->view.ndim, &claim);
     }
-    if (number + 1 < plan->holdings.count && strcmp(item->name, holding[1].item.name) == 0)
+    if (number + 1 < plan->sources.count && strcmp(item->name, source[1].item.name) == 0)
         return S3CKPT_OK;
     unsigned flags =
-        (item->flags & S3CKPT_PER_RANK ? RECORD_PER_RANK : 0U) | (holding->role.loose ? RECORD_LOOSE : 0U);
+        (item->flags & S3CKPT_PER_RANK ? RECORD_PER_RANK : 0U) | (source->role.loose ? RECORD_LOOSE : 0U);
     return index_add_record(builder, item->name, &item->form, flags, error);
 }
 
@@ -70,8 +73,8 @@ s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct i
 {
     struct index_builder builder = {0};
     s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; !status && i < plan->holdings.count; i++)
-        status = add_holding(plan, i, &builder, error);
+    for (size_t i = 0; !status && i < plan->sources.count; i++)
+        status = add_source(plan, i, &builder, error);
     if (!status)
         status = index_finish(&builder, summary, out, head, error);
     index_builder_free(&builder);

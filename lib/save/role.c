@@ -29,8 +29,8 @@ static bool take_share(const struct view *view, int replica, int sharers, struct
 }
 
 /*
- * The replica that stores every box of this name. Names that differ only in a number, as a model's layers do,
- * take turns, which shares the bytes more evenly than a hash alone would.
+ * Returns the replica that stores every box of this name. Names that differ only in a number, as a model's
+ * layers do, take turns, which shares the bytes more evenly than a hash alone would.
  */
 static int sole_writer(const char *name, int sharers)
 {
@@ -62,7 +62,7 @@ static struct probe samples_of(const struct view *view)
  * Only copies whose every byte is compared may share the writing of a box. Comparing all of a box in GPU
  * memory would take it over PCIe on every rank, so one replica stores it whole, and samples are compared.
  */
-static void arrange_large(struct role *role, const struct item *item, bool on_device, bool from_first)
+static void arrange_large(struct save_role *role, const struct item *item, bool on_device, bool from_first)
 {
     int sharers = MIN(item->replicas, MOST_SHARERS);
     bool shared = !on_device && !from_first;
@@ -74,7 +74,7 @@ static void arrange_large(struct role *role, const struct item *item, bool on_de
         role->probe = samples_of(&item->view);
 }
 
-static void arrange_whole(struct role *role, const struct item *item)
+static void arrange_whole(struct save_role *role, const struct item *item)
 {
     role->storing = item->replica == 0          ? STORES_PIECE
                     : role->terms == TERMS_KEEP ? STORES_COPY
@@ -84,16 +84,16 @@ static void arrange_whole(struct role *role, const struct item *item)
         role->probe = (struct probe){1, box_elements(item->view.ndim, &item->view.box), 0};
 }
 
-struct role role_choose(const struct item *item, bool on_device, const s3ckpt_options *options)
+struct save_role role_choose(const struct item *item, bool on_device, const s3ckpt_options *options)
 {
     bool replicated = item->replicas > 1, large = replicated && item->large;
     bool from_first =
         (item->flags & S3CKPT_MAY_DIFFER) || options->differing_replicas == S3CKPT_REPLICAS_FIRST;
-    struct role role = {.piece = item->view.box,
-                        .terms = item->flags & S3CKPT_MUST_MATCH ? TERMS_MUST_MATCH
-                                 : !large                        ? TERMS_KEEP
-                                 : from_first                    ? TERMS_FIRST
-                                                                 : TERMS_FAIL};
+    struct save_role role = {.piece = item->view.box,
+                             .terms = item->flags & S3CKPT_MUST_MATCH ? TERMS_MUST_MATCH
+                                      : !large                        ? TERMS_KEEP
+                                      : from_first                    ? TERMS_FIRST
+                                                                      : TERMS_FAIL};
     role.loose = item->form.kind != S3CKPT_KIND_TENSOR && !(item->flags & S3CKPT_PER_RANK) &&
                  !(replicated && role.terms >= TERMS_FAIL);
     role.claims = role.loose ? options->world_size > 1 : replicated && !item->empty;

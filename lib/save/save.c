@@ -1,18 +1,21 @@
+/* These are the public calls that start a save. They run on the trainer's thread. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/random.h"
 #include "format/manifest.h"
-#include "pipeline/pool.h"
+#include "root.h"
 #include "save/capture.h"
-#include "save/saver.h"
+#include "save/run.h"
+#include "save/schedule.h"
+#include "save/stream.h"
+#include "series/choose.h"
 
 static s3ckpt_status take_receipts(s3ckpt_job *job, const s3ckpt_save_options *options, s3ckpt_error *error)
 {
     struct commit *commit = &job->commit;
-    size_t ranks = (size_t)job->root->options.world_size;
+    size_t ranks = (size_t)commit->world_size;
     if (options->upload_only || !options->receipts || options->receipt_count != ranks)
         return fail(error, S3CKPT_INVALID,
                     "a commit takes one receipt from each of the %zu ranks, and no upload_only", ranks);
@@ -28,7 +31,7 @@ static s3ckpt_status take_receipts(s3ckpt_job *job, const s3ckpt_save_options *o
         if (!i)
             memcpy(commit->save, receipt.save, SAVE_ID_SIZE);
         if (strcmp(receipt.save, commit->save) != 0 ||
-            !save_id_is_native(receipt.save, job->root->store->url, commit->name))
+            !save_id_is_native(receipt.save, commit->series->store->url, commit->name))
             return fail(error, S3CKPT_MISMATCH,
                         "the receipt of rank %" PRIu32 " is for another save, step or root",
                         receipt.writer.rank);
@@ -47,8 +50,8 @@ static bool commits_receipts(const s3ckpt_save_options *options)
 static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_save_options *options,
                                   s3ckpt_error *error)
 {
-    s3ckpt_root *root = job->root;
     struct commit *commit = &job->commit;
+    const struct series *series = commit->series;
     int64_t lookalike;
     job->blocking = options->blocking;
     job->upload_only = options->upload_only;
@@ -56,11 +59,12 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     commit->asked_ms = MAX(clock_wall_ms(), 1);
     job->rewind_asked_ms = options->rewind ? commit->asked_ms : 0;
     job->skip = options->if_exists == S3CKPT_SKIP;
+    commit->publishes = job->among_peers ? is_coordinator(job->peers.ranks) : !job->upload_only;
     commit->replace = options->if_exists == S3CKPT_REPLACE;
     commit->named = options->name != NULL;
     commit->step = step;
-    TRY(root_name(root, step, options->name, commit->name, error));
-    if (commit->named && name_to_step(root->name_template, commit->name, &lookalike))
+    TRY(series_folder_name(series, step, options->name, commit->name, error));
+    if (commit->named && name_to_step(series->name_template, commit->name, &lookalike))
         return fail(error, S3CKPT_INVALID,
                     "the name \"%s\" belongs to a step; save it as that step, or choose another name",
                     commit->name);
@@ -70,10 +74,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     if (options->deadline_seconds > 0)
         job->cancel.deadline = job->started + options->deadline_seconds;
 
-    char nonce[9];
-    TRY(random_hex(nonce, sizeof nonce - 1, error));
-    commit->nonce = (uint32_t)strtoul(nonce, NULL, 16);
-    save_id_make(root->run_id, commit->round, root->store->url, commit->name, commit->save);
+    TRY(random_nonce(&commit->writer.nonce, error));
+    save_id_make(series->run_id, job->peers.round, series->store->url, commit->name, commit->save);
     if (commits_receipts(options))
         TRY(take_receipts(job, options, error));
     if (!options->metadata)
@@ -83,25 +85,23 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     return commit->metadata ? S3CKPT_OK : fail_memory(error);
 }
 
-/* Room for the whole shard lets the trainer go on sooner. A caller that waits anyway needs only a window of
- * it. */
-static s3ckpt_status reserve(s3ckpt_root *root, const struct save_plan *plan, bool blocking, size_t *blocks,
-                             struct buffer *warnings, s3ckpt_error *error)
+/* Room for the whole shard lets the trainer go on sooner. A blocking save needs only a window of blocks. */
+static s3ckpt_status reserve(struct engine *engine, const struct save_plan *plan, bool blocking,
+                             size_t *blocks, struct buffer *warnings, s3ckpt_error *error)
 {
     size_t window =
-        stream_window(root, stream_part_size(root, plan->bytes), (size_t)root->options.connections);
+        window_for(engine->pool, stream_part_size(engine, plan->bytes), (size_t)engine->options->connections);
     size_t wanted = blocking ? MIN(plan->batches.count, window) : plan->batches.count;
     int device = plan->devices ? __builtin_ctzll(plan->devices) : DEVICE_HOST;
-    return pool_reserve(root->pool, wanted, device, blocks, warnings, error);
+    return pool_reserve(engine->pool, wanted, device, blocks, warnings, error);
 }
 
 static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *stream, s3ckpt_error *error)
 {
-    s3ckpt_root *root = job->root;
     struct save_plan *plan = &job->plan;
-    TRY(save_plan_make(plan, state, root->devices, &root->options, pool_block_size(root->pool), error));
-    TRY(reserve(root, plan, job->blocking, &job->pool_blocks, &job->commit.warnings, error));
-    job->stream.part_size = stream_part_size(root, plan->bytes);
+    TRY(save_plan_make(plan, state, job->engine, error));
+    TRY(reserve(job->engine, plan, job->blocking, &job->pool_blocks, &job->commit.warnings, error));
+    job->stream.part_size = stream_part_size(job->engine, plan->bytes);
     job->batches = calloc(plan->batches.count + 1, sizeof *job->batches);
     if (!job->batches)
         return fail_memory(error);
@@ -110,31 +110,36 @@ static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *s
         job->batches[i] =
             (struct batch){.job = job, .plan = planned, .slices = plan->slices.items + planned->first_slice};
     }
-    job->devices = plan->devices;
     TRY(capture_follow(job, stream, error));
+    job->devices = plan->devices;
+    job->early_devices = plan->early_devices;
     job->batch_count = plan->batches.count;
     job->early_batches = plan->early_batches;
     job->scan_count = plan->scans.count;
     return S3CKPT_OK;
 }
 
-/* Owned by the saver's list and by the finisher. */
-static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round, const struct cancel *enter)
+/* The job starts with two owners: the saver's list and the commit thread. */
+static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round)
 {
     s3ckpt_job *job = malloc(sizeof *job);
     if (!job)
         return NULL;
-    *job = (s3ckpt_job){.root = root,
+    *job = (s3ckpt_job){.engine = &root->engine,
                         .saver = root->saver,
-                        .interrupted = enter->interrupted,
-                        .user = enter->user,
-                        .process = root->process,
-                        .among_peers = true,
+                        .interrupted = root->options.interrupted,
+                        .user = root->options.user,
+                        .process = root->engine.process,
                         .started = clock_now(),
-                        .cancel.watchdog = &root->watchdog,
+                        .commit_task.run = job_run,
+                        .among_peers = true,
+                        .cancel.watchdog = &root->engine.watchdog,
                         .stop.parent = &job->cancel,
                         .owners = 2,
-                        .commit = {.root = root, .round = round},
+                        .commit = {.series = &root->series,
+                                   .writer.rank = (uint32_t)root->ranks.rank,
+                                   .world_size = root->ranks.world_size},
+                        .peers = {.ranks = &root->ranks, .commit = &job->commit, .round = round},
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .changed = PTHREAD_COND_INITIALIZER};
     s3ckpt_job **link = &root->saver->jobs;
@@ -144,7 +149,7 @@ static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round, const struct cance
     return job;
 }
 
-/* A save that is wrong from the start still goes to the finisher, which tells the other ranks. */
+/* A save that is wrong from the start still goes to the commit thread, which tells the other ranks. */
 static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *state, void *stream,
                            const s3ckpt_save_options *given, struct cancel *cancel, s3ckpt_error *error)
 {
@@ -156,19 +161,19 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
         status = prepare(job, state, stream, error);
     if (!status && options.urgent)
         job_cancel_earlier(job);
-    if (status) {
+    if (status)
         job_fail(job, error);
-        job->devices = job->plan.early_devices = 0;
-    }
     job->report.blocked_seconds = clock_now() - job->started;
-    s3ckpt_status started = capture_start(job, stream, cancel, status ? NULL : error);
-    if (!status && !started && job->blocking) {
+    capture_start(job);
+    workers_submit(job->saver->commit, &job->commit_task);
+    if (!status && job->blocking) {
         pthread_mutex_lock(&job->lock);
-        job_await(job, job_has_ended, cancel, NULL); /* after an interrupt too, the job's own result counts */
+        job_await(job, NULL, cancel, NULL); /* The job's own result counts, even after an interrupt. */
         pthread_mutex_unlock(&job->lock);
         return s3ckpt_job_wait(job, 0, error);
     }
-    status = status ? status : started;
+    if (!status)
+        status = capture_await_early(job, stream, cancel, error);
     if (status)
         atomic_store(&job->reported, true);
     return status;
@@ -181,12 +186,13 @@ s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *s
     if (out)
         *out = NULL;
     TRY(root_enter(root, &cancel, error));
-    /* Whatever goes wrong, the ranks' counts stay in step. A commit of receipts is one rank's call alone. */
+    /* Even a call that fails is counted, to keep the ranks in step. Only one rank commits receipts. */
     s3ckpt_save_options known;
-    uint32_t round = root->saves;
-    root->saves += options_copy(&known, sizeof known, options, "", NULL) || !commits_receipts(&known);
-    TRY(saver_start(root, error));
-    s3ckpt_job *job = new_job(root, round, &cancel);
+    uint32_t round = root->ranks.saves;
+    root->ranks.saves += options_copy(&known, sizeof known, options, "", NULL) || !commits_receipts(&known);
+    if (!root->saver && !(root->saver = saver_new(root->options.threads)))
+        return fail_threads(error);
+    s3ckpt_job *job = new_job(root, round);
     if (!job)
         return fail_memory(error);
     s3ckpt_error own;
@@ -196,7 +202,7 @@ s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *s
         atomic_fetch_add(&job->owners, 1);
         *out = job;
     }
-    return saver_reap(root, job, error);
+    return saver_reap(root->saver, job, error);
 }
 
 s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckpt_error *error)
@@ -206,10 +212,9 @@ s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckp
     struct save_plan plan;
     struct buffer warnings = {0};
     size_t blocks;
-    s3ckpt_status status =
-        save_plan_make(&plan, state, root->devices, &root->options, pool_block_size(root->pool), error);
+    s3ckpt_status status = save_plan_make(&plan, state, &root->engine, error);
     if (!status)
-        status = reserve(root, &plan, false, &blocks, &warnings, error);
+        status = reserve(&root->engine, &plan, false, &blocks, &warnings, error);
     buffer_free(&warnings);
     save_plan_free(&plan);
     return status;

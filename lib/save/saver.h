@@ -1,18 +1,24 @@
-/* A root's saves in flight, as the calling thread sees them. */
+/* The saver holds a root's saving threads and its saves in flight. Only the trainer's thread changes it. */
 #ifndef SAVE_SAVER_H
 #define SAVE_SAVER_H
 
-#include "root.h"
+#include "engine/workers.h"
 
-/* Starts the root's saving threads, unless they run. */
-s3ckpt_status saver_start(s3ckpt_root *root, s3ckpt_error *error);
+struct saver {
+    /* Each of these is one thread, and so takes the saves in order. */
+    struct workers *capture, *gpu_wait, *commit;
+    struct workers *copiers;
+    s3ckpt_job *jobs; /* A job stays listed until it has ended and any failure has been reported. */
+};
 
-/* These take a root that has never saved. Waits until every save has ended; an interrupt cancels them. */
-s3ckpt_status saver_drain(s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
-/* Forgets the saves before this one, or with NULL all, that have ended, and returns the first failure that no
- * call has reported. */
-s3ckpt_status saver_reap(s3ckpt_root *root, const s3ckpt_job *before, s3ckpt_error *error);
-/* After draining and reaping. */
-void saver_free(s3ckpt_root *root);
+/* Returns NULL if memory or threads run out. */
+struct saver *saver_new(int copy_threads);
+/*
+ * Forgets the saves that have ended, up to `before` unless that is NULL, and returns the first failure that
+ * no call has reported. This and saver_free accept NULL for a root that has never saved.
+ */
+s3ckpt_status saver_reap(struct saver *saver, const s3ckpt_job *before, s3ckpt_error *error);
+/* Call this once every save has been reaped. */
+void saver_free(struct saver *saver);
 
 #endif

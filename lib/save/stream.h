@@ -1,36 +1,25 @@
-/* A rank's stored bytes end to end, cut into parts of one size and uploaded straight from where they lie. */
+/*
+ * The stream is the end of a save's pipeline. It lays the encoded batches end to end, cuts the result into
+ * parts of one size, and uploads each part straight from the blocks where its bytes lie.
+ */
 #ifndef SAVE_STREAM_H
 #define SAVE_STREAM_H
 
-#include "base/size.h"
-#include "root.h"
+#include "save/job.h"
 
-/* Under the job's lock. */
-struct stream {
-    uint64_t part_size;
-    size_t next_batch;
-    ARRAY(struct object *) objects;
-    struct part *filling;
-    ARRAY(struct part *) waiting; /* for stream_open, and then for a connection */
-    bool open;
-    size_t parts_pending, parts_ended; /* the pending include those waiting */
-    size_t blocks_released;
-    uint64_t stored_bytes, raw_bytes_ended;
-};
+/* Chooses the part size for a rank that stores this many bytes. */
+uint64_t stream_part_size(const struct engine *engine, uint64_t bytes);
 
-/* For a shard of `bytes`, within the root's options. */
-uint64_t stream_part_size(const s3ckpt_root *root, uint64_t bytes);
-/* The blocks of the pool that keep so many connections supplied. */
-size_t stream_window(const s3ckpt_root *root, uint64_t part_size, size_t connections);
+/* Cuts the encoded batches that are next in order into parts, which then wait. Hold the job's lock. */
+void stream_cut_parts(s3ckpt_job *job);
+/* Starts to upload the first waiting part. Hold the job's lock. */
+void stream_send_next(s3ckpt_job *job);
 
-/* With the job's lock held. Takes in the encoded batches that are next in order. */
-void stream_advance(s3ckpt_job *job);
+/* ---- For the commit thread, once the pipeline is idle ---- */
 
-/* The rest is the finisher's. Uploads begin only with this. */
-void stream_open(s3ckpt_job *job);
-/* Once every stage is idle. Completes the objects and gives their sizes, which the caller frees. */
+/* Completes the objects and returns their sizes, which the caller frees whatever happens. */
 s3ckpt_status stream_complete(s3ckpt_job *job, uint64_t **sizes, const struct call *call);
-/* Aborts what was not completed and frees the stream. objects.count stays. */
+/* Aborts the uploads that were not completed, and frees the stream. Only its counts remain. */
 void stream_end(s3ckpt_job *job);
 
 #endif

@@ -36,7 +36,8 @@ static s3ckpt_status time_list(s3ckpt_root *root, size_t expected, double *secon
 
 static s3ckpt_status time_root(s3ckpt_root *root, size_t count, struct times *times, s3ckpt_error *error)
 {
-    TRY(workers_each(root->network, count, forge_step, root->store, &(struct call){.error = error}));
+    TRY(workers_each(root->engine.network, count, forge_step, root->series.store,
+                     &(struct call){.error = error}));
     TRY(time_list(root, count, &times->list, error));
     double began = clock_now(), unused;
     TRY(s3ckpt_prune(root, &S3CKPT_POLICY(.keep = KEEP), false, NULL, error));

@@ -40,8 +40,8 @@ static double run(struct model *m, struct setting s, double seconds)
         m->reading.moved_bytes += (uint64_t)sent;
         time -= sent * s.send_cost;
 
-        struct queue queue = {(uint64_t)ceil(m->queued_stored / PART), (uint64_t)(m->ended_raw / PART),
-                              connections};
+        struct upload_queue queue = {(uint64_t)ceil(m->queued_stored / PART), (uint64_t)(m->ended_raw / PART),
+                                     connections};
         m->reading.sent_bytes = queue.ended * (uint64_t)PART;
         if (governor_due(&m->governor, queue, m->reading.now))
             governor_update(&m->governor, queue, &m->reading, s.cpus, s.threads);
@@ -135,8 +135,8 @@ static void crowded_compression_stops_before_any_part_ends(void **state)
     for (int i = 0; i < 4; i++) {
         bool crowded = i & 1, fast = i & 2;
         struct governor governor = governor_begin(90, 64);
-        governor_update(&governor, (struct queue){8, 0, 64}, &(struct reading){0}, 2, 2);
-        struct queue queue = {12, 0, 64};
+        governor_update(&governor, (struct upload_queue){8, 0, 64}, &(struct reading){0}, 2, 2);
+        struct upload_queue queue = {12, 0, 64};
         struct reading reading = {.now = 0.06,
                                   .process_busy = 0.12,
                                   .compressing = crowded ? 0.04 : 0.1,

@@ -85,12 +85,12 @@ static struct launch *start(struct scene *scene, s3ckpt_options options)
     OK(s3ckpt_open(&launch->root, scene->folder, &options, &scene->error));
     OK(s3ckpt_state_new(&launch->state));
     OK(s3ckpt_add_int(launch->state, "content", &launch->content));
-    launch->real = launch->root->store->ops;
+    launch->real = launch->root->series.store->ops;
     launch->ops = *launch->real;
     launch->ops.put = put;
     launch->ops.list = list;
     launch->ops.now_ms = now_ms;
-    launch->root->store->ops = &launch->ops;
+    launch->root->series.store->ops = &launch->ops;
     return launch;
 }
 

@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "engine/machine.h"
+#include "engine/pool.h"
 #include "format/keys.h"
-#include "pipeline/machine.h"
-#include "pipeline/pool.h"
 #include "root.h"
 #include "save/stream.h"
 #include "test/support/scene.h"
@@ -87,10 +87,12 @@ static void parts_grow_with_ranks_and_fit_the_budget(void **state)
                                  {1, 100, 4096, 8},     {127, 1000, 4096, 16}, {128, 1000, 4096, 32},
                                  {1024, 100, 4096, 64}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        s3ckpt_root root = {.options = {.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB}};
-        assert_int_equal(stream_part_size(&root, cases[i][1] * MIB), cases[i][3] * MIB);
+        struct engine engine = {
+            .options = &S3CKPT_OPTIONS(.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB)};
+        assert_int_equal(stream_part_size(&engine, cases[i][1] * MIB), cases[i][3] * MIB);
     }
-    s3ckpt_root wide = {.options = {.world_size = 1, .memory_budget = 8 * GIB}, .nearby_connections = 128};
+    struct engine wide = {.options = &S3CKPT_OPTIONS(.world_size = 1, .memory_budget = 8 * GIB),
+                          .nearby_connections = 128};
     assert_int_equal(stream_part_size(&wide, GIB), 8 * MIB);
 }
 

@@ -148,7 +148,7 @@ static void a_flag_that_cannot_be_written_is_remembered_and_written_later(void *
     launch(scene, 1, &S3CKPT_POLICY(.keep = 2));
     save(scene, 900), save(scene, 1000);
     flip_byte(scene, "1000steps/*/data/*");
-    struct store *store = scene->roots[0]->store;
+    struct store *store = scene->roots[0]->series.store;
     const struct store_ops *real = store->ops;
     struct store_ops refusing = *real;
     refusing.put = refuse_put;

@@ -133,7 +133,7 @@ TEST(other_series_and_named_checkpoints_stay)
     SAVE(.step = 7, .name_template = "{step}0steps");
     PRUNE(.keep = 1);
     assert_folders("0steps 1steps.backup 2steps 70steps ema-1 ema-2 final2");
-    strcpy(client.root.name_template, "ema-{step}");
+    strcpy(client.root.series.name_template, "ema-{step}");
     PRUNE(.keep = 1);
     assert_folders("0steps 1steps.backup 2steps 70steps ema-2 final2");
 }
@@ -333,8 +333,8 @@ static void check_random_root(uint64_t number)
     /* A trainer's prune looks at less than the job's, and must come to the same end. */
     if (number % 2 && all[count - 1].flaw == SOUND) {
         struct buffer warnings = {0};
-        client.root.options.policy = &policy;
-        assert_ok(retain_after_commit(&client.root, all[count - 1].forged.name, &warnings,
+        client.root.series.policy = &policy;
+        assert_ok(retain_after_commit(&client.root.series, all[count - 1].forged.name, NULL, &warnings,
                                       &(struct call){.error = &error}));
         buffer_free(&warnings);
     } else {

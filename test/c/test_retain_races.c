@@ -2,7 +2,7 @@
  * Pruners, a pin, a removal and a writer on one root. Only one runs at a time, and a seeded scheduler passes
  * the turn, or kills the one that has it, between requests. The promises are checked at each such point.
  */
-#include "survey/folder.h"
+#include "series/folder.h"
 #include "test/support/retention_test.h"
 
 enum role { PRUNER, OTHER_PRUNER, PINNER, REMOVER, WRITER, ROLES };
@@ -86,7 +86,7 @@ static s3ckpt_status commit(struct store *store, int64_t step, const struct call
     struct folder folder = {0};
     TRY(forge(store, &(struct forgery){.step = step}, &race.written, call));
     s3ckpt_status status = folder_list(store, written->name, &folder, call);
-    bool marked = folder_marked(&folder, written->id.save);
+    bool marked = folder_has(&folder, written->id.save, KEY_MARK);
     bool intact = folder_find(&folder, written->data.text) && folder_find(&folder, written->index.text) &&
                   folder_find(&folder, written->catalog.text) && folder_find(&folder, written->manifest.text);
     folder_free(&folder);
@@ -112,7 +112,7 @@ static void *act(void *user)
         actor->status = s3ckpt_remove(root, actor->step, NULL, &detail);
         break;
     case WRITER:
-        actor->status = commit(root->store, STEPS, &(struct call){.error = &detail});
+        actor->status = commit(root->series.store, STEPS, &(struct call){.error = &detail});
         break;
     default:
         actor->status = s3ckpt_prune(root, &actor->policy, false, NULL, &detail);

@@ -140,16 +140,16 @@ TEST(a_failed_save_prunes_but_keeps_what_the_run_restored)
 {
     s3ckpt_error failure = {.message = "The store is full."};
     save_steps(1, 4);
-    struct forged failed = SAVE(.step = 5, .run_id = client.root.run_id, .unfinished = true);
-    SAVE(.step = 6, .run_id = client.root.run_id, .unfinished = true);
+    struct forged failed = SAVE(.step = 5, .run_id = client.root.series.run_id, .unfinished = true);
+    SAVE(.step = 6, .run_id = client.root.series.run_id, .unfinished = true);
     shelf.capacity = 1;
-    client.root.options.policy = &S3CKPT_POLICY(.keep = 1);
-    client.root.highest_step = S3CKPT_NO_STEP;
-    text_print(client.root.restored_name, NAME_SIZE, "2steps");
-    retain_after_full(&client.root, failed.name, failed.id.save, &failure, NULL);
+    client.root.series.policy = &S3CKPT_POLICY(.keep = 1);
+    client.root.series.highest_step = S3CKPT_NO_STEP;
+    text_print(client.root.series.restored_name, NAME_SIZE, "2steps");
+    retain_after_full(&client.root.series, failed.name, failed.id.save, &failure, NULL);
     assert_folders("2steps 4steps 6steps");
     assert_says(failure.message, "full. Pruning has since freed");
-    retain_after_full(&client.root, failed.name, NULL, &failure, NULL);
+    retain_after_full(&client.root.series, failed.name, NULL, &failure, NULL);
     assert_folders("2steps 4steps 6steps");
     assert_says(failure.message, "one checkpoint more than the policy keeps");
 }

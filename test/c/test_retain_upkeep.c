@@ -8,7 +8,8 @@ static const char *after_commit(const char *name)
 {
     static struct key said;
     struct buffer warnings = {0};
-    assert_ok(retain_after_commit(&client.root, name, &warnings, &(struct call){.error = &error}));
+    assert_ok(
+        retain_after_commit(&client.root.series, name, NULL, &warnings, &(struct call){.error = &error}));
     said = key_format("%s", buffer_text(&warnings));
     buffer_free(&warnings);
     return said.text;
@@ -140,16 +141,16 @@ TEST(an_upload_of_unknown_age_goes_only_with_no_grace)
 
 TEST(a_root_never_sweeps_its_own_saves_in_flight)
 {
-    SAVE(.step = 1, .run_id = client.root.run_id, .unfinished = true);
-    SAVE(.step = 2, .run_id = client.root.run_id);
-    SAVE(.step = 3, .run_id = client.root.run_id, .unfinished = true);
+    SAVE(.step = 1, .run_id = client.root.series.run_id, .unfinished = true);
+    SAVE(.step = 2, .run_id = client.root.series.run_id);
+    SAVE(.step = 3, .run_id = client.root.series.run_id, .unfinished = true);
     PRUNE(.keep = 1, .grace_seconds = -1);
     assert_folders("2steps 3steps");
 }
 
 TEST(a_runs_notes_go_together)
 {
-    struct key own = key_format(NOTES_FOLDER "%s/outcome", client.root.run_id);
+    struct key own = key_format(NOTES_FOLDER "%s/outcome", client.root.series.run_id);
     shelf_put(&shelf, own.text, "", 0);
     shelf_put(&shelf, NOTES_FOLDER "README", "", 0);
     shelf_put(&shelf, NOTES_FOLDER OTHER_RUN "/a/early", "", 0);
@@ -194,7 +195,7 @@ TEST(wrong_keys_give_one_message)
     struct buffer warnings = {0};
     struct inventory inventory = {0};
     client.before = deny_all;
-    assert_int_equal(inventory_take(&client.root, &(struct scope){.series = true, .uploads = true},
+    assert_int_equal(inventory_take(&client.root.series, &(struct scope){.series = true, .uploads = true},
                                     &inventory, &warnings, &(struct call){0}),
                      S3CKPT_DENIED);
     assert_int_equal(warnings.size, 0);
@@ -427,11 +428,11 @@ TEST(a_commit_costs_few_requests)
     assert_string_equal(after_commit("100steps"), "");
     assert_int_equal(client_requests(&client), 1);
 
-    client.root.options.policy = &S3CKPT_POLICY(.keep = 2, .keep_every = 100);
+    client.root.series.policy = &S3CKPT_POLICY(.keep = 2, .keep_every = 100);
     for (int64_t step = 200; step <= 2000; step += 100)
         SAVE(.step = step);
     for (int64_t step = 2001; step <= 2003; step++)
-        SAVE(.step = step, .run_id = client.root.run_id);
+        SAVE(.step = step, .run_id = client.root.series.run_id);
     after_commit("2003steps");
     assert_false(stored(key_format("2001steps/")));
     assert_int_equal(client.requests[REQUEST_GET], 2 * 3);
@@ -441,26 +442,26 @@ TEST(a_commit_costs_few_requests)
 
 TEST(a_trainer_sweeps_at_its_first_commit_and_then_hourly)
 {
-    client.root.options.policy = &S3CKPT_POLICY(.keep = 1);
+    client.root.series.policy = &S3CKPT_POLICY(.keep = 1);
     SAVE(.step = 1), SAVE(.step = 2, .unfinished = true);
     shelf.now_ms += 90 * MINUTE_MS;
     SAVE(.step = 3, .unfinished = true);
     shelf.now_ms += 23 * HOUR_MS;
-    after_commit(SAVE(.step = 4, .run_id = client.root.run_id).name);
+    after_commit(SAVE(.step = 4, .run_id = client.root.series.run_id).name);
     assert_folders("3steps 4steps");
-    after_commit(SAVE(.step = 5, .run_id = client.root.run_id).name);
+    after_commit(SAVE(.step = 5, .run_id = client.root.series.run_id).name);
     assert_int_equal(client.requests[REQUEST_UPLOADS], 1);
     shelf.now_ms += HOUR_MS;
-    after_commit(SAVE(.step = 6, .run_id = client.root.run_id).name);
+    after_commit(SAVE(.step = 6, .run_id = client.root.series.run_id).name);
     assert_folders("6steps");
 }
 
 TEST(a_trainer_that_did_not_rewind_keeps_one_step_below_the_highest)
 {
-    client.root.options.policy = &S3CKPT_POLICY(.keep = 1);
+    client.root.series.policy = &S3CKPT_POLICY(.keep = 1);
     SAVE(.step = 1100);
     for (int64_t step = 600; step <= 800; step += 100)
-        after_commit(SAVE(.step = step, .run_id = client.root.run_id).name);
+        after_commit(SAVE(.step = step, .run_id = client.root.series.run_id).name);
     assert_folders("1100steps 800steps");
 }
 

@@ -50,7 +50,7 @@ static s3ckpt_status stalled_part(struct store_upload *upload, uint32_t number, 
 
 static void stall(struct scene *scene)
 {
-    struct store *store = scene->roots[0]->store;
+    struct store *store = scene->roots[0]->series.store;
     stalled_ops = *store->ops;
     real_part = stalled_ops.upload_part;
     stalled_ops.upload_part = stalled_part;

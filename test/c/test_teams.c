@@ -8,7 +8,7 @@ enum { MOST_RANKS = 4096 };
 static struct offer offers[MOST_RANKS];
 static int order[MOST_RANKS];
 
-static void assert_each_parcel_has_one_turn(const struct team *team, size_t rounds)
+static void assert_each_packet_has_one_turn(const struct team *team, size_t rounds)
 {
     size_t next = 0;
     for (size_t round = 0; round < rounds; round++)
@@ -20,10 +20,10 @@ static void assert_each_parcel_has_one_turn(const struct team *team, size_t roun
             assert_true(count <= offer->window && (count == 0 || round < team->rounds));
             next += count;
         }
-    assert_int_equal(next, offers[team->members[0]].parcels);
+    assert_int_equal(next, offers[team->members[0]].packets);
 }
 
-static void teams_are_the_large_groups_and_pass_each_parcel_once(void **state)
+static void teams_are_the_large_groups_and_pass_each_packet_once(void **state)
 {
     (void)state;
     for (uint64_t seed = 0; seed < 500; seed++) {
@@ -35,17 +35,17 @@ static void teams_are_the_large_groups_and_pass_each_parcel_once(void **state)
         }
         struct teams teams;
         teams_form(&teams, offers, order, world, 0);
-        assert_int_equal(teams.own != NULL, offers[0].parcels && alike > 1 && alike * TEAM_LIMIT >= world);
+        assert_int_equal(teams.own != NULL, offers[0].packets && alike > 1 && alike * TEAM_LIMIT >= world);
         assert_true(!teams.own ||
                     (teams.own->size == (size_t)alike && teams.own->members[teams.own_place] == 0));
         for (size_t i = 0; i < teams.count; i++)
-            assert_each_parcel_has_one_turn(&teams.items[i], teams.rounds);
+            assert_each_packet_has_one_turn(&teams.items[i], teams.rounds);
     }
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(teams_are_the_large_groups_and_pass_each_parcel_once)};
+        cmocka_unit_test(teams_are_the_large_groups_and_pass_each_packet_once)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

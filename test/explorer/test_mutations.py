@@ -26,13 +26,13 @@ MUTATIONS = {
         "TRY(confirm(p, call));", "", "success is true"
     ),
     "a commit ignores marks after its manifest": Mutation(
-        "if (!folder_marked(&p->folder, commit->save)) return S3CKPT_OK;",
+        "if (!folder_has(p->folder, commit->save, KEY_MARK)) return S3CKPT_OK;",
         "return S3CKPT_OK;",
         "success is true|pruning keeps enough",
     ),
     "a pin ignores marks": Mutation("head && !head->marked && commit_id", "head && commit_id", "a pin holds"),
     "a deleter ignores a pin that came after its plan": Mutation(
-        "slot->pinned = folder_find(folder, key_pin(slot->name).text) != NULL;", "", "a pin holds"
+        "summary->pinned = folder_is_pinned(folder);", "", "a pin holds"
     ),
     "a sweep ignores a manifest that came after its plan": Mutation(
         "SAVE_UNFINISHED ? !has_manifest : commits_may_go",
@@ -46,7 +46,7 @@ MUTATIONS = {
         "!may_have_missed(before, pass, after)", "true", "never older than the latest"
     ),
     "a rewind leaves no claim": Mutation(
-        "write_claim(root, *timeline, &claims, call);",
+        "write_claim(series, *timeline, &claims, call);",
         ";",
         "the later rewind wins|an abandoned launch is told",
     ),
@@ -57,8 +57,8 @@ MUTATIONS = {
         "if (came_earlier(heads.items[i].id.timeline, span))", "", "the later rewind wins"
     ),
     "a restore can lower the timeline": Mutation(
-        "timeline_join(root, MAX(restore->timeline,",
-        "atomic_store(&root->timeline, MAX(restore->rewound ? restore->timeline : 0,",
+        "timeline_join(&root->series, MAX(restore->timeline,",
+        "atomic_store(&root->series.timeline, MAX(restore->rewound ? restore->timeline : 0,",
         "a launch keeps its timeline|the later rewind wins",
     ),
 }

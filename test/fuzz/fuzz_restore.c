@@ -9,7 +9,7 @@
 #include <stdio.h>
 
 #include "fuzz.h"
-#include "notes/notes.h"
+#include "ranks/notes.h"
 #include "s3/profile.h"
 #include "test/support/testing.h"
 
@@ -113,7 +113,7 @@ static void save(const char *folder, bool ragged)
         REQUIRE(s3ckpt_save(roots[rank], 1, state, NULL, NULL, NULL, NULL) == S3CKPT_OK);
         s3ckpt_state_free(state);
     }
-    REQUIRE(note_post(roots[0], "note", NULL, "data", 4, &(struct call){0}) == S3CKPT_OK);
+    REQUIRE(note_post(&roots[0]->ranks, "note", NULL, "data", 4, &(struct call){0}) == S3CKPT_OK);
     for (int rank = 0; rank < RANKS; rank++)
         REQUIRE(s3ckpt_close(roots[rank], NULL) == S3CKPT_OK);
 }
@@ -208,8 +208,8 @@ static s3ckpt_root *the_root(void)
     static s3ckpt_root *root;
     if (!root) {
         REQUIRE(!s3ckpt_open(&root, store.url, &S3CKPT_OPTIONS(.connections = 1, .threads = 1), NULL));
-        root->store->ops->close(root->store);
-        root->store = &store;
+        root->series.store->ops->close(root->series.store);
+        root->series.store = root->ranks.store = &store;
     }
     return root;
 }
@@ -311,7 +311,7 @@ void fuzz_one(const char *data, size_t size, const char *text)
 
     s3ckpt_error error;
     struct note note = {0};
-    REQUIRE(note_read(the_root(), "note", &note, &(struct call){.error = &error}) == S3CKPT_OK);
+    REQUIRE(note_read(&the_root()->ranks, "note", &note, &(struct call){.error = &error}) == S3CKPT_OK);
     buffer_free(&note.data);
     clear_sections();
 }

@@ -252,7 +252,7 @@ static void tell_operation(const char *operation, const char *key, bool struck)
 
 static s3ckpt_status do_sabotage(void)
 {
-    saboteur_arm(root->store, (enum sabotage)whole("sabotage"), (size_t)whole("at"), tell_operation);
+    saboteur_arm(root->series.store, (enum sabotage)whole("sabotage"), (size_t)whole("at"), tell_operation);
     return S3CKPT_OK;
 }
 

@@ -8,9 +8,9 @@
 #include "base/random.h"
 #include "codec/crc32c.h"
 #include "forge.h"
-#include "retain/damage.h"
 #include "retain/retain.h"
 #include "scene.h"
+#include "series/damage.h"
 #include "shelf.h"
 
 static struct shelf shelf;
@@ -32,7 +32,7 @@ static inline int tear_down(void **unused)
     (void)unused;
     s3ckpt_listing_free(listing);
     listing = NULL;
-    damage_forget_all(&client.root);
+    damage_forget_all(&client.root.series);
     client_close(&client);
     client_close(&helper);
     shelf_free(&shelf);

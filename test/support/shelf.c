@@ -266,18 +266,21 @@ static const struct store_ops shelf_ops = {.put = put,
 
 void client_open(struct client *client, struct shelf *shelf, int connections)
 {
+    s3ckpt_root *root = &client->root;
     *client = (struct client){.store = {&shelf_ops, SHELF_URL},
                               .shelf = shelf,
-                              .root = {.name_template = DEFAULT_TEMPLATE,
-                                       .process = process_identity(),
-                                       .store = &client->store,
-                                       .network = workers_new("shelf", connections, false)}};
-    require(client->root.network && !random_hex(client->root.run_id, S3CKPT_RUN_ID_SIZE - 1, NULL));
+                              .root.engine = {.options = &root->options, .process = process_identity()},
+                              .root.series = {.store = &client->store,
+                                              .network = workers_new("shelf", connections, false),
+                                              .log = &root->engine.log,
+                                              .name_template = DEFAULT_TEMPLATE,
+                                              .run_id = root->ranks.run_id}};
+    require(root->series.network && !random_hex(root->ranks.run_id, S3CKPT_RUN_ID_SIZE - 1, NULL));
 }
 
 void client_close(struct client *client)
 {
-    workers_free(client->root.network);
+    workers_free(client->root.series.network);
 }
 
 size_t client_requests(const struct client *client)

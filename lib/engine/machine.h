@@ -1,0 +1,33 @@
+/*
+ * These functions find this rank's share of the machine: what its control group allows, divided among the
+ * ranks on the node.
+ */
+#ifndef ENGINE_MACHINE_H
+#define ENGINE_MACHINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/*
+ * Returns the lowest limit under `groups`, from the group that the file `membership` names up to the top, or
+ * UINT64_MAX if there is none. `controller` is "" for cgroup v2.
+ */
+uint64_t machine_limit(const char *groups, const char *membership, const char *controller, const char *name);
+uint64_t machine_memory(void);
+/* The result is at least 1. */
+int machine_cpus(void);
+/*
+ * These give the default number of connections to a distant store, and how many of those to use for a nearby
+ * one.
+ */
+int machine_connections(uint64_t budget, int world_size);
+int machine_nearby_connections(int cpus, int most);
+/* Returns the most connections that a root may use with this many file descriptors, and at least 1. */
+int machine_connection_limit(size_t descriptors);
+/*
+ * Returns how long all the machine's processors together have been idle, or a negative number if that is
+ * unknown.
+ */
+double machine_idle_seconds(void);
+
+#endif

@@ -1,0 +1,239 @@
+#include "engine/workers.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/size.h"
+#include "s3/runtime.h"
+
+enum { YIELDING_NICENESS = 5 };
+
+struct workers {
+    const char *name;
+    int limit;
+    bool yielding;
+    /* This is fixed at the start, since a thread inherits the niceness of the worker that starts it. */
+    int niceness;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct task *first, **last;
+    int queued, idle, started;
+    bool closing;
+    pthread_t threads[];
+};
+
+static void *serve(void *argument)
+{
+    struct workers *workers = argument;
+    pthread_setname_np(pthread_self(), workers->name);
+    if (workers->yielding) /* On Linux each thread has its own niceness. */
+        setpriority(PRIO_PROCESS, (id_t)gettid(), workers->niceness);
+    pthread_mutex_lock(&workers->lock);
+    while (workers->first || !workers->closing) {
+        struct task *task = workers->first;
+        if (!task) {
+            pthread_cond_wait(&workers->wake, &workers->lock);
+            continue;
+        }
+        workers->first = task->next;
+        if (!workers->first)
+            workers->last = &workers->first;
+        workers->queued--;
+        workers->idle--;
+        pthread_mutex_unlock(&workers->lock);
+        task->run(task);
+        pthread_mutex_lock(&workers->lock);
+        workers->idle++;
+    }
+    pthread_mutex_unlock(&workers->lock);
+    runtime_end_thread();
+    return NULL;
+}
+
+static bool start_without_signals(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+void workers_run_detached(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    if (start_without_signals(&thread, run, argument))
+        pthread_detach(thread);
+}
+
+/* Hold the lock. If this fails, the threads that already exist do the work. */
+static bool start_thread(struct workers *workers)
+{
+    bool started = start_without_signals(&workers->threads[workers->started], serve, workers);
+    workers->started += started;
+    workers->idle += started;
+    return started;
+}
+
+struct workers *workers_new(const char *name, int limit, bool yielding)
+{
+    struct workers *workers = calloc(1, sizeof *workers + (size_t)limit * sizeof(pthread_t));
+    if (!workers)
+        return NULL;
+    *workers = (struct workers){.name = name,
+                                .limit = limit,
+                                .yielding = yielding,
+                                .niceness = getpriority(PRIO_PROCESS, (id_t)gettid()) + YIELDING_NICENESS,
+                                .last = &workers->first,
+                                .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .wake = PTHREAD_COND_INITIALIZER};
+    pthread_mutex_lock(&workers->lock);
+    bool started = start_thread(workers);
+    pthread_mutex_unlock(&workers->lock);
+    if (started)
+        return workers;
+    free(workers);
+    return NULL;
+}
+
+void workers_free(struct workers *workers)
+{
+    if (!workers)
+        return;
+    pthread_mutex_lock(&workers->lock);
+    workers->closing = true;
+    pthread_cond_broadcast(&workers->wake);
+    pthread_mutex_unlock(&workers->lock);
+    for (int i = 0; i < workers->started; i++)
+        pthread_join(workers->threads[i], NULL);
+    pthread_cond_destroy(&workers->wake);
+    pthread_mutex_destroy(&workers->lock);
+    free(workers);
+}
+
+void workers_submit(struct workers *workers, struct task *task)
+{
+    pthread_mutex_lock(&workers->lock);
+    task->next = NULL;
+    *workers->last = task;
+    workers->last = &task->next;
+    if (++workers->queued > workers->idle && workers->started < workers->limit && !workers->closing)
+        start_thread(workers);
+    pthread_cond_signal(&workers->wake);
+    pthread_mutex_unlock(&workers->lock);
+}
+
+/* This is the shared state of one call of workers_each. */
+struct parallel_loop {
+    indexed_work *work;
+    void *user;
+    size_t count;
+    struct traffic *traffic;
+    struct cancel cancel;
+    atomic_size_t next;
+
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    size_t helping;
+    s3ckpt_error error;
+};
+
+struct helper {
+    struct task task;
+    struct parallel_loop *loop;
+};
+
+static void take_turns(struct parallel_loop *loop)
+{
+    s3ckpt_error error;
+    struct call call = {&loop->cancel, loop->traffic, &error};
+    for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;) {
+        s3ckpt_status status = cancel_check(&loop->cancel, &error);
+        if (!status)
+            status = loop->work(loop->user, index, &call);
+        if (!status)
+            continue;
+        pthread_mutex_lock(&loop->lock);
+        if (!loop->error.status) {
+            loop->error = error;
+            loop->error.status = status;
+        }
+        pthread_mutex_unlock(&loop->lock);
+        cancel_request(&loop->cancel);
+        return;
+    }
+}
+
+static void help(struct task *task)
+{
+    struct parallel_loop *loop = CONTAINER_OF(task, struct helper, task)->loop;
+    take_turns(loop);
+    pthread_mutex_lock(&loop->lock);
+    loop->helping--;
+    pthread_cond_signal(&loop->ended);
+    pthread_mutex_unlock(&loop->lock);
+}
+
+/* Takes back the loop's helpers that have not begun, which may be queued behind long uploads. */
+static size_t withdraw(struct workers *workers, const struct parallel_loop *loop)
+{
+    size_t withdrawn = 0;
+    pthread_mutex_lock(&workers->lock);
+    struct task **link = &workers->first;
+    while (*link) {
+        if ((*link)->run == help && CONTAINER_OF(*link, struct helper, task)->loop == loop) {
+            *link = (*link)->next;
+            workers->queued--;
+            withdrawn++;
+        } else {
+            link = &(*link)->next;
+        }
+    }
+    workers->last = link;
+    pthread_mutex_unlock(&workers->lock);
+    return withdrawn;
+}
+
+s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
+                           const struct call *call)
+{
+    return workers_each_within(workers, (size_t)workers->limit, count, work, user, call);
+}
+
+s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+                                  void *user, const struct call *call)
+{
+    size_t helper_count = MAX(MIN(count, width), 1) - 1;
+    struct helper *helpers = helper_count ? calloc(helper_count, sizeof *helpers) : NULL;
+    if (!helpers)
+        helper_count = 0;
+    struct parallel_loop loop = {.work = work,
+                                 .user = user,
+                                 .count = count,
+                                 .traffic = call->traffic,
+                                 .cancel = {.parent = call->cancel},
+                                 .helping = helper_count,
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .ended = PTHREAD_COND_INITIALIZER};
+    for (size_t i = 0; i < helper_count; i++) {
+        helpers[i] = (struct helper){.task.run = help, .loop = &loop};
+        workers_submit(workers, &helpers[i].task);
+    }
+    take_turns(&loop);
+    size_t withdrawn = helper_count ? withdraw(workers, &loop) : 0;
+
+    pthread_mutex_lock(&loop.lock);
+    loop.helping -= withdrawn;
+    while (loop.helping)
+        cancel_wait(&loop.cancel, &loop.ended, &loop.lock,
+                    NULL); /* This wait passes an interrupt on to the helpers. */
+    pthread_mutex_unlock(&loop.lock);
+    pthread_cond_destroy(&loop.ended);
+    pthread_mutex_destroy(&loop.lock);
+    free(helpers);
+    return loop.error.status ? error_copy(call->error, &loop.error) : S3CKPT_OK;
+}

@@ -1,0 +1,39 @@
+/* Workers are threads that run tasks in the order submitted. Every thread of the library is one of these. */
+#ifndef ENGINE_WORKERS_H
+#define ENGINE_WORKERS_H
+
+#include "base/call.h"
+
+struct workers;
+
+#define fail_threads(error) fail(error, S3CKPT_NO_MEMORY, "out of memory, or cannot start threads")
+
+/* Embed a task in the struct that it works on. The workers do not touch it again once `run` has begun. */
+struct task {
+    void (*run)(struct task *task);
+    struct task *next;
+};
+
+/*
+ * Starts one thread, and more up to `limit` as tasks wait. They take no signals, and with `yielding` they run
+ * at a lower priority than the trainer's threads. Returns NULL if memory or threads run out.
+ */
+struct workers *workers_new(const char *name, int limit, bool yielding);
+/* Runs the tasks that are still queued, and then ends the threads. It accepts NULL. */
+void workers_free(struct workers *workers);
+void workers_submit(struct workers *workers, struct task *task);
+/* Runs a function on a thread that nobody waits for. If no thread can be started, it does not run. */
+void workers_run_detached(void *(*run)(void *), void *argument);
+
+/*
+ * Runs `work` for the indexes 0 to count - 1. The calling thread takes part, so a task may call this too.
+ * Each run gets a call with an error of its own. The first failure cancels the rest and is returned.
+ */
+typedef s3ckpt_status indexed_work(void *user, size_t index, const struct call *call);
+s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
+                           const struct call *call);
+/* Does the same with at most `width` runs at a time. */
+s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+                                  void *user, const struct call *call);
+
+#endif

@@ -1,0 +1,114 @@
+#include "save/schedule.h"
+
+#include "save/encode.h"
+#include "save/stream.h"
+
+/* A GPU queues copies in one direction across streams, so more at once would stall the trainer's own. */
+#define PACED_BYTES (24 * MIB)
+/* The encoder prepares this many parts beyond one for each connection. */
+enum { PARTS_AHEAD = 2 };
+
+size_t window_for(const struct pool *pool, uint64_t part_size, size_t connections)
+{
+    return part_size * (connections + 4) * 3 / 2 / pool_block_size(pool);
+}
+
+static size_t parts_in(const s3ckpt_job *job, size_t blocks)
+{
+    return blocks * pool_block_size(job->engine->pool) / job->stream.part_size;
+}
+
+struct upload_queue job_upload_queue(const s3ckpt_job *job)
+{
+    const struct stream *stream = &job->stream;
+    /* Encoded batches that wait behind a slower one will make parts too. */
+    size_t held_up = job->encoding.next - (size_t)job->encoding.running - stream->next_batch;
+    return (struct upload_queue){stream->waiting.count + stream->parts_running + parts_in(job, held_up),
+                                 stream->parts_ended,
+                                 MIN(job->connections, MAX(parts_in(job, job->window) / 2, 1))};
+}
+
+bool job_may_return(const s3ckpt_job *job)
+{
+    return job->capture.submitted >= job->early_batches && !job->capture.host_copies;
+}
+
+bool job_may_fence(const s3ckpt_job *job)
+{
+    const struct capture *capture = &job->capture;
+    return capture->submitted == job->batch_count && !capture->host_copies && !capture->callback_copies;
+}
+
+bool job_may_capture(const s3ckpt_job *job)
+{
+    const struct capture *capture = &job->capture;
+    if (job->blocking)
+        return capture->submitted - job->stream.blocks_released < job->window;
+    return capture->hurried || job->batches[capture->submitted].plan->phase != PHASE_DEVICE ||
+           capture->device_copies * pool_block_size(job->engine->pool) < PACED_BYTES;
+}
+
+static bool may_encode(const s3ckpt_job *job)
+{
+    const struct encoding *encoding = &job->encoding;
+    if (encoding->next == job->batch_count || job->batches[encoding->next].state != BATCH_CAPTURED)
+        return false;
+    /* While the trainer waits for host copies, they get the processors, unless they need blocks back. */
+    if (!job->blocking && !job_may_return(job) && !job->capture.pool_exhausted)
+        return false;
+    /* Encoding stays just ahead of the uploads, so that `auto` judges each batch by how they go now. */
+    struct upload_queue queue = job_upload_queue(job);
+    return encoding->running < 2 * job->engine->options->threads &&
+           queue.pending < job->connections + PARTS_AHEAD && !governor_holds_back(&encoding->governor, queue);
+}
+
+static bool may_upload(const s3ckpt_job *job)
+{
+    return job->state == JOB_UPLOADING && job->stream.waiting.count &&
+           job->stream.parts_running < job->connections;
+}
+
+/*
+ * The number of connections follows the store's replies. A blocking save keeps to a window of blocks that
+ * just supplies them, since reusing those is faster than touching fresh ones.
+ */
+static void follow_store(s3ckpt_job *job)
+{
+    const struct stream *stream = &job->stream;
+    size_t connections = engine_connections(job->engine, job->commit.series->store);
+    if (connections == job->connections)
+        return;
+    job->connections = connections;
+    size_t wanted = job->blocking ? window_for(job->engine->pool, stream->part_size, connections) : SIZE_MAX;
+    job->window = MIN(MAX(job->window, wanted), job->pool_blocks);
+    if (job->engine->options->compression == S3CKPT_COMPRESS_AUTO && !stream->parts_running &&
+        !stream->parts_ended)
+        job->encoding.governor = governor_begin(job->plan.bytes / stream->part_size, connections);
+}
+
+void job_schedule(s3ckpt_job *job)
+{
+    if (job->batch_count && !job->error.status && job->state <= JOB_UPLOADING) {
+        follow_store(job);
+        stream_cut_parts(job);
+        while (may_upload(job))
+            stream_send_next(job);
+        while (may_encode(job))
+            encode_next(job);
+    }
+    if (job_may_fence(job) && !job->capture.device_copies && !job->report.copy_seconds) {
+        job->report.copy_seconds = clock_now() - job->started;
+        /* A blocking save sends host memory from where it lies, and a failed GPU may still be copying. */
+        job->capture.done = !job->blocking && !atomic_load(&job->device_failed);
+    }
+    pthread_cond_broadcast(&job->changed);
+}
+
+enum job_state job_next_state(const s3ckpt_job *job, s3ckpt_status status)
+{
+    if (status)
+        return JOB_FAILING;
+    if (job->state >= JOB_PRUNING || (job->state == JOB_STORING_INDEX && job->upload_only))
+        return JOB_ENDED;
+    return job->state + 1;
+}

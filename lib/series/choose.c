@@ -1,0 +1,91 @@
+#include "series/choose.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "series/records.h"
+
+s3ckpt_status series_folder_name(const struct series *series, int64_t step, const char *name,
+                                 char folder[NAME_SIZE], s3ckpt_error *error)
+{
+    if (name) {
+        TRY(name_check(name, error));
+        text_print(folder, NAME_SIZE, "%s", name);
+    } else if (step < 0) {
+        return fail(error, S3CKPT_INVALID, "the step is %" PRId64 "; give one of 0 or more, or a name", step);
+    } else {
+        name_of_step(series->name_template, step, folder);
+    }
+    return S3CKPT_OK;
+}
+
+/*
+ * Sets *copy if the manifest was written under another name. Any other fault in it shows when the checkpoint
+ * is opened.
+ */
+static s3ckpt_status check_copy(struct series *series, const struct head *head, bool *copy,
+                                const struct call *call)
+{
+    *copy = false;
+    if (save_id_is_native(head->id.save, series->store->url, head->name))
+        return S3CKPT_OK;
+    struct manifest manifest;
+    s3ckpt_status status = manifest_load(series->store, head->name, &head->id, &manifest, call);
+    *copy = !status && strcmp(manifest.name, head->name) != 0;
+    manifest_free(&manifest);
+    if (*copy)
+        log_print(series->log, S3CKPT_LOG_WARNING, "%s is a copy of %s, and is restored only by name",
+                  head->name, manifest.name);
+    return status == S3CKPT_DAMAGED || status == S3CKPT_TOO_NEW || status == S3CKPT_NOT_FOUND ? S3CKPT_OK
+                                                                                              : status;
+}
+
+/*
+ * Finds the latest checkpoint that is not a copy. If `bound` is given, the checkpoint must be older than that
+ * one.
+ */
+static s3ckpt_status choose_last(struct series *series, const struct head *bound, struct head *head,
+                                 const struct call *call)
+{
+    head_list heads = {0};
+    s3ckpt_status status = series_scan(series, &heads, call);
+    bool passed_over = true;
+    for (size_t i = heads.count; !status && passed_over && i--;) {
+        const struct head *candidate = &heads.items[i];
+        if (bound && (candidate->id.timeline > bound->id.timeline || candidate->step >= bound->step))
+            continue;
+        status = check_copy(series, candidate, &passed_over, call);
+        *head = *candidate;
+    }
+    free(heads.items);
+    if (!status && passed_over)
+        return fail(call->error, S3CKPT_NOT_FOUND,
+                    "%s holds no checkpoint named like %s; check the URL and the template",
+                    series->store->url, series->name_template);
+    return status;
+}
+
+s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, struct head *head,
+                           const struct call *call)
+{
+    if (!name && step == S3CKPT_LATEST)
+        return choose_last(series, NULL, head, call);
+    char folder[NAME_SIZE];
+    bool copy = false;
+    TRY(series_folder_name(series, step, name, folder, call->error));
+    TRY(series_head(series, folder, head, call));
+    if (!name)
+        TRY(check_copy(series, head, &copy, call));
+    if (copy)
+        return fail(call->error, S3CKPT_NOT_FOUND,
+                    "%s/%s is a copy of another checkpoint, not that step; restore it by name",
+                    series->store->url, folder);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status choose_older(struct series *series, struct head *head, const struct call *call)
+{
+    struct head bound = *head;
+    return choose_last(series, &bound, head, call);
+}

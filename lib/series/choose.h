@@ -1,0 +1,27 @@
+/*
+ * These functions work out which checkpoint a caller means. A folder that was copied to another step's name
+ * is not part of the series, and can only be chosen by name.
+ */
+#ifndef SERIES_CHOOSE_H
+#define SERIES_CHOOSE_H
+
+#include "series/scan.h"
+
+/* Gives the folder that a public call means by a step and an optional name. */
+s3ckpt_status series_folder_name(const struct series *series, int64_t step, const char *name,
+                                 char folder[NAME_SIZE], s3ckpt_error *error);
+
+/*
+ * Finds the checkpoint called `name`, or if that is NULL the one of `step`, which may be S3CKPT_LATEST.
+ * S3CKPT_NOT_FOUND always means that there is no such checkpoint.
+ */
+s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, struct head *head,
+                           const struct call *call);
+
+/*
+ * Replaces *head by the checkpoint to fall back to. That comes earlier in the series, and is never a higher
+ * step that a rewind abandoned.
+ */
+s3ckpt_status choose_older(struct series *series, struct head *head, const struct call *call);
+
+#endif

@@ -1,0 +1,131 @@
+#include "series/folder.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+
+static s3ckpt_status see_object(void *user, const struct store_item *item, s3ckpt_error *error)
+{
+    struct folder *folder = user;
+    struct folder_object object = {
+        .key = strdup(item->key), .size = item->size, .modified_ms = item->modified_ms};
+    object.kind = key_classify(item->key + strlen(folder->name) + 1, &object.id);
+    if (object.key && array_push(&folder->objects, object))
+        return S3CKPT_OK;
+    free(object.key);
+    return fail_memory(error);
+}
+
+static int compare_objects(const void *a, const void *b)
+{
+    return strcmp(((const struct folder_object *)a)->key, ((const struct folder_object *)b)->key);
+}
+
+s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
+                               struct folder *folder, const struct call *call)
+{
+    struct key copy = key_format("%s", name); /* `name` may point into the folder that is freed here. */
+    folder_free(folder);
+    text_print(folder->name, NAME_SIZE, "%s", copy.text);
+    TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, *start, see_object, folder,
+                         call));
+    sort_items(folder->objects.items, folder->objects.count, sizeof *folder->objects.items, compare_objects);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status folder_list(struct store *store, const char *name, struct folder *folder,
+                          const struct call *call)
+{
+    return folder_list_part(store, name, "", folder, call);
+}
+
+void folder_free(struct folder *folder)
+{
+    for (size_t i = 0; i < folder->objects.count; i++)
+        free(folder->objects.items[i].key);
+    free(folder->objects.items);
+    *folder = (struct folder){0};
+}
+
+const struct folder_object *folder_find(const struct folder *folder, const char *key)
+{
+    struct folder_object wanted = {.key = (char *)key};
+    if (!folder->objects.count)
+        return NULL;
+    return bsearch(&wanted, folder->objects.items, folder->objects.count, sizeof wanted, compare_objects);
+}
+
+const struct folder_object *folder_head(const struct folder *folder)
+{
+    const struct folder_object *head = NULL;
+    for (size_t i = 0; i < folder->objects.count; i++) {
+        const struct folder_object *object = &folder->objects.items[i];
+        if (object->kind == KEY_MANIFEST && (!head || commit_id_compare(&object->id, &head->id) > 0))
+            head = object;
+    }
+    return head;
+}
+
+bool folder_is_pinned(const struct folder *folder)
+{
+    return folder_find(folder, key_pin(folder->name).text) != NULL;
+}
+
+bool folder_has(const struct folder *folder, const char *save, enum key_kind kind)
+{
+    for (size_t i = 0; i < folder->objects.count; i++)
+        if (folder->objects.items[i].kind == kind && strcmp(folder->objects.items[i].id.save, save) == 0)
+            return true;
+    return false;
+}
+
+uint64_t object_fingerprint(const char *key, uint64_t size)
+{
+    return hash_mix(hash_mix(hash_bytes(HASH_START, key, strlen(key))) + size);
+}
+
+uint64_t folder_fingerprint(const struct folder *folder, const char *save)
+{
+    uint64_t sum = 0;
+    for (size_t i = 0; i < folder->objects.count; i++) {
+        const struct folder_object *object = &folder->objects.items[i];
+        if (object->kind == KEY_OBJECT && strcmp(object->id.save, save) == 0)
+            sum += object_fingerprint(object->key, object->size);
+    }
+    return sum;
+}
+
+s3ckpt_status folder_expect(const struct folder *folder, const char *key, uint64_t size, s3ckpt_error *error)
+{
+    const struct folder_object *object = folder_find(folder, key);
+    if (object && object->size == size)
+        return S3CKPT_OK;
+    if (object)
+        error_set(error, S3CKPT_DAMAGED, "%s has %" PRIu64 " bytes instead of %" PRIu64, key, object->size,
+                  size);
+    else
+        error_set(error, S3CKPT_DAMAGED, "%s is missing", key);
+    if (error)
+        text_print(error->key, sizeof error->key, "%s", key);
+    return S3CKPT_DAMAGED;
+}
+
+struct folder_checker {
+    const struct folder *folder;
+    s3ckpt_error *error;
+};
+
+static s3ckpt_status check_object(void *user, const char *key, uint64_t size)
+{
+    const struct folder_checker *check = user;
+    return folder_expect(check->folder, key, size, check->error);
+}
+
+s3ckpt_status folder_check(const struct folder *folder, const struct manifest *manifest,
+                           const struct catalog *catalog, s3ckpt_error *error)
+{
+    struct folder_checker check = {folder, error};
+    return catalog_objects(catalog, manifest, folder->name, check_object, &check);
+}
