@@ -97,13 +97,18 @@ void bucket_delete(const char *key, const struct sender *sender)
     model_deleted(object, sender);
 }
 
+void bucket_flip_bit(struct object *object)
+{
+    char *copy = memcpy(history_allocate(object->size + 1), object->data, object->size);
+    copy[dice_below((int)object->size)] ^= 1;
+    object->data = copy;
+}
+
 void bucket_damage(struct object *object)
 {
     object->damage = DICE_PICK(enum damage, DAMAGE_FLIPPED, DAMAGE_FLIPPED, DAMAGE_SHORTENED);
     if (object->damage == DAMAGE_FLIPPED) {
-        char *copy = memcpy(history_allocate(object->size + 1), object->data, object->size);
-        copy[dice_below((int)object->size)] ^= 1;
-        object->data = copy;
+        bucket_flip_bit(object);
     } else if (dice_chance(0.5) && !strstr(object->key, "/manifest-")) {
         take_away(object);
     } else {

@@ -55,6 +55,8 @@ void bucket_put(const char *key, const char *data, size_t size, const struct sen
 void bucket_delete(const char *key, const struct sender *sender);
 /* Flips a bit of the object, cuts it short or loses it, as the dice say. */
 void bucket_damage(struct object *object);
+/* Gives the object a copy of its bytes with one bit flipped. */
+void bucket_flip_bit(struct object *object);
 
 struct open_upload *bucket_begin_upload(const char *key);
 void bucket_grow_upload(struct open_upload *upload, size_t size);

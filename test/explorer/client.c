@@ -13,6 +13,7 @@
 struct client {
     struct store store;
     bool answered; /* a reply has shown the store's time */
+    bool garbled;  /* only one reply is ever garbled, so reading again must mend it */
 };
 
 static s3ckpt_status answered(struct store *store, s3ckpt_status status)
@@ -216,6 +217,11 @@ static s3ckpt_status fetch(struct store *store, const char *key, struct object *
     const struct object *object = bucket_find(key);
     *copy = object ? *object : (struct object){0};
     TRY(answered(store, network_await_reply(key, call)));
+    struct client *client = CONTAINER_OF(store, struct client, store);
+    if (copy->present && copy->size && !client->garbled && network_garbles(key)) {
+        client->garbled = true;
+        bucket_flip_bit(copy);
+    }
     return copy->present ? S3CKPT_OK : fail(call->error, S3CKPT_NOT_FOUND, "%s is not there", key);
 }
 
@@ -277,14 +283,16 @@ static bool add_page(item_list *items, const char *prefix, bool shallow, bool ma
     return true;
 }
 
+/* A listing that fails has still shown its earlier pages. */
 static s3ckpt_status hand_over(item_list *items, s3ckpt_status status, store_visitor *visit, void *user,
                                const struct call *call)
 {
     bool backwards = dice_chance(0.5);
-    for (size_t i = 0; i < items->count && !status; i++)
-        status = visit(user, &items->items[backwards ? items->count - 1 - i : i], call->error);
+    s3ckpt_status visited = S3CKPT_OK;
+    for (size_t i = 0; i < items->count && !visited; i++)
+        visited = visit(user, &items->items[backwards ? items->count - 1 - i : i], call->error);
     free(items->items);
-    return status;
+    return visited ? visited : status;
 }
 
 static s3ckpt_status list(struct store *store, const char *prefix, bool shallow, store_visitor *visit,
@@ -296,7 +304,7 @@ static s3ckpt_status list(struct store *store, const char *prefix, bool shallow,
         status = network_send_read("list", prefix, call);
         if (status)
             break;
-        done = add_page(&items, prefix, shallow, history.conditions.paged && !items.count);
+        done = add_page(&items, prefix, shallow, history.conditions.paged);
         status = answered(store, network_await_reply(prefix, call));
     }
     return hand_over(&items, status, visit, user, call);

@@ -26,6 +26,8 @@ void history_begin(uint64_t seed, enum detail detail)
     /* These are separate statements because C leaves the order within an initialiser open. */
     struct conditions *drawn = &history.conditions;
     drawn->failure = sometimes(0.6, 0.002, 0.03);
+    drawn->denial = sometimes(0.3, 0.002, 0.03);
+    drawn->garbling = sometimes(0.2, 0.005, 0.05);
     drawn->stall = sometimes(0.8, 0.005, 0.05);
     drawn->repeat = sometimes(0.25, 0.005, 0.05);
     drawn->freeze = sometimes(0.4, 0.001, 0.01);

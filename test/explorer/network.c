@@ -100,13 +100,31 @@ static s3ckpt_status fail_request(const char *verb, const char *key, const char 
     return fail(call->error, S3CKPT_IO_ERROR, "the request failed");
 }
 
+/* A store denies requests when credentials lapse, or while a policy is being changed. */
+static s3ckpt_status check_allowed(const char *verb, const char *key, const struct call *call)
+{
+    if (!strikes(history.conditions.denial, key))
+        return S3CKPT_OK;
+    story("%s \"%s\" is denied", verb, key);
+    return fail(call->error, S3CKPT_DENIED, "the request is denied");
+}
+
+bool network_garbles(const char *key)
+{
+    bool garbled = strikes(history.conditions.garbling, key);
+    if (garbled)
+        story("the reply for \"%s\" is garbled", key);
+    return garbled;
+}
+
 s3ckpt_status network_send_read(const char *verb, const char *key, const struct call *call)
 {
     TRY(depart(verb, key, call));
     if (!is_note(key))
         fiber_made_progress();
     TRY(wait_until(scheduler_now() + travel_seconds(verb, key), call));
-    return strikes(history.conditions.failure, key) ? fail_request(verb, key, "fails", call) : S3CKPT_OK;
+    return strikes(history.conditions.failure, key) ? fail_request(verb, key, "fails", call)
+                                                    : check_allowed(verb, key, call);
 }
 
 s3ckpt_status network_await_reply(const char *key, const struct call *call)
@@ -158,13 +176,16 @@ s3ckpt_status network_write(const char *verb, const char *key, write_effect *eff
         dispatch(effect, request, stall_seconds());
         return fail_request(verb, key, "fails, and will land late", call);
     }
-    /* The client sends a request again when it hears nothing, and the first may still land after that. */
+    /* The client sends a request again when it hears nothing. The first may land before or after the second.
+     */
     if (strikes(history.conditions.repeat, key)) {
         story("%s \"%s\" is sent twice", verb, key);
-        dispatch(effect, request, stall_seconds());
+        dispatch(effect, request, dice_chance(0.3) ? 0 : stall_seconds());
         if (call->traffic)
             call->traffic->retries++;
+        fiber_sleep(history.conditions.latency);
     }
+    TRY(check_allowed(verb, key, call));
     s3ckpt_error refusal;
     struct delivery *delivery = dispatch(effect, request, travel_seconds(verb, key));
     delivery->partly = fails && dice_chance(0.5);

@@ -16,5 +16,7 @@ s3ckpt_status network_write(const char *verb, const char *key, write_effect *eff
 /* A read calls the first, looks into the bucket, and calls the second. */
 s3ckpt_status network_send_read(const char *verb, const char *key, const struct call *call);
 s3ckpt_status network_await_reply(const char *key, const struct call *call);
+/* Draws whether a bit of this reply is flipped on its way. */
+bool network_garbles(const char *key);
 
 #endif

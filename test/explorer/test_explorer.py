@@ -52,6 +52,8 @@ def test_every_actor_and_fault_takes_part(explore):
             "reply is lost",
             "will land late",
             "sent twice",
+            "is denied",
+            "is garbled",
         ),
         *("the store is full", "deletes are denied", "flips a bit", "shortens", "loses"),
     ]

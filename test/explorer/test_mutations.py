@@ -12,13 +12,13 @@ from typing import NamedTuple
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-MOST_HISTORIES = 30000
+LAST_SEED = 30000
 
 
 class Mutation(NamedTuple):
     old: str
     new: str
-    breaks: str  # a pattern for the promises that the explorer may name
+    breaks: str  # a pattern for the promises of which the explorer must name one
 
 
 MUTATIONS = {
@@ -74,6 +74,16 @@ def mutate(mutation):
     return source[: match.start()] + mutation.new + source[match.end() :]
 
 
+def first_verdict(program, seed):
+    """The first broken promise from this seed on, as a match of its seed and its name."""
+    assert seed <= LAST_SEED
+    options = ["--from", str(seed), "--histories", str(LAST_SEED - seed + 1)]
+    done = subprocess.run([program, *options], capture_output=True, text=True)
+    verdict = re.search(r'^seed (\d+) breaks "(.*?)".*', done.stdout, re.MULTILINE)
+    assert done.returncode == 1 and verdict, done.stdout[-2000:] + done.stderr
+    return verdict
+
+
 def test_every_mutation_still_applies():
     for mutation in MUTATIONS.values():
         mutate(mutation)
@@ -86,11 +96,12 @@ def test_the_explorer_catches(name, build, tmp_path):
     (tmp_path / "explorer.mutant.c").write_text(mutate(mutation))
     folder = build.relative_to(ROOT) if build.is_relative_to(ROOT) else build
     subprocess.run(["make", "-s", f"BUILD={folder}", program], cwd=ROOT, check=True)
-    done = subprocess.run([program, "--histories", str(MOST_HISTORIES)], capture_output=True, text=True)
-    verdict = re.search(r'^seed (\d+) breaks "(.*?)".*', done.stdout, re.MULTILINE)
-    assert done.returncode == 1 and verdict, done.stdout[-2000:] + done.stderr
+
+    # A mutation may break other promises too, and which of them comes first changes with the source.
+    verdict = first_verdict(program, 1)
+    while not re.fullmatch(mutation.breaks, verdict[2]):
+        verdict = first_verdict(program, int(verdict[1]) + 1)
     print(verdict[0])
-    assert re.fullmatch(mutation.breaks, verdict[2])
 
     replay = subprocess.run([program, "--from", verdict[1], "--story"], capture_output=True, text=True)
     assert verdict[0] in replay.stdout
