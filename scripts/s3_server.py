@@ -278,11 +278,13 @@ class Server:
         """)
         return ["-c", "garage.toml", "server"], {}
 
-    def _garage_prepare(self) -> bool:
-        def garage(words: str) -> "subprocess.CompletedProcess[str]":
-            command = [self.program, "-c", "garage.toml", *words.split()]
-            return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+    def garage(self, words: str, check: bool = False) -> "subprocess.CompletedProcess[str]":
+        """Runs Garage's own command against this server."""
+        command = [self.program, "-c", "garage.toml", *words.split()]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=check)
 
+    def _garage_prepare(self) -> bool:
+        garage = self.garage
         allow = f"key allow --create-bucket {self.access_key}"
         if garage(allow).returncode:
             garage(f"layout assign -z local -c 1T {garage('node id -q').stdout[:16]}")

@@ -51,6 +51,14 @@ def takes_an_empty_object(run):
     return True
 
 
+def wait_until_full(run):
+    """MinIO learns a bucket's size from a scan, about once a minute, and Garage too counts with a delay."""
+    deadline = time.monotonic() + 240
+    while takes_an_empty_object(run):
+        assert time.monotonic() < deadline
+        time.sleep(1)
+
+
 @pytest.mark.full
 @pytest.mark.real_s3
 def test_prune_and_rm_free_a_bucket_over_its_quota(cli, start_server, tmp_path):
@@ -59,11 +67,7 @@ def test_prune_and_rm_free_a_bucket_over_its_quota(cli, start_server, tmp_path):
     run.save(1, 2, 3, 4, 5)
     run("pin", "--step", 1)
     set_minio_quota(server, run.bucket, 1000)
-    # MinIO learns a bucket's size from a scan, about once a minute.
-    deadline = time.monotonic() + 240
-    while takes_an_empty_object(run):
-        assert time.monotonic() < deadline
-        time.sleep(1)
+    wait_until_full(run)
     run("rm", "--step", 5, "--yes")
     run("prune", "--keep", 2)
     assert run.folders() == {"1steps", "3steps", "4steps"}
@@ -98,3 +102,20 @@ def test_prune_and_rm_make_room_under_a_ceph_quota(cli, start_server, tmp_path, 
     run.save(8, 9, flags=["--keep", 1])
     assert run.folders() == {"1steps", "9steps"}
     assert run.latest() == 9
+
+
+@pytest.mark.full
+def test_a_trainer_makes_room_under_a_garage_quota(cli, start_server, tmp_path):
+    server = start_server("garage")
+    # Garage's own command does not know a bucket that was made through S3 by its name.
+    server.garage("bucket create limited", check=True)
+    server.garage(f"bucket allow --read --write limited --key {server.access_key}", check=True)
+    run = Run(cli, server, "limited", tmp_path)
+    run.save(1, 2, 3)
+    server.garage(f"bucket set-quotas --max-objects {len(run.keys())} limited", check=True)
+    wait_until_full(run)
+    refused = run.save(4, flags=["--keep", 1], status=1).stderr
+    assert "403 AccessDenied" in refused and "The store is full" in refused and "credentials" not in refused
+    assert run.folders() == {"3steps"}
+    run.save(4, flags=["--keep", 1])
+    assert run.latest() == 4
