@@ -5,6 +5,7 @@
 #include "files/names.h"
 #include "files/safetensors.h"
 #include "files/shards.h"
+#include "files/weights.h"
 #include "root_access.h"
 
 struct importer;
@@ -130,6 +131,8 @@ static s3ckpt_status add_file(struct importer *importer, const struct source_fil
 {
     bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
     bool in_model = json_object_get(importer->model_files, source->relative);
+    if (!named)
+        TRY(weights_check(source, importer->error));
     struct safetensors file = {0};
     s3ckpt_error problem;
     s3ckpt_status status = named || in_model ? read_header(source, &file, &problem) : S3CKPT_OK;

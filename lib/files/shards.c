@@ -9,6 +9,7 @@
 
 #include "files/names.h"
 #include "files/safetensors.h"
+#include "files/weights.h"
 
 #define COUNT_MARK "-of-"
 
@@ -33,12 +34,6 @@ bool source_is_lookalike(const struct source_file *source)
 {
     return name_after(base_name(source), "._") ||
            (!source->seen.st_size && strstr(source->path, ".no_exist/"));
-}
-
-static bool is_weights(const struct source_file *source)
-{
-    return is_like(source, "*" SAFETENSORS_SUFFIX) || is_like(source, "*model*.bin") ||
-           is_like(source, "*.gguf");
 }
 
 /* A variant has its name before the extension, as in model.safetensors.index.fp16.json. */
@@ -134,7 +129,7 @@ static bool has_other_form(const struct tree *tree, const struct source_file *in
         const struct source_file *other = &tree->sources.items[i];
         if (folder_length(other) == folder_length(index) &&
             strncmp(other->relative, index->relative, (size_t)folder_length(index)) == 0 &&
-            strncmp(stem_of(other), stem, strcspn(stem, ".")) == 0 && is_weights(other))
+            strncmp(stem_of(other), stem, strcspn(stem, ".")) == 0 && source_is_weights(other))
             return true;
     }
     return false;
@@ -226,7 +221,7 @@ s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *
             status = check_index(tree, &tree->sources.items[i], indexed, log, error);
     for (size_t i = 0; i < tree->sources.count && by_number && !status; i++) {
         const struct source_file *source = &tree->sources.items[i];
-        if (is_weights(source) && !json_object_get(indexed, source->relative))
+        if (source_is_weights(source) && !json_object_get(indexed, source->relative))
             status = check_neighbours(tree, source, error);
     }
     json_decref(indexed);

@@ -1,9 +1,11 @@
 """Bad input gets one message with its cause and remedy, the right status, and changes nothing stored."""
 
+import io
 import os
 import signal
 import subprocess
 import threading
+import zipfile
 
 import pytest
 from fault_proxy import FaultProxy
@@ -52,6 +54,25 @@ def test_broken_models(refuses, tmp_path):
             )
 
 
+def test_truncated_models_of_other_formats(refuses, cli, tmp_path):
+    def archive(comment=b""):
+        with zipfile.ZipFile(stream := io.BytesIO(), "w") as file:
+            file.writestr("archive/data/0", bytes(100_000))
+            file.comment = comment
+        return stream.getvalue()
+
+    whole = archive()
+    cases = {"pytorch_model.bin": whole[:-1], "a/optimizer.pt": whole[:70_000], "a/b/last.ckpt": whole[:30]}
+    cases |= {"consolidated.00.pth": whole[:4], "a/pytorch_model.bin": b"", "llama.gguf": b""}
+    for number, (name, content) in enumerate(cases.items()):
+        folder = make_folder(tmp_path / str(number), {name: content, "config.json": b"{}"})
+        refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[name, "is truncated"])
+
+    fine = {"model.pt": whole, "noted.ckpt": archive(b"x" * 65535), "pickled.pt": b"\x80\x02}q\0."}
+    fine |= {"logs.zip": whole[:30], "site.pth": b"", "val.bin": b"", ".no_exist/a/pytorch_model.bin": b""}
+    cli("save", make_folder(tmp_path / "fine", fine), tmp_path / "root", "--step", 1)
+
+
 def test_missing_shards(refuses, tmp_path):
     index = b'{"weight_map": {"a": "pytorch_model-a.bin", "b": "pytorch_model-b.bin"}}'
     cases = [
@@ -63,6 +84,8 @@ def test_missing_shards(refuses, tmp_path):
         (["model.safetensors", "vae/diffusion_pytorch_model-00001-of-00002.safetensors"], "shard 2"),
         (["a/model-00001-of-00002.safetensors", "b/model-00002-of-00002.safetensors"], "shard 2"),
         (["pytorch_model-00001-of-00002.bin"], "shard 2 is missing"),
+        (["model-00001-of-00002.pt"], "shard 2 is missing"),
+        (["flax_model-00002-of-00002.msgpack"], "shard 1 is missing"),
         (["llama-00002-of-00003.gguf"], "shard 1 is missing"),
         (["x/pytorch_model.bin.index.json", "x/pytorch_model-a.bin"], "pytorch_model-b.bin"),
         (
@@ -80,7 +103,7 @@ def test_missing_shards(refuses, tmp_path):
 
 
 def test_folders_with_nothing_in_them(refuses, tmp_path):
-    folder = make_folder(tmp_path / "in", {"model.pt": b""})
+    folder = make_folder(tmp_path / "in", {"notes.txt": b""})
     (folder / "logs").mkdir()
     refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=["nothing to save"])
     make_folder(folder, {"model.safetensors": safetensors_bytes({})})
