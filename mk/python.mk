@@ -1,11 +1,11 @@
 # `make python` puts the library in python/s3ckpt, so that PYTHONPATH=python works without `pip install .`.
 
-torch_python = $$(scripts/setup-torch)
+torch_python = $$(scripts/setup-torch guests)
 PYTHON_BUILT := python/s3ckpt/_built/__init__.py
 
 .PHONY: python torch-oldest torch-newest lint-package
 python: $(PYTHON_BUILT)
-	@scripts/setup-torch >/dev/null
+	@scripts/setup-torch guests >/dev/null
 
 $(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_native.py lib/include/s3ckpt.h
 	$$(scripts/setup python)/bin/python python/build_native.py $(BUILD) $(@D)
@@ -18,7 +18,7 @@ PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
 TEST_NEEDS_torch += python
 
 # `make test-full` runs these on the oldest and the newest PyTorch as well. They need no other package.
-TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer distributed parallelism dcp golden_torch)
+TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer exact_trees exact_objects exact_ranks distributed parallelism dcp golden_torch)
 ifneq ($(filter test-full,$(MAKECMDGOALS)),)
 PYTEST_SUITES += torch-oldest torch-newest
 endif

@@ -12,6 +12,8 @@ class Error(Exception):
     s3_code: str | None = None
     request_id: str | None = None
     system_error: int | None = None
+    #: Whether a Checkpointer's restore failed after it had begun to change the state.
+    partly_written = False
 
 
 class InvalidError(Error, ValueError):

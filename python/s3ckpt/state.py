@@ -7,6 +7,7 @@ from typing import Any
 from . import values
 from ._native import Struct, address, describe, ffi, lib, string, text
 from .errors import InvalidError, NoMemoryError
+from .paths import has_coded_key
 from .records import KINDS, Kind
 
 MAX_DIMS = 8
@@ -85,6 +86,7 @@ class State:
             **_placement(flags, replica, from_rank),
         )
         self.owners.append(owner)
+        self._note_name(name)
         lib.s3ckpt_add_tensor(self.handle, string(name), tensor.pointer)
 
     def add_blob(
@@ -107,7 +109,14 @@ class State:
             **_placement(flags, replica, from_rank),
         )
         self.owners.append(memory)
+        self._note_name(name)
+        if kind == "value" and values.needs_feature(data):
+            self.require(values.FEATURE)
         lib.s3ckpt_add_blob(self.handle, string(name), blob.pointer)
+
+    def _note_name(self, name: str) -> None:
+        if has_coded_key(name):
+            self.require(values.FEATURE)
 
     def add_value(
         self, name: str, value: object, *, flags: Flags = Flags.NONE, allow_pickle: bool = False

@@ -2,15 +2,22 @@
 
 import base64
 import collections
+import enum
+import importlib
 import io
 import json
 import math
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import standard_types
 from .errors import DamagedError, Error, TooNewError, UnsupportedError
+
+#: What a checkpoint names in `requires` if it uses a tag, key or tensor that the first release lacks.
+FEATURE = "python-trees"
 
 _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {}
 _DECODERS: dict[str, Callable[[Any], Any]] = {}
@@ -18,7 +25,10 @@ _NUMPY_KINDS = "biufc"
 
 
 def register(kind: type, tag: str, reduce: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> None:
-    """Stores objects of exactly this type as `{tag: reduce(object)}`, where that is plain data."""
+    """Stores objects of exactly this type as `{tag: reduce(object)}`, where that is plain data.
+
+    `reduce` raises UnsupportedError for an object that it cannot describe, which then needs a pickle.
+    """
     _ENCODERS[kind] = tag, reduce
     _DECODERS[tag] = rebuild
 
@@ -79,6 +89,62 @@ _DECODERS.update(
         "$numpy": _to_numpy,
     }
 )
+for _kind, _name, _reduce, _rebuild in standard_types.TYPES:
+    register(_kind, _name, _reduce, _rebuild)
+_DECODERS.update(
+    {"$defaultdict": standard_types.to_defaultdict, "$numpy.random": standard_types.to_generator}
+)
+
+_LATER_TAGS = [tag for _, tag, _, _ in standard_types.TYPES]
+_LATER_TAGS += ["$defaultdict", "$numpy.random", "$enum", "$namedtuple", "$torch.version"]
+_LATER_TAG = re.compile(b'{"(%s)":' % "|".join(map(re.escape, _LATER_TAGS)).encode())
+
+
+def needs_feature(encoded: bytes | bytearray | memoryview) -> bool:
+    """Whether the value has a tag that the first release cannot read. Quotes in strings are escaped."""
+    return _LATER_TAG.search(encoded) is not None
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def find_class(name: str, base: type, *, may_import: bool = False) -> Any:
+    """The subclass of `base` that has this name, or None. Importing runs code, so it needs leave."""
+    module, _, qualified = name.partition(":")
+    found: Any = sys.modules.get(module)
+    if found is None and may_import:
+        try:
+            found = importlib.import_module(module)
+        except ImportError:
+            return None
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) and issubclass(found, base) else None
+
+
+def _by_class(value: Any) -> tuple[str, list[Any]] | None:
+    """An enum member or a named tuple, if its class can be found again by its name."""
+    name = class_name(type(value))
+    if find_class(name, object) is not type(value):
+        return None
+    if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
+        return "$enum", [name, value.name]
+    if isinstance(value, tuple) and hasattr(value, "_fields") and not getattr(value, "__dict__", None):
+        return "$namedtuple", [name, dict(zip(value._fields, value, strict=True))]
+    return None
+
+
+def _of_class(tag: str, fields: list[Any], where: str, allow_pickle: bool) -> Any:
+    name, contents = fields
+    kind = find_class(name, enum.Enum if tag == "$enum" else tuple, may_import=allow_pickle)
+    if kind is None:
+        raise UnsupportedError(f"{where} holds a {name}, which is not defined here. Import its module first")
+    if tag == "$enum" and contents in kind.__members__:
+        return kind.__members__[contents]
+    if tag == "$namedtuple" and tuple(contents) == getattr(kind, "_fields", None):
+        return tuple.__new__(kind, contents.values())
+    raise UnsupportedError(f"{where} holds a {name} with {contents!r}, which that class no longer has")
 
 
 def _is_json_text(text: str) -> bool:
@@ -101,17 +167,33 @@ def _tag(value: Any, where: str, allow_pickle: bool) -> Any:
         return value if _is_json_text(value) else {"$str": _to_base64(value.encode(errors="surrogatepass"))}
     if kind is list:
         return [_tag(item, f"{where}[{index}]", allow_pickle) for index, item in enumerate(value)]
+    if kind is collections.defaultdict and (factory := standard_types.factory_name(value)):
+        return {"$defaultdict": [factory, _tag(dict(value), where, allow_pickle)]}
     if kind in (dict, collections.defaultdict):
         items = [(key, _tag(item, f"{where}[{key!r}]", allow_pickle)) for key, item in value.items()]
         if all(map(_is_json_key, value)):
             return dict(items)
         return {"$dict": [[_tag(key, f"a key of {where}", allow_pickle), item] for key, item in items]}
-    if kind in _ENCODERS:
-        tag, reduce = _ENCODERS[kind]
-        return {tag: _tag(reduce(value), where, allow_pickle)}
     if (fields := _from_numpy(value)) is not None:
         return {"$numpy": fields}
+    try:
+        reduced = _reduced(value)
+    except UnsupportedError as refusal:
+        if not allow_pickle:
+            raise UnsupportedError(f"{where}: {refusal}") from None
+        reduced = None
+    if reduced:
+        return {reduced[0]: _tag(reduced[1], where, allow_pickle)}
     return {"$pickle": _to_base64(_pickled(value, where, allow_pickle))}
+
+
+def _reduced(value: Any) -> tuple[str, Any] | None:
+    if type(value) in _ENCODERS:
+        tag, reduce = _ENCODERS[type(value)]
+        return tag, reduce(value)
+    if generator := standard_types.from_generator(value):
+        return "$numpy.random", generator
+    return _by_class(value)
 
 
 def _pickled(value: object, where: str, allow_pickle: bool) -> bytes:
@@ -132,7 +214,9 @@ def encode(value: object, where: str = "the value", *, allow_pickle: bool = Fals
     try:
         return json.dumps(_tag(value, where, allow_pickle), separators=(",", ":"), allow_nan=False).encode()
     except RecursionError:
-        raise UnsupportedError(f"{where} contains itself, or is nested too deeply") from None
+        if not allow_pickle:
+            raise UnsupportedError(f"{where} contains itself, or is nested too deeply") from None
+    return json.dumps({"$pickle": _to_base64(_pickled(value, where, True))}, separators=(",", ":")).encode()
 
 
 def _unpickled(data: bytes, where: str, allow_pickle: bool) -> Any:
@@ -154,6 +238,8 @@ def decode(data: bytes | bytearray, where: str = "the value", *, allow_pickle: b
             return fields
         if tag == "$pickle":
             return _unpickled(_from_base64(fields[tag]), where, allow_pickle)
+        if tag in ("$enum", "$namedtuple"):
+            return _of_class(tag, fields[tag], where, allow_pickle)
         if tag not in _DECODERS:
             remedy = "Import s3ckpt.torch first" if tag.startswith("$torch.") else "Upgrade s3ckpt"
             raise TooNewError(f"{where} holds the unknown tag {tag}. {remedy}")
@@ -163,5 +249,5 @@ def decode(data: bytes | bytearray, where: str = "the value", *, allow_pickle: b
         return json.loads(data, object_hook=untag)
     except Error:
         raise
-    except (ValueError, TypeError, KeyError, OverflowError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
         raise DamagedError(f"{where} is not well-formed tagged JSON: {error!r}") from error

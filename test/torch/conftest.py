@@ -22,3 +22,11 @@ def root(minio, bucket, monkeypatch):
     for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
     return f"s3://{bucket}/run"
+
+
+@pytest.fixture
+def checkpoints(root):
+    from s3ckpt.torch import Checkpointer
+
+    with Checkpointer(root) as opened:
+        yield opened

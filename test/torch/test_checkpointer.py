@@ -1,7 +1,7 @@
 """What Checkpointer takes and gives back, in one process."""
 
-import collections
 import copy
+import fractions
 import logging
 import math
 import random
@@ -13,24 +13,7 @@ import torch
 from s3ckpt.torch import Checkpointer, PerRank, Shard
 from s3ckpt.torch.tensors import DTYPE_NAMES
 from torch import nn
-from training import Net, assert_same, copied, local_view, new_state, train
-
-
-@pytest.fixture
-def checkpoints(root):
-    with Checkpointer(root) as opened:
-        yield opened
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from training import Holder, Net, assert_same, copied, local_view, new_state, train
 
 
 def test_a_save_changes_nothing_and_step_stays_a_tensor(checkpoints):
@@ -243,7 +226,7 @@ def test_objects_get_back_what_they_gave_whatever_they_hold_now(checkpoints):
         return Holder(held | {"best": torch.ones(2) if count == 3 else None})
 
     for step, (before, after) in enumerate([(1, 3), (3, 1), (0, 2), (2, 0)]):
-        checkpoints.save(step, {"loader": make(before)})
+        checkpoints.save(step, {"loader": make(before), "step": step})
         holder = make(after)
         checkpoints.restore({"loader": holder}, step)
         assert_same(holder.state, make(before).state)
@@ -384,8 +367,8 @@ def test_shapes_must_match_and_dtypes_convert_only_when_asked(checkpoints):
 
 
 def test_pickle_needs_leave_to_save_and_again_to_load(checkpoints):
-    state = {"data": {"queue": collections.deque([1])}, "epoch": 2}
-    with pytest.raises(s3ckpt.UnsupportedError, match=r"data\['queue'\] is a collections.deque"):
+    state = {"data": {"share": fractions.Fraction(1, 3)}, "epoch": 2}
+    with pytest.raises(s3ckpt.UnsupportedError, match=r"data\['share'\] is a fractions.Fraction"):
         checkpoints.save(1, state)
     checkpoints.save(1, state, allow_pickle=True)
     for load in (checkpoints.read, lambda: checkpoints.restore({"data": None})):
@@ -400,7 +383,7 @@ def test_pickle_needs_leave_to_save_and_again_to_load(checkpoints):
     [
         (nn.Linear(1, 1), "the state is a dict"),
         ({".s3ckpt": 1}, "s3ckpt's own"),
-        ({"a": {1.5: torch.ones(1)}}, "a has the key 1.5"),
+        ({"a": {torch.ones(1): torch.ones(1)}}, "a key of a is a tensor"),
         ({"a": [torch.ones(1, device="meta")]}, "a/#0 is on the meta device"),
         ({"a": torch.eye(2).to_sparse()}, "a is sparse"),
         ({"a": torch.ones([1] * 9)}, "a has 9 dimensions"),

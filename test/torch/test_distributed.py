@@ -33,7 +33,7 @@ def committed(checkpoints):
 
 def tensor_parallel_by_hand(rank, root):
     with Checkpointer(root) as checkpoints:
-        layer = nn.Linear(2, 2, bias=False)
+        layer = nn.Linear(200, 200, bias=False)
         nn.init.constant_(layer.weight, rank % 2)
         large = torch.full((300, 300), rank % 2.0)
         for state, name in (({"model": layer}, "model/weight"), ({"w": large}, "w")):
@@ -55,8 +55,8 @@ def tensor_parallel_by_hand(rank, root):
 
 def test_different_tensors_under_one_name_need_shard_or_scoped(root):
     written = launch(4, tensor_parallel_by_hand, root)
-    assert sum(written) == (600 * 300 + 2 * 4) * 4
-    scopes = {f"tp2-{part}": {"weight": torch.full((2, 2), float(part))} for part in (0, 1)}
+    assert sum(written) == (600 * 300 + 2 * 200 * 200) * 4
+    scopes = {f"tp2-{part}": {"weight": torch.full((200, 200), float(part))} for part in (0, 1)}
     assert_same(
         Checkpointer(root).read(), {"model": scopes, "w": (torch.arange(600.0) // 300).repeat(300, 1).T}
     )

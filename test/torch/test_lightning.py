@@ -79,7 +79,7 @@ def test_two_callbacks_remove_only_their_own_checkpoints(root, fit, cli):
     assert io.latest() == f"{root}/last.ckpt"
     loaded = io.load_checkpoint(io.latest())
     assert loaded["hyper_parameters"] == {"rate": 0.01}
-    assert_same(loaded["state_dict"], dict(trainer.model.state_dict()))
+    assert_same(loaded["state_dict"], trainer.model.state_dict())
     with pytest.raises(s3ckpt.InvalidError, match="filename of its own"):
         trainer.save_checkpoint("elsewhere/weights.ckpt")
 

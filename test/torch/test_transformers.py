@@ -153,5 +153,5 @@ def test_the_folder_functions_import_no_torch(root, tmp_path):
     script = (
         "import s3ckpt, sys; s3ckpt.save_folder(*sys.argv[1:], 'name'); assert 'torch' not in sys.modules"
     )
-    (tmp_path / "file").touch()
+    (tmp_path / "file").write_text("data")
     subprocess.run([sys.executable, "-c", script, tmp_path, root], check=True)

@@ -47,6 +47,19 @@ class Net(nn.Module):
         return self.head(self.blocks(self.embed(words))) * self.gain
 
 
+class Holder:
+    """The least that an object with a state can be."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def fsdp1(model, units=(Block,), **options):
     policy = ModuleWrapPolicy(set(units))
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), auto_wrap_policy=policy, **options)
@@ -173,7 +186,7 @@ def assert_same(actual, expected, where="state"):
         assert keys(actual) == keys(expected), f"{where}: {list(actual)} is not {list(expected)}"
         for key in expected:
             assert_same(actual[key], expected[key], f"{where}[{key!r}]")
-    elif isinstance(expected, list | tuple):
+    elif isinstance(expected, list | tuple | collections.deque):
         assert len(actual) == len(expected), f"{where}: {actual} is not {expected}"
         for index, item in enumerate(expected):
             assert_same(actual[index], item, f"{where}[{index}]")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .checkpointer import Checkpointer
 from .markers import PerRank, Scoped, Shard
-from .reader import Restored
+from .restoring import Restored
 
 if TYPE_CHECKING:
     from .dcp import StorageReader, StorageWriter, convert_dcp

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from .._native import Owner
-from ..errors import InvalidError, NotFoundError
+from ..errors import Error, InvalidError, NotFoundError
 from ..job import Job, log
 from ..options import IfExists, Policy, RootOptions
 from ..records import Item, Report
 from ..root import Root, Which
 from .fence import Fence
 from .files import Files
-from .gathering import Restore, state_to_save
 from .ranks import Ranks
-from .reader import Restored
 from .reading import read_tree
+from .restoring import Restore, Restored
 from .saved import Rename
+from .saving import state_to_save
 from .tensors import DTYPE_NAMES, as_numbers
 
 if TYPE_CHECKING:
@@ -257,19 +257,15 @@ class Checkpointer:
             report = self._root.restore(
                 step, restore.prepare, rewind=rewind, fallback=fallback, stream=stream
             )
-        except NotFoundError:
-            if absent_is_error or restore.found:
+        except Error as error:
+            if absent_is_error or restore.found or not isinstance(error, NotFoundError):
+                restore.explain(error)
                 raise
             restore.check_state()
             if self._coordinates and not self._has_template:
                 _warn_of_other_series(self._root)
             return None
-        reader = restore.reader
-        assert reader is not None
-        reader.finish()
-        self.restored = Restored(
-            reader.saved.info, report, (*reader.missing, *reader.tolerated), tuple(reader.unused)
-        )
+        self.restored = restore.finish(report)
         return self.restored
 
     def read(

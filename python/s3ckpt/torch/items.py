@@ -1,23 +1,28 @@
 """The nodes of a live state. Each can name its entries for a save, and plan its own restore."""
 
 import abc
-import copy
 import functools
-import re
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, MutableSequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
-from ..paths import Key, Path, order
+import torch
+
+from ..paths import Key, Path, join, order
 from ..state import Flags
+from . import containers, creating, making, memory, plain, subclasses
 from .markers import PerRank, Scoped
-from .pieces import Pieces
-from .reader import Reader
+from .pieces import Pieces, is_dtensor, pieces_of
+from .reader import Hold, Reader
 from .saved import Node
+from .tensors import dense
 from .writer import Writer
 
 
 class Item(abc.ABC):
+    #: Whether it is planned before its siblings, whose tensors may have been views of its own.
+    goes_first = False
+
     @abc.abstractmethod
     def save(self, writer: Writer, path: Path) -> None: ...
 
@@ -41,63 +46,56 @@ class Plain(Item):
         writer.value(path, self.value)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        if node is None and reader.saved.dcp and _is_hollow(self.value):
+        if node is None and reader.saved.dcp and plain.is_hollow(self.value):
             return self.value
         if not reader.has(node, path) or node is None:
             return self.value
-        saved = reader.create(node, path)
-        if reader.saved.dcp:
-            saved = _unflattened(self.value, saved)
-        return saved if self.internal else _merged(reader, self.value, saved, path)
-
-
-def _is_hollow(value: Any) -> bool:
-    return isinstance(value, dict) and all(map(_is_hollow, value.values()))
-
-
-def _unflattened(live: Any, saved: Any) -> Any:
-    """Takes from the live value what DCP drops: empty dicts, and the type of a dict and of its keys."""
-    if isinstance(live, list) and isinstance(saved, list):
-        return [*map(_unflattened, live, saved), *saved[len(live) :]]
-    if not (isinstance(live, dict) and isinstance(saved, dict)):
-        return saved
-    keys = {str(key): key for key in live}
-    numbered = bool(live) and all(type(key) is int for key in live)
-    rebuilt = copy.copy(live)
-    rebuilt.clear()
-    for spelled, value in saved.items():
-        key = (
-            int(spelled)
-            if numbered and re.fullmatch("-?[0-9]+", str(spelled))
-            else keys.get(spelled, spelled)
+        is_users_container = (
+            not self.internal and reader.meshes is not None and containers.kind_of(self.value)
         )
-        rebuilt[key] = _unflattened(live.get(key), value)
-    for key, value in live.items():
-        if key not in rebuilt and _is_hollow(value):
-            rebuilt[key] = value
-    return rebuilt
+        if is_users_container and any(_holds_object(reader, child) for child in node.children.values()):
+            what = "held modules or other objects at the save, which would come back as their state dicts"
+            reader.inexact(path, what, "Add them before restoring")
+        saved = creating.create(reader, node, path)
+        if reader.saved.dcp:
+            saved = plain.unflattened(self.value, saved)
+        return (
+            plain.adopted(self.value, saved)
+            if self.internal
+            else plain.merged(reader, self.value, saved, path)
+        )
 
 
-def _merged(reader: Reader, live: Any, saved: Any, path: Path) -> Any:
-    """A dict stays the same object. A string key that the saved one lacks is missing, not dropped."""
-    if not (isinstance(live, dict) and isinstance(saved, dict)):
-        return saved
-    for key, value in live.items():
-        if key in saved:
-            saved[key] = _merged(
-                reader, value, saved[key], (*path, key if type(key) in (str, int) else repr(key))
-            )
-        elif isinstance(key, str):
-            reader.has(None, (*path, key))
-            saved[key] = value
-    reader.later(functools.partial(_refill, live, saved))
-    return live
+@dataclass
+class Lazy(Item):
+    """A parameter or buffer that has no shape yet. Only its module's loading can give it one."""
+
+    value: torch.Tensor
+    hold: Hold
+
+    def save(self, writer: Writer, path: Path) -> None:
+        dense(self.value, join(path))
+
+    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
+        if not reader.has(node, path) or node is None:
+            return self.value
+        if self.hold == Hold.INTERNAL:
+            with reader.placing(device=self.value.device):
+                return creating.create(reader, node, path)
+        reader.use(node)
+        reader.problems.append(f"{join(path)} is not initialized yet. Run a forward pass first")
+        return self.value
 
 
-def _refill(live: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    live.clear()
-    for key, value in contents.items():
-        live[key] = value
+def _is_displaced(reader: Reader, path: Path) -> bool:
+    return reader.findings is not None and path in reader.findings.displaced
+
+
+def _replacement(reader: Reader, live: Any, node: Node, path: Path) -> Any:
+    """A new tensor where the live one is: on its device and, if it is a DTensor, spread as it is."""
+    like = live if is_dtensor(live) and reader.place.like is None else reader.place.like
+    with reader.placing(device=live.device, like=like):
+        return creating.create(reader, node, path)
 
 
 @dataclass
@@ -105,89 +103,216 @@ class Tensor(Item):
     value: Any
     pieces: Pieces
     flags: Flags
-    internal: bool = False
+    hold: Hold = Hold.FIXED
+    #: It takes any saved dtype, whatever the caller asked for.
     cast: bool = False
 
     def save(self, writer: Writer, path: Path) -> None:
-        writer.tensor(path, self.pieces, self.flags)
+        writer.tensor(path, self.value, self.pieces, self.flags)
+
+    def misfit(self, reader: Reader, node: Node) -> str:
+        if node.subclass and not (node.is_tensor and reader.cast):
+            remedy = "; cast=True takes the tensor inside it" if node.is_tensor else ""
+            return f"is a plain tensor, but was saved as a {node.subclass['class']}{remedy}"
+        return reader.misfit(self.pieces, node, self._casts(reader))
+
+    def _casts(self, reader: Reader) -> bool:
+        """Optimizer state keeps its saved dtype, since a fresh optimizer has none to convert it to."""
+        return self.cast or (reader.cast and reader.place.like is None)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         if not reader.has(node, path) or node is None:
             return self.value
-        if self.internal and not self.pieces.sharded and not reader.is_alike(self.pieces, node):
-            return reader.create(node, path)
-        reader.fill(self.pieces, node, path, cast=self.cast)
+        misfit = self.misfit(reader, node)
+        if self.hold == Hold.INTERNAL and self._gives_way(reader, node, misfit):
+            if self.pieces.sharded or reader.place.like is not None:
+                return _replacement(reader, self.value, node, path)
+            return creating.create(reader, node, path)
+        if misfit:
+            reader.use(node)
+            reader.problems.append(f"{join(path)} {misfit}")
+            return self.value
+        repeats = any(
+            memory.may_repeat_elements(b.tensor.shape, b.tensor.stride()) for b in self.pieces.boxes
+        )
+        if self.hold != Hold.FIXED and (repeats or _is_displaced(reader, path)):
+            own = torch.empty_like(self.value).requires_grad_(self.value.requires_grad)
+            reader.fill(pieces_of(own, join(path)), node, path, cast=self._casts(reader))
+            return own
+        reader.fill(self.pieces, node, path, self.hold, cast=self._casts(reader))
+        if isinstance(self.value, torch.Tensor) and (key := creating.twin_key(reader, node)):
+            reader.twins.setdefault(key, self.value)
+        return self.value
+
+    def _gives_way(self, reader: Reader, node: Node, misfit: str) -> bool:
+        if reader.place.like is None:
+            if not misfit or self.pieces.sharded:
+                return False
+            # The loader of the module whose parameter it is would convert another dtype without a word.
+            is_parameter = self.value.data_ptr() in reader.place.parameters
+            return not is_parameter or bool(reader.misfit(self.pieces, node, cast=True))
+        strides = making.strides_for(reader.saved.note(node), self.pieces.shape, reader.place.like)
+        return bool(misfit) or (not self.pieces.sharded and strides not in (None, self.value.stride()))
+
+
+@dataclass
+class Subclass(Item):
+    """A tensor that keeps its data in inner tensors, or a DTensor around one."""
+
+    value: Any
+    parts: subclasses.Parts
+    flags: Flags
+    hold: Hold = Hold.FIXED
+
+    def save(self, writer: Writer, path: Path) -> None:
+        writer.subclass(path, self.value, self.parts, self.flags)
+
+    def _pairs(self, node: Node) -> list[tuple[Pieces, Node]]:
+        leaves = self.parts.leaves("layout" in (node.subclass or ()))
+        return [(pieces, node.find(leaf) or Node(leaf)) for leaf, pieces in leaves.items()]
+
+    def misfit(self, reader: Reader, node: Node) -> str:
+        parts, saved = self.parts, node.subclass
+        kind = parts.recipe.kind.__name__
+        if saved is None:
+            if not (parts.transparent and reader.cast):
+                remedy = "; cast=True fills the tensor inside it" if parts.transparent else ""
+                return f"is a {kind}, but was not saved as one{remedy}"
+        else:
+            live = parts.stored("layout" in saved)
+            same_shards = reader.saved.rank is not None and saved.get("sharding") == parts.sharding
+            if (
+                saved.get("layout") != live.get("layout")
+                or ("layout" not in saved and parts.placed is None)
+                or (creating.shards_disagree(node) and not same_shards)
+            ):
+                return creating.CANNOT_CUT
+            if subclasses.settings(saved) != subclasses.settings(live):
+                return f"is {subclasses.settings(live)}, but was saved as {subclasses.settings(saved)}"
+        problems = (
+            reader.misfit(pieces, leaf, reader.cast and parts.transparent)
+            for pieces, leaf in self._pairs(node)
+        )
+        return next(filter(None, problems), "")
+
+    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
+        if not reader.has(node, path) or node is None:
+            return self.value
+        misfit = self.misfit(reader, node)
+        if (misfit and self.hold == Hold.INTERNAL) or (not misfit and _is_displaced(reader, path)):
+            return _replacement(reader, self.value, node, path)
+        reader.use(node)
+        if misfit:
+            reader.problems.append(f"{join(path)} {misfit}")
+        for pieces, leaf in () if misfit else self._pairs(node):
+            reader.fill(pieces, leaf, path, self.hold, cast=reader.cast)
         return self.value
 
 
 @dataclass
-class Dict(Item):
-    value: MutableMapping[Key, Any]
+class Container(Item):
+    """A dict, list or tuple that holds tensors or objects. It takes the items that were saved in it."""
+
+    value: Any
+    #: In the container's own order.
     children: dict[Key, Item]
     internal: bool
 
     def save(self, writer: Writer, path: Path) -> None:
-        if path and not self.children:
-            writer.container(path, "dict")
-        for key, child in self.children.items():
-            child.save(writer, (*path, key))
+        if path:
+            writer.container(path, self.value, list(self.children))
+        for key in sorted(self.children, key=order):
+            self.children[key].save(writer, (*path, key))
 
-    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        saved = reader.children_like(node, self.children)
-        keys = sorted(self.children, key=order)
+    def plan_children(self, reader: Reader, saved: dict[Key, Node], path: Path) -> dict[Key, Any]:
+        """Every rank plans in one order, whatever its own, since load_state_dict may run collectives."""
+        keys = sorted(self.children, key=lambda key: (not self.children[key].goes_first, order(key)))
+        # In a state_dict only strings name things. Other keys are data, which the saved state may not have.
+        keys = [key for key in keys if key in saved or not self.internal or type(key) is str]
         planned = {key: self.children[key].plan(reader, saved.get(key), (*path, key)) for key in keys}
-        if not self.internal:
-            changed = {key: value for key, value in planned.items() if value is not self.value[key]}
-            if changed:
-                reader.later(functools.partial(self.value.update, changed))
+        return {key: planned[key] for key in self.children if key in planned}
+
+    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
+        if node is None and not self.internal:
+            self.plan_children(reader, {}, path)  # Each of them is missing under its own name.
             return self.value
-        added = [key for key in saved if key not in planned and reader.has(saved[key], (*path, key))]
-        return {key: planned[key] for key in self.value} | {
-            key: reader.create(saved[key], (*path, key)) for key in added
+        if not reader.has(node, path) or node is None:
+            return self.value
+        kind, live_kind = reader.kind(node), containers.kind_of(self.value)
+        if kind is None or (kind == "dict") != (live_kind == "dict"):
+            if self.internal:
+                return creating.create(reader, node, path)
+            reader.use(node)
+            reader.inexact(path, f"is a {live_kind}, but was not saved as one", "Put None in its place")
+            return self.value
+        saved = reader.children_like(node, self.children)
+        items = self.plan_children(reader, saved, path)
+        items.update(self._grown(reader, node, saved, path))
+        keys = (
+            creating.in_saved_order(reader, node, list(items)) if kind == "dict" else sorted(items, key=order)
+        )
+        items = {key: items[key] for key in keys}
+        if self.internal or kind != live_kind or not self._can_hold(len(items)):
+            return creating.container(reader, node, path, items, self.value)
+        return self._refilled(reader, node, path, items)
+
+    def _can_hold(self, count: int) -> bool:
+        is_mutable = isinstance(self.value, MutableMapping | MutableSequence)
+        return is_mutable and count <= (getattr(self.value, "maxlen", None) or count)
+
+    def _grown(self, reader: Reader, node: Node, saved: dict[Key, Node], path: Path) -> dict[Key, Any]:
+        """Creates the saved items that the live container lacks, but for those that belong to other ranks."""
+        outlines, grown = reader.saved.outlines, {}
+        devices = {item.value.device for item in self.children.values() if _is_whole_tensor(item)}
+        for key, child in saved.items():
+            if key in self.children:
+                continue
+            if reader.kind(node) != "dict" or child.decoded:
+                wanted = True
+            elif outlines.exact:
+                wanted = outlines.is_mine(child.name)
+            else:
+                wanted = self.internal or reader.is_unused(child)
+            # Nothing but the object itself can stand for a saved module or optimizer.
+            if not wanted or (not self.internal and _holds_object(reader, child)):
+                continue
+            if reader.has(child, (*path, key)):
+                with reader.placing(
+                    device=next(iter(devices))
+                    if len(devices) == 1 and not self.internal
+                    else reader.place.device
+                ):
+                    grown[key] = creating.create(reader, child, (*path, key))
+        return grown
+
+    def _refilled(self, reader: Reader, node: Node, path: Path, items: dict[Key, Any]) -> Any:
+        """The live container stays the same object, unless it is also at a path that needs other items."""
+        if id(self.value) in reader.seen:
+            first = reader.seen[id(self.value)]
+            same = list(first) == list(items) and all(
+                plain.is_same(first[k], items[k], reader.seen) for k in items
+            )
+            return self.value if same else creating.container(reader, node, path, items, self.value)
+        reader.seen[id(self.value)] = items
+        is_dict = containers.kind_of(self.value) == "dict"
+        own = dict(zip(self.children, self.value if is_dict else self.children, strict=True))
+        contents = {
+            own[key] if key in own else creating.real_key(reader, key, path): item
+            for key, item in items.items()
         }
-
-
-@dataclass
-class Sequence(Item):
-    value: list[Any] | tuple[Any, ...]
-    children: list[Item]
-    internal: bool
-
-    def save(self, writer: Writer, path: Path) -> None:
-        writer.container(path, "list" if isinstance(self.value, list) else "tuple")
-        for index, child in enumerate(self.children):
-            child.save(writer, (*path, index))
-
-    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        saved, children = reader.children(node), self.children
-        if self.internal and node is not None and isinstance(self.value, list):
-            children = [*children, *[Plain(None, True)] * len(saved)][: len(saved)]
-        planned = [
-            child.plan(reader, saved.get(index), (*path, index)) for index, child in enumerate(children)
-        ]
-        if isinstance(self.value, tuple):
-            return getattr(self.value, "_make", tuple)(planned)
-        if self.internal:
-            return planned
-        reader.later(functools.partial(self.value.__setitem__, slice(None), planned))
+        if list(items) != list(own) or any(item is not self.value[key] for key, item in contents.items()):
+            reader.later(path, functools.partial(containers.refill, self.value, contents))
         return self.value
 
 
-@dataclass
-class Stateful(Item):
-    """An object that gives its state, and takes it back through `load`."""
+def _is_whole_tensor(item: Item) -> TypeGuard[Tensor]:
+    return isinstance(item, Tensor) and not item.pieces.sharded
 
-    value: Any
-    state: Item
-    load: Any
 
-    def save(self, writer: Writer, path: Path) -> None:
-        self.state.save(writer, path)
-
-    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        if reader.has(node, path):
-            reader.later(functools.partial(self.load, self.state.plan(reader, node, path)))
-        return self.value
+def _holds_object(reader: Reader, node: Node) -> bool:
+    return "object" in reader.saved.note(node) or any(
+        _holds_object(reader, c) for c in node.children.values()
+    )
 
 
 @dataclass
@@ -196,7 +321,7 @@ class OwnCopy(Item):
     inner: Item
 
     def save(self, writer: Writer, path: Path) -> None:
-        with writer.per_rank():
+        with writer.within(per_rank=True):
             self.inner.save(writer, path)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
@@ -204,9 +329,8 @@ class OwnCopy(Item):
             reader.has(node, path)
             reader.tolerated.append(reader.missing.pop())
         else:
-            reader.later(
-                functools.partial(setattr, self.marker, "value", self.inner.plan(reader, node, path))
-            )
+            planned = self.inner.plan(reader, node, path)
+            reader.later(path, functools.partial(setattr, self.marker, "value", planned))
         return self.marker
 
 
@@ -216,10 +340,14 @@ class Scope(Item):
     inner: Item
 
     def save(self, writer: Writer, path: Path) -> None:
-        self.inner.save(writer, (*path, self.marker.scope))
+        writer.branch(path)
+        if len(path) > 1:
+            writer.object(path, self.marker)
+        with writer.within(scoped=True):
+            self.inner.save(writer, (*path, self.marker.scope))
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         scope = self.marker.scope
         planned = self.inner.plan(reader, reader.children(node).get(scope), (*path, scope))
-        reader.later(functools.partial(setattr, self.marker, "value", planned))
+        reader.later(path, functools.partial(setattr, self.marker, "value", planned))
         return self.marker

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,16 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from ..errors import InvalidError
 from ..paths import Path, join
 from ..state import Flags
-from . import fsdp1
-from .items import Item, Tensor
-from .pieces import pieces_of
-from .reader import Reader
+from . import compare, creating, fsdp1, rehearsal, third_party
+from .items import Item, Lazy, Subclass, Tensor
+from .objects import is_first_visit, report_changes
+from .reader import Hold, Phase, Reader
 from .saved import Node
-from .writer import Writer
+from .tensors import torch_dtype
+from .writer import SMALL_BYTES, Writer
+
+#: Makes the item for a value at a path, with these flags and this hold on its memory.
+Describe = Callable[[Any, Path, Flags, Hold], Item]
 
 _WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -33,6 +38,8 @@ class Slot:
     names: list[str]
     shape: tuple[int, ...]
     slice: fsdp1.FlatSlice | None = None
+    #: The submodule and the attribute that hold it, where a load may put a new parameter.
+    place: tuple[torch.nn.Module, str] | None = None
 
 
 def _without_wrappers(name: str) -> str:
@@ -59,34 +66,35 @@ def _namer(submodules: list[tuple[str, torch.nn.Module]]) -> Callable[[str], str
 
 
 class Module(Item):
-    """`describe` makes the item for an entry that is neither a parameter nor a buffer."""
+    goes_first = True
 
-    def __init__(self, module: torch.nn.Module, path: Path, describe: Callable[[Any, Path], Item]) -> None:
+    def __init__(self, module: torch.nn.Module, path: Path, describe: Describe) -> None:
         self.module = module
         #: By the id of the tensor that an optimizer would hold.
         self.slots: dict[int, list[Slot]] = defaultdict(list)
         self.children: dict[str, Item] = {}
+        #: The parameters and buffers, by name.
+        self._own: dict[str, Any] = {}
         submodules = list(module.named_modules(remove_duplicate=False))
         self._units = list(dict.fromkeys(unit for _, unit in submodules if fsdp1.is_unit(unit)))
         # This comes before any look at the parameters, since it makes FSDP2 put its sharded ones back.
         with fsdp1.without_hooks(self._units):
             self._state = module.state_dict()
-        canonical = _namer(submodules)
+        self._canonical = canonical = _namer(submodules)
+        self._prefixes = [prefix for prefix, _ in submodules]
         self._keys = {canonical(key): key for key in self._state}
         if len(self._keys) != len(self._state):
             raise InvalidError(f"{join(path)} has keys that are the same without their wrappers' parts")
         self._add_flattened(submodules, canonical, path)
         flags = self._find_tensors(submodules, canonical, path)
+        third_party.refuse_placeholders(self._own, path)
         for name, key in self._keys.items():
-            value = self._state[key]
-            if name in flags and isinstance(value, torch.Tensor):
+            hold = Hold.FIXED if name in flags else Hold.INTERNAL
+            child = describe(self._state[key], (*path, name), flags.get(name, Flags.CAPTURE_NOW), hold)
+            if isinstance(child, Tensor) and self._units:
                 # FSDP1's mixed precision changes the dtype of buffers at the first forward pass.
-                cast = bool(self._units) and Flags.MAY_DIFFER in flags[name]
-                self.children[name] = Tensor(
-                    value, pieces_of(value, join((*path, name))), flags[name], cast=cast
-                )
-            else:
-                self.children[name] = describe(value, (*path, name))
+                child.cast = Flags.MAY_DIFFER in child.flags
+            self.children[name] = child
 
     def _add_flattened(
         self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
@@ -106,7 +114,7 @@ class Module(Item):
                 )
                 for name in names:
                     self._keys.pop(name, None)
-                    self.children[name] = Tensor(None, original.pieces, Flags.MUST_MATCH)
+                    self.children[name] = Tensor(None, original.pieces, Flags.NONE)
 
     def _find_tensors(
         self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
@@ -114,8 +122,9 @@ class Module(Item):
         """Gives the parameters their slots, and returns the flags of parameters and buffers by name."""
         flags = {}
         for prefix, submodule in submodules:
-            for attribute in submodule._buffers:
-                flags[canonical(f"{prefix}.{attribute}")] = Flags.MAY_DIFFER | Flags.CAPTURE_NOW
+            for attribute, buffer in submodule._buffers.items():
+                name = canonical(f"{prefix}.{attribute}")
+                flags[name], self._own[name] = Flags.MAY_DIFFER | Flags.CAPTURE_NOW, buffer
             for attribute, parameter in submodule._parameters.items():
                 name = canonical(f"{prefix}.{attribute}")
                 if parameter is None or name in self.children:
@@ -126,43 +135,181 @@ class Module(Item):
                     raise InvalidError(
                         f"{join(path)} is inside FullyShardedDataParallel. Pass the wrapper itself"
                     )
-                flags[name] = Flags.MUST_MATCH
+                flags[name], self._own[name] = Flags.NONE, parameter
                 if not self.slots[id(parameter)]:
                     shape = () if isinstance(parameter, UninitializedParameter) else tuple(parameter.shape)
-                    self.slots[id(parameter)].append(Slot(path, [], shape))
+                    self.slots[id(parameter)].append(Slot(path, [], shape, place=(submodule, attribute)))
                 self.slots[id(parameter)][0].names.append(name)
         return flags
 
     def save(self, writer: Writer, path: Path) -> None:
-        if not self.children:
-            writer.container(path, "dict")
+        writer.object(path, self.module)
+        writer.branch(path, None if self.children else "dict")
         for name, child in self.children.items():
             child.save(writer, (*path, name))
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        saved = dict(reader.children(node))
+        if node is not None and not is_first_visit(reader, self.module, node, path):
+            return self.module
+        saved = {str(name): child for name, child in reader.children(node).items()}
         for slots in self.slots.values():
             for slot in slots:
                 # A file from elsewhere may hold a tied weight under only one of its names.
                 if present := next((saved[name] for name in slot.names if name in saved), None):
                     saved.update({name: saved.get(name, present) for name in slot.names})
-        planned = {
-            name: child.plan(reader, saved.get(name), (*path, name)) for name, child in self.children.items()
-        }
-        reader.claim(node)
+        handed, dropped = self._left_to_the_module(reader, saved)
+        planned = {}
+        with reader.placing(linked=True):
+            for name, child in self.children.items():
+                if name not in handed and name not in dropped:
+                    planned[name] = child.plan(reader, saved.get(name), (*path, name))
+        with reader.placing(device=self._device(reader)):
+            planned |= {name: creating.create(reader, saved[name], (*path, name)) for name in handed}
+        reader.expect(node, in_module=True)
         if node is not None and not node.foreign:
-            reader.later(functools.partial(self._load, planned))
+            load = functools.partial(self._load, reader, path, planned, bool(handed or dropped))
+            reader.later(path, load, Phase.MODULES)
         return self.module
 
-    def _load(self, planned: dict[str, Any]) -> None:
-        """The tensors are already in place. This is for hooks, extra state, and copies handed out."""
+    def _device(self, reader: Reader) -> torch.device:
+        tensors = (value for value in self._state.values() if isinstance(value, torch.Tensor))
+        return next((tensor.device for tensor in tensors), reader.place.device)
+
+    def _key(self, name: str) -> str:
+        """The key that load_state_dict takes for an entry, which the module may not have yet."""
+        if name in self._keys:
+            return self._keys[name]
+        pairs = ((self._canonical(f"{prefix}.x")[:-1], prefix) for prefix in reversed(self._prefixes))
+        start, prefix = max(
+            (pair for pair in pairs if name.startswith(pair[0])), key=lambda pair: len(pair[0])
+        )
+        return f"{prefix}.{name.removeprefix(start)}".lstrip(".").replace("_checkpoint_wrapped_module.", "")
+
+    def _left_to_the_module(self, reader: Reader, saved: dict[str, Node]) -> tuple[list[str], list[str]]:
+        """Where names or shapes do not fit, finds out whether the module's own loading mends that.
+
+        It returns the saved entries to hand over as they are, and the live ones that need no saved entry.
+        """
+        absent = [name for name in self.children if name not in saved]
+        misfits = [name for name in saved if name in self._own and self._is_misfit(reader, name, saved[name])]
+        extra = [name for name, node in saved.items() if name not in self.children and reader.is_unused(node)]
+        reader.wants_findings |= bool(misfits)
+        if reader.findings is None or self._units or not (misfits or extra):
+            return [], []
+        outcome = self._rehearse(reader, saved, [*misfits, *extra], absent)
+        if outcome is None:
+            return [], []
+        after = {self._canonical(key): value for key, value in outcome.state.items()}
+        missing, refused = ({*map(self._canonical, keys)} for keys in (outcome.missing, outcome.unexpected))
+        dropped = [name for name in absent if name not in missing and not self._is_sharded(name)]
+        # An entry that loading takes must show up again, under its own name or in the place of an absent one.
+        handed = [name for name in misfits if _has_form(reader, after.get(name), saved[name])]
+        taken = [name for name in extra if name not in refused and (name in after or dropped)]
+        return handed + taken, dropped if taken else []
+
+    def _is_sharded(self, name: str) -> bool:
+        child = self.children[name]
+        return isinstance(child, Tensor) and child.pieces.sharded
+
+    def _is_misfit(self, reader: Reader, name: str, node: Node) -> bool:
+        child = self.children.get(name)
+        if node.foreign or node.subclass or not node.is_tensor or child is None or self._is_sharded(name):
+            return False
+        return isinstance(child, Lazy) or (isinstance(child, Tensor) and bool(child.misfit(reader, node)))
+
+    def _rehearse(
+        self, reader: Reader, saved: dict[str, Node], odd: list[str], absent: list[str]
+    ) -> rehearsal.Outcome | None:
+        """A hook may look at small entries beside the odd ones, so those are real. The rest are zeros."""
+        holders = {name.rpartition(".")[0] for name in (*odd, *absent)}
+        names = [name for name in (*self._keys, *odd) if name in saved and not name.endswith("_extra_state")]
+        state, real = self._new_state(), []
+        for name in names:
+            entry = saved[name].entry if saved[name].is_tensor else None
+            if name.rpartition(".")[0] in holders and (entry is None or entry.bytes <= SMALL_BYTES):
+                real += [] if saved[name].foreign else [name]
+            elif entry:
+                zero = torch.zeros((), dtype=torch_dtype(entry.dtype, entry.name), device="cpu")
+                state[self._key(name)] = zero.expand(reader.saved.shape(entry))
+        state.update(
+            zip(map(self._key, real), creating.peek(reader.saved, [saved[n] for n in real]), strict=True)
+        )
+        return rehearsal.rehearse(self.module, state, lambda at: self._canonical(f"{at}.x")[:-2] in holders)
+
+    def _new_state(self) -> Any:
+        """An empty state dict that has the versions of the submodules, which their loading asks for."""
         state = copy.copy(self._state)
         state.clear()
-        state.update({key: planned[name] for name, key in self._keys.items()})
-        if not self._units:
-            self.module.load_state_dict(state)
-            return
+        return state
+
+    def _load(self, reader: Reader, path: Path, planned: dict[str, Any], reshapes: bool) -> None:
+        """Parameters and buffers are already in place. This is for hooks, extra state and other entries."""
+        state = self._new_state()
+        for name, value in planned.items():
+            # Copying a subclass onto itself may quantize it again, and FSDP1 has no key for its parameters.
+            in_place = isinstance(self.children.get(name), Subclass) and self._is_own_memory(name)
+            if not in_place and (name in self._keys or name not in self.children):
+                state[self._key(name)] = value
+        others = {name: value for name, value in planned.items() if self._needs_check(name, value)}
+        versions = {name: value._version for name, value in others.items()}
+        hooked = () if self._units else tuple(self._canonical(f"{at}.x")[:-1] for at in _hooked(self.module))
+        # Once a hook has changed the module's own memory, no copy of the saved values is left.
+        checksums = {
+            name: compare.checksum(value)
+            for name, value in planned.items()
+            if name.startswith(hooked) and name in self._own and name not in others
+        }
+        third_party.load_quantization(self.module, state)
         for unit in self._units:
             fsdp1.drop_gathered(unit)
+        takes_strict = "strict" in inspect.signature(self.module.load_state_dict).parameters
         with fsdp1.without_hooks(self._units):
-            self.module.load_state_dict(state, strict=False)
+            self.module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
+        if (others or checksums) and not self._units:
+            now = {self._canonical(key): value for key, value in self.module.state_dict().items()}
+            # A hook that renames an entry, or converts it where it lies, leaves nothing to compare.
+            given = {
+                name: value.to(now[name].dtype) if reader.cast and name in now else value
+                for name, value in others.items()
+                if value._version == versions[name] and (name in now or not reshapes)
+            }
+            altered = [(name,) for name, crc in checksums.items() if compare.checksum(now.get(name)) != crc]
+            report_changes(reader, path, [*compare.differences(given, now), *altered])
+
+    def _is_own_memory(self, name: str) -> bool:
+        """Whether the entry of the state dict is the parameter's own memory, and not a copy."""
+        child, own = self.children[name], self._own.get(name)
+        return (
+            isinstance(child, Tensor | Subclass)
+            and own is not None
+            and compare.is_same_memory(child.value, own)
+        )
+
+    def _needs_check(self, name: str, value: Any) -> bool:
+        """Whether it is a tensor that reaches the module only if load_state_dict takes it."""
+        if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
+            return False
+        child = self.children.get(name)
+        return child is None or value is not getattr(child, "value", None) or not self._is_own_memory(name)
+
+
+def _hooked(module: torch.nn.Module) -> Iterator[str]:
+    """The prefixes of the submodules whose loading runs other code than PyTorch's own."""
+    for prefix, each in module.named_modules():
+        hooks = (*each._load_state_dict_pre_hooks.values(), *each._load_state_dict_post_hooks.values())
+        code = (
+            *(getattr(hook, "hook", hook) for hook in hooks),
+            each._load_from_state_dict,
+            each.load_state_dict,
+        )
+        if not all(str(getattr(function, "__module__", "")).startswith("torch.") for function in code):
+            yield prefix
+
+
+def _has_form(reader: Reader, tensor: Any, node: Node) -> bool:
+    entry = node.entry
+    if entry is None or not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tuple(tensor.shape) == entry.shape and (
+        reader.cast or tensor.dtype == torch_dtype(entry.dtype, entry.name)
+    )

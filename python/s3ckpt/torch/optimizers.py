@@ -6,20 +6,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..job import log
-from ..paths import Key, Path, join
+from .. import values
+from ..paths import Key, Path, join, order
 from ..state import Flags
-from .items import Item
+from . import compare, creating, flat_state, loading, ownership, positions, schedulers
+from .items import Container, Item
 from .modules import Slot
-from .pieces import Pieces, is_dtensor, pieces_of
+from .objects import check_class, is_first_visit, report_changes
 from .ranks import fingerprint
-from .reader import Reader
+from .reader import Phase, Reader
 from .saved import Node
-from .tensors import torch_dtype
+from .third_party import Partitioned
 from .writer import Writer
 
 #: Where state that belongs to no parameter goes.
 _SHARED = "shared_state"
+#: Settings that a scheduler adds to the groups. One that is new since the save keeps them.
+_SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+
+#: Makes the item for a value of a state_dict. A dict always becomes a Container, with an item for each key.
+Describe = Callable[[Any, Path, Flags], Item]
 
 
 class _Held(NamedTuple):
@@ -30,6 +36,13 @@ class _Held(NamedTuple):
     slots: list[Slot]
 
 
+class _Group(NamedTuple):
+    """A saved parameter group."""
+
+    node: Node
+    keys: list[Key]
+
+
 def _key(optimizer: Path, owner: Path, name: Key) -> str:
     """Parameters of the "model" beside the optimizer go by their own names, others by their whole paths."""
     beside = owner[: len(optimizer) - 1] == optimizer[:-1]
@@ -37,38 +50,66 @@ def _key(optimizer: Path, owner: Path, name: Key) -> str:
     return str(name) if within == ("model",) else ".".join(map(str, (*within, name)))
 
 
-def _pieces(slot: Slot, tensor: torch.Tensor, where: str) -> Pieces:
-    if slot.slice and tuple(tensor.shape) == (slot.slice.flat_length,):
-        return slot.slice.cut(tensor, where)
-    return pieces_of(tensor, where)
+def is_standard(optimizer: Any, packed: Any) -> bool:
+    """Whether a state dict has PyTorch's usual form, in which the parameters are numbers."""
+    try:
+        counts = [
+            [len(group["params"]) for group in each]
+            for each in (packed["param_groups"], optimizer.param_groups)
+        ]
+        return isinstance(packed["state"], Mapping) and counts[0] == counts[1]
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 class Optimizer(Item):
-    """`slots` is complete only once the whole state has been surveyed."""
+    """One whose state dict has PyTorch's usual form. Its parameters are named once the survey is over."""
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Any,
+        source: Any,
         packed: dict[str, Any],
         path: Path,
-        slots: Mapping[int, list[Slot]],
-        describe: Callable[[Any, Path, Flags], Item],
+        labels: positions.Labels,
+        describe: Describe,
     ) -> None:
+        """`source` gives and takes the state dict. It is the optimizer itself, or a Partitioned."""
         self.optimizer = optimizer
+        #: What the ranks have agreed on for a save.
+        self.agreed = ownership.Agreement({}, frozenset())
+        self._source = source
         self._packed = packed
         self._path = path
-        self._slots = slots
+        self._labels = labels
+        self._slots = labels.slots
         self._describe = describe
 
     @functools.cached_property
     def _groups(self) -> list[list[_Held]]:
         return [
             [
-                _Held(tensor, number, self._slots.get(id(tensor)) or [Slot((), [], tuple(tensor.shape))])
+                _Held(tensor, number, self._slots.get(id(tensor)) or [Slot((), [], ())])
                 for tensor, number in zip(live["params"], packed["params"], strict=True)
             ]
             for live, packed in zip(self.optimizer.param_groups, self._packed["param_groups"], strict=True)
         ]
+
+    @functools.cached_property
+    def _held(self) -> dict[int, _Held]:
+        return {held.number: held for group in self._groups for held in group}
+
+    @functools.cached_property
+    def _rest(self) -> Container:
+        """What the state dict holds besides the groups and the state of parameters."""
+        shared = {key: value for key, value in self._packed["state"].items() if key not in self._held}
+        rest = {key: value for key, value in self._packed.items() if key not in ("state", "param_groups")}
+        return self._items(rest | ({_SHARED: shared} if shared else {}), self._path, Flags.CAPTURE_NOW)
+
+    def _items(self, fields: Mapping[Any, Any], path: Path, flags: Flags) -> Container:
+        described = self._describe(dict(fields), path, flags)
+        assert isinstance(described, Container)
+        return described
 
     def _key(self, held: _Held, slot: Slot) -> Key:
         """A parameter that is nowhere else in the state has only its position to go by."""
@@ -77,6 +118,13 @@ class Optimizer(Item):
     def _keys(self, group: list[_Held]) -> list[Key]:
         return [self._key(held, slot) for held in group for slot in held.slots]
 
+    def _state_path(self, held: _Held) -> Path:
+        return (*self._path, "state", self._key(held, held.slots[0]))
+
+    def _order(self) -> list[list[str]]:
+        """Named parameters may change places, unless there is further state that may go by position."""
+        return self._labels.of([self.optimizer], named=bool(self._rest.children))
+
     def group_identities(self) -> list[str]:
         """They tell a group from those of other pipeline stages, whose optimizers have the same name."""
         prints = (
@@ -84,68 +132,96 @@ class Optimizer(Item):
         )
         return [f"{join(self._path)}/{digits}" for digits in prints]
 
-    def save(self, writer: Writer, path: Path) -> None:
-        writer.container((*path, "state"), "dict")
-        writer.container((*path, "param_groups"), "list")
-        shared = dict(self._packed["state"])
-        for group, packed, identity in zip(
-            self._groups, self._packed["param_groups"], self.group_identities(), strict=True
-        ):
-            for key, value in (packed | {"params": self._keys(group)}).items():
-                if key != "param_names":
-                    where = (*path, "param_groups", writer.group_numbers[identity], key)
-                    self._describe(value, where, Flags.CAPTURE_NOW).save(writer, where)
-            for held in group:
-                self._save_state(writer, held, shared.pop(held.number, {}), path)
-        rest = {key: value for key, value in self._packed.items() if key not in ("state", "param_groups")}
-        for key, value in (rest | ({_SHARED: shared} if shared else {})).items():
-            self._describe(value, (*path, key), Flags.CAPTURE_NOW).save(writer, (*path, key))
+    def updated_loans(self) -> list[str]:
+        """The names of the state that was lent to every rank, and that this one has updated."""
+        loans = ownership.loans(self.optimizer)
+        held = self._held.values() if loans else ()
+        return [join(self._state_path(each)) for each in held if loans.is_updated(each.tensor)]
 
-    def _save_state(self, writer: Writer, held: _Held, state: dict[Key, Any], path: Path) -> None:
-        for slot in held.slots:
-            for key, value in state.items():
-                where = (*path, "state", self._key(held, slot), key)
-                if isinstance(value, torch.Tensor):
-                    writer.tensor(where, _pieces(slot, value, join(where)), Flags.MUST_MATCH)
-                else:
-                    self._describe(value, where, Flags.MUST_MATCH).save(writer, where)
+    def save(self, writer: Writer, path: Path) -> None:
+        writer.object(path, self.optimizer)
+        writer.branch(path)
+        writer.branch((*path, "state"), "dict")
+        writer.branch((*path, "param_groups"), "list")
+        identities = self.group_identities()
+        for index, (group, packed) in enumerate(zip(self._groups, self._packed["param_groups"], strict=True)):
+            where = (*path, "param_groups", self.agreed.group_numbers[identities[index]])
+            settings = {key: value for key, value in packed.items() if key != "param_names"}
+            writer.note(join(where), {"position": [index, len(self._groups)]})
+            _save_items(
+                writer, self._items(settings | {"params": self._keys(group)}, where, Flags.CAPTURE_NOW), where
+            )
+        for number, held in self._held.items():
+            if number in self._packed["state"]:
+                self._save_state(writer, held, self._packed["state"][number])
+        if any(map(any, labels := self._order())):
+            writer.note(join(path), {"parameters": labels})
+        for key, child in self._rest.children.items():
+            child.save(writer, (*path, key))
+
+    def _save_state(self, writer: Writer, held: _Held, state: Any) -> None:
+        where = self._state_path(held)
+        if held.slots[0].slice:
+            # Which ranks hold this state follows from FSDP1's sharding, and is no choice of the optimizer's.
+            with writer.within(scoped=True):
+                for slot in held.slots:
+                    below = (*self._path, "state", self._key(held, slot))
+                    flat_state.save(writer, slot, self._items(state, below, Flags.NONE), below)
+        elif join(where) in self.agreed.updated and ownership.loans(self.optimizer).is_stale(held.tensor):
+            return
+        elif not isinstance(state, Mapping) or state:
+            with writer.within(beside=held.tensor):
+                _save_items(writer, self._describe(state, where, Flags.NONE), where)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
-        if not reader.has(node, path) or node is None:
+        if (
+            not reader.has(node, path)
+            or node is None
+            or not is_first_visit(reader, self.optimizer, node, path)
+        ):
             return self.optimizer
         saved = reader.children(node)
         if not reader.has(saved.get("param_groups"), (*path, "param_groups")):
             return self.optimizer
-        groups = [
-            reader.create(group, group.origin) for group in reader.children(saved["param_groups"]).values()
-        ]
-        if not all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups):
+        groups = _saved_groups(reader, saved["param_groups"])
+        if groups is None:
+            reader.use(node)
             reader.problems.append(f"{join(path)} is an optimizer, but was not saved as one")
             return self.optimizer
-        group_of = {key: group for group in groups for key in group["params"]}
-        states = reader.children_like(saved.get("state"), group_of)
-        state_of = {key if type(key) is int else child.origin[-1]: child for key, child in states.items()}
-
-        rest = {
-            key: reader.create(child, (*path, key))
-            for key, child in saved.items()
-            if key not in ("state", "param_groups")
+        group_of = {key: group for group in groups for key in group.keys}
+        keys = {
+            number: [self._saved_key(reader, node, held, slot, group_of) for slot in held.slots]
+            for number, held in self._held.items()
         }
-        packed = self._packed | {"state": rest.pop(_SHARED, {}), "param_groups": []} | rest
-        for index, (group, live) in enumerate(zip(self._groups, self._packed["param_groups"], strict=True)):
-            sources = [] if group else [other for other in groups[index : index + 1] if not other["params"]]
-            for held in group:
-                keys = [self._saved_key(reader, node, held, slot, group_of) for slot in held.slots]
-                sources += [group_of[key] for key in keys if key is not None]
-                state = self._packed["state"].get(held.number, {})
-                if any(key is not None for key in keys):
-                    state = _plan_state(
-                        reader, held, [None if k is None else state_of.get(k) for k in keys], state
-                    )
-                if state:
-                    packed["state"][held.number] = state
-            packed["param_groups"].append(_settings(reader, live, sources, (*path, "param_groups", index)))
-        reader.later(functools.partial(self._load, packed))
+        sources = [
+            list(
+                {
+                    id(group_of[k].node): group_of[k]
+                    for held in live
+                    for k in keys[held.number]
+                    if k is not None
+                }.values()
+            )
+            or [group for group in groups[index : index + 1] if not live and not group.keys]
+            for index, live in enumerate(self._groups)
+        ]
+        self._check_none_dropped(reader, node, sources, {key for each in keys.values() for key in each})
+        states = reader.children_like(saved.get("state"), group_of)
+        self._check_order(
+            reader, node, list(group_of), states, [key for each in keys.values() for key in each]
+        )
+        check_class(reader, self.optimizer, node, path)
+        with reader.placing(linked=True):
+            packed = self._plan_rest(reader, node, saved)
+            lent = self._plan_states(reader, node, states, keys, packed)
+            packed["param_groups"] = [
+                self._plan_group(reader, index, each) for index, each in enumerate(sources)
+            ]
+        places = _positions(reader, sources)
+        reader.closing.append(
+            functools.partial(schedulers.follow_groups, reader, self.optimizer, path, *places)
+        )
+        reader.later(path, functools.partial(self._load, reader, packed, lent), Phase.OPTIMIZERS)
         return self.optimizer
 
     def _saved_key(
@@ -154,7 +230,7 @@ class Optimizer(Item):
         """What the parameter was called when it was saved. It follows the renaming of its module's keys."""
         candidates: list[Key] = []
         for name in slot.names:
-            if source := reader.saved.find((*slot.owner, name)):
+            if source := reader.saved.root.find((*slot.owner, name)):
                 candidates += [_key(node.origin, source.origin[:-1], source.origin[-1]), source.origin[-1]]
         candidates += [*(_key(self._path, slot.owner, name) for name in slot.names), held.number]
         key = next((key for key in candidates if key in saved), None)
@@ -162,100 +238,190 @@ class Optimizer(Item):
             reader.has(None, (*self._path, "state", self._key(held, slot)))
         return key
 
-    def _load(self, packed: dict[Any, Any]) -> None:
-        tensors = {held.number: held.tensor for group in self._groups for held in group}
-        states = [(tensors[number], state) for number, state in packed["state"].items() if number in tensors]
-        for tensor, state in states:
-            state.update({key: _beside(tensor, value) for key, value in state.items()})
-        for live, group in zip(self._packed["param_groups"], packed["param_groups"], strict=True):
-            for key, value in live.items():
-                if isinstance(value, torch.Tensor):
-                    group[key] = torch.as_tensor(group[key], dtype=value.dtype, device=value.device)
-        self.optimizer.load_state_dict(packed)
-        # That casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
-        for tensor, state in states:
-            loaded = self.optimizer.state.get(tensor, {})
-            for key, value in state.items():
-                now = loaded.get(key)
-                if key != "step" and isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
-                    loaded[key] = now if now.dtype == value.dtype else value.to(now.device)
+    def _check_order(
+        self, reader: Reader, node: Node, then: list[Key], states: dict[Key, Node], now: list[Key | None]
+    ) -> None:
+        positions.check_order(reader, self._order(), node, self._path)
+        # State under the first parameter alone may be that of them all, joined in order, as for LBFGS.
+        if list(states) == then[:1] and now != then and set(now) == set(then):
+            reader.inexact(self._path, positions.MOVED, positions.REMEDY)
 
+    def _check_none_dropped(
+        self, reader: Reader, node: Node, sources: list[list[_Group]], taken: set[Key | None]
+    ) -> None:
+        """A parameter without state leaves no entry unused when it is left out, so it is looked for here."""
+        if reader.saved.rank is None and reader.world_size > 1:
+            return  # Another rank may have it now.
+        here = {
+            _key(node.origin, s.owner, name)
+            for slots in self._slots.values()
+            for s in slots
+            for name in s.names
+        }
+        saved = dict.fromkeys(key for each in sources for group in each for key in group.keys)
+        if dropped := [str(key) for key in saved if key not in taken and (type(key) is int or key in here)]:
+            what = f"lacks the parameters {', '.join(dropped)}, which it had at the save"
+            reader.inexact(self._path, what, "Add them before restoring")
 
-def _beside(parameter: Any, value: Any) -> Any:
-    """State with a shape of its own, such as Adafactor's, must be a DTensor if its parameter is."""
-    if not (is_dtensor(parameter) and type(value) is torch.Tensor and value.ndim):
-        return value
-    return type(parameter).from_local(value.to(parameter.device), parameter.device_mesh, run_check=False)
+    def _plan_rest(self, reader: Reader, node: Node, saved: dict[Key, Node]) -> dict[Any, Any]:
+        others = {key: child for key, child in saved.items() if key not in ("state", "param_groups")}
+        rest = _plan_items(reader, self._rest, others, self._path)
+        return self._packed | {"state": dict(rest.pop(_SHARED, {}))} | rest
 
-
-def _settings(
-    reader: Reader, live: dict[str, Any], sources: list[dict[str, Any]], path: Path
-) -> dict[str, Any]:
-    """A parameter group, with the settings of the saved groups that its parameters were in."""
-    distinct = [
-        {key: value for key, value in source.items() if key not in ("params", "param_names")}
-        for source in {id(source): source for source in sources}.values()
-    ]
-    for other in distinct[1:] if reader.strict else ():
-        keys = [k for k, v in other.items() if not isinstance(v, torch.Tensor) and distinct[0].get(k) != v]
-        if keys:
-            reader.problems.append(
-                f"{join(path)} joins parameters that were saved with different {', '.join(keys)}; "
-                "strict=False takes those of the first"
+    def _plan_states(
+        self,
+        reader: Reader,
+        node: Node,
+        states: dict[Key, Node],
+        keys: dict[int, list[Key | None]],
+        packed: dict[Any, Any],
+    ) -> list[torch.Tensor]:
+        """Creates the state that was saved, and no other. Returns the parameters whose state is a loan."""
+        state_of = {key if type(key) is int else child.origin[-1]: child for key, child in states.items()}
+        outlines, lent = reader.saved.outlines, []
+        # If the saved optimizer gave each parameter to one rank, only one of its class is sure to do so too.
+        same_kind = reader.saved.note(node).get("object") == values.class_name(type(self.optimizer))
+        for number, held in self._held.items():
+            live, nodes = (
+                self._packed["state"].get(number),
+                [state_of.get(key) for key in keys[number] if key is not None],
             )
-            break
-    return live | (distinct[0] if distinct else {})
+            if not nodes:
+                state = live
+            elif held.slots[0].slice:
+                pairs = [
+                    (slot, state_of.get(key))
+                    for slot, key in zip(held.slots, keys[number], strict=True)
+                    if key is not None
+                ]
+                state = flat_state.plan(reader, held.tensor, held.slots, pairs, live or {})
+            elif (saved := nodes[0]) is None:
+                continue
+            elif isinstance(self._source, Partitioned):
+                if id(held.tensor) not in self._source.owned:
+                    continue
+                state = self._plan_state(reader, held, saved, live)
+            else:
+                if same_kind and outlines.is_partial(saved.name) and not outlines.is_mine(saved.name):
+                    if self._held_it_then(reader, held):
+                        continue
+                    lent.append(held.tensor)
+                state = self._plan_state(reader, held, saved, live)
+            if state is not None and (not isinstance(state, Mapping) or state):
+                packed["state"][number] = state
+        return lent
 
+    def _held_it_then(self, reader: Reader, held: _Held) -> bool:
+        """Whether this rank had the parameter at the save. If not, it belonged to another pipeline stage."""
+        slot = held.slots[0]
+        node = reader.saved.root.find((*slot.owner, slot.names[0])) if slot.names else None
+        return reader.saved.outlines.is_mine(node.name) if node else reader.saved.outlines.exact
 
-def _plan_state(
-    reader: Reader, held: _Held, nodes: list[Node | None], live: dict[Key, Any]
-) -> dict[Key, Any]:
-    """Creates the state that was saved for one tensor, and no other."""
-    first_slice = held.slots[0].slice
-    if first_slice and not first_slice.flat_length:
-        return {}  # FSDP1 never gives this rank a gradient for it, so its `step` would fall behind.
-    found: dict[Key, list[tuple[Slot, Node]]] = {}
-    for slot, node in zip(held.slots, nodes, strict=True):
-        for key, child in reader.children(node).items():
-            found.setdefault(key, []).append((slot, child))
-    state = {}
-    for key, pairs in found.items():
-        slot, first = pairs[0]
-        if (
-            first.is_tensor
-            and first.entry
-            and key != "step"
-            and reader.saved.shape(first.entry) == slot.shape
-        ):
-            state[key] = _shaped_like(
-                held, live.get(key), torch_dtype(first.entry.dtype, first.entry.name), len(pairs)
+    def _plan_state(self, reader: Reader, held: _Held, node: Node, live: Any) -> Any:
+        where = self._state_path(held)
+        if not reader.has(node, where):
+            return live
+        with reader.placing(like=None if torch.nn.parameter.is_lazy(held.tensor) else held.tensor):
+            if reader.kind(node) != "dict":
+                return creating.create(reader, node, where)
+            items = self._items(live if isinstance(live, Mapping) else {}, where, Flags.NONE)
+            own = {key: reader.children(node)[key] for key in creating.own_keys(reader, node)}
+            return _plan_items(reader, items, own, where)
+
+    def _plan_group(self, reader: Reader, index: int, sources: list[_Group]) -> dict[str, Any]:
+        """A parameter group, with the settings of the saved groups that its parameters were in."""
+        live, where = self._packed["param_groups"][index], (*self._path, "param_groups", index)
+        if not sources:
+            return dict(live)
+        each = [
+            {
+                key: node
+                for key, node in reader.children(group.node).items()
+                if key not in ("params", "param_names")
+            }
+            for group in sources
+        ]
+        for group in sources:
+            reader.use(group.node)
+        if len(each) > 1:
+            first, *others = (
+                dict(zip(one, creating.peek(reader.saved, list(one.values())), strict=True)) for one in each
             )
-            for slot, node in pairs:
-                reader.fill(_pieces(slot, state[key], join(node.origin)), node, node.origin)
-        else:
-            copies = [reader.create(node, node.origin) for _, node in pairs]
-            state[key] = copies[0]
-            if len(copies) > 1:
-                reader.later(functools.partial(_warn_unless_equal, copies, first))
-    return state
+            if keys := {join(key[:1]) for other in others for key in compare.differences(other, first)}:
+                what = f"joins parameters that were saved with different {', '.join(sorted(keys))}"
+                reader.inexact(where, what, "Keep the groups apart")
+        settings = _plan_items(reader, self._items(live, where, Flags.CAPTURE_NOW), each[0], where)
+        for key, value in live.items():
+            if isinstance(value, torch.Tensor) and type(settings.get(key)) in (int, float):
+                reader.later(where, functools.partial(value.fill_, settings[key]), Phase.COPIES)
+                settings[key] = value
+        # Any other key that the saved group lacks is state that came later, such as a count of steps.
+        lasting = {"params", "param_names", *_SCHEDULERS_KEYS, *getattr(self.optimizer, "defaults", ())}
+        return {k: v for k, v in live.items() if k in settings or k in lasting or type(v) is str} | settings
+
+    def _load(self, reader: Reader, packed: dict[Any, Any], lent: list[torch.Tensor]) -> None:
+        for live, group in zip(self.optimizer.param_groups, self._groups, strict=True):
+            for index, held in enumerate(group):
+                # Loading a module may have put a new parameter in the place of the optimizer's.
+                place = held.slots[0].place
+                if place and place[1] in place[0]._parameters:
+                    live["params"][index] = place[0]._parameters[place[1]]
+        expected = compare.snapshot(packed)
+        with loading.exact_optimizers(self.optimizer):
+            self._source.load_state_dict(packed)
+        if any(compare.differences(expected, self._source.state_dict())):
+            loading.put_back(self.optimizer, expected)  # Its loader is not PyTorch's, so no hook has run.
+            report_changes(reader, self._path, compare.differences(expected, self._source.state_dict()))
+        ownership.lend(self.optimizer, lent)
 
 
-def _shaped_like(held: _Held, live: Any, dtype: torch.dtype, saved_slots: int) -> torch.Tensor:
-    """Memory for state that is sharded as its parameter is. What is already there is used again."""
-    flat = held.slots[0].slice
-    shape = (flat.flat_length,) if flat else tuple(held.tensor.shape)
-    fits = isinstance(live, torch.Tensor) and tuple(live.shape) == shape and live.dtype == dtype
-    if fits and saved_slots == len(held.slots):
-        tensor: torch.Tensor = live
-        return tensor
-    if flat:
-        return torch.zeros(shape, dtype=dtype, device=held.tensor.device)
-    return torch.empty_like(held.tensor, dtype=dtype, requires_grad=False)
+def _save_items(writer: Writer, item: Item, path: Path) -> None:
+    """Like item.save, but without the order of a dict's keys, which would make up most of an outline."""
+    if not (isinstance(item, Container) and isinstance(item.value, dict)):
+        return item.save(writer, path)
+    writer.branch(path)
+    for key, child in item.children.items():
+        child.save(writer, (*path, key))
 
 
-def _warn_unless_equal(copies: list[Any], node: Node) -> None:
-    if any(bool(torch.as_tensor(copy != copies[0]).any()) for copy in copies[1:]):
-        log.warning(
-            "%s differs from that of other parameters in its flat parameter, which now share it",
-            join(node.origin),
+def _plan_items(reader: Reader, live: Container, saved: dict[Key, Node], path: Path) -> dict[Any, Any]:
+    """The saved items and no others, in the memory of the live ones where they fit."""
+    planned = {}
+    for key in [
+        *(key for key in live.children if key in saved),
+        *sorted(saved.keys() - live.children, key=order),
+    ]:
+        where = (*path, key)
+        if key in live.children:
+            planned[creating.real_key(reader, key, path)] = live.children[key].plan(reader, saved[key], where)
+        elif reader.has(saved[key], where):
+            planned[creating.real_key(reader, key, path)] = creating.create(reader, saved[key], where)
+    return planned
+
+
+def _saved_groups(reader: Reader, node: Node) -> list[_Group] | None:
+    """None if they are not parameter groups. Looking at their parameters does not count as using them."""
+    side, groups = Reader(reader.saved, torch.device("cpu")), []
+    for _, group in sorted(reader.children(node).items(), key=lambda item: order(item[0])):
+        params = side.children(group).get("params")
+        keys = creating.create(side, params, params.origin) if params else None
+        if not (isinstance(keys, list) and all(type(key) in (int, str) for key in keys)):
+            return None
+        groups.append(_Group(group, keys))
+    return groups
+
+
+def _positions(reader: Reader, sources: list[list[_Group]]) -> tuple[list[int] | None, int]:
+    """Where each live group stood in the optimizer that saved it, and how many groups that one had."""
+    used = sorted({group.node.origin for each in sources for group in each}, key=lambda path: order(path[-1]))
+
+    def position(group: _Group) -> tuple[int, ...]:
+        return tuple(
+            reader.saved.note(group.node).get("position", (used.index(group.node.origin), len(used)))
         )
+
+    found = [{position(group) for group in each} for each in sources]
+    counts = {count for each in found for _, count in each}
+    if len(counts) != 1 or any(len(each) != 1 for each in found):
+        return None, len(used)
+    return [each.pop()[0] for each in found], counts.pop()

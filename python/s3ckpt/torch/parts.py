@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..paths import RESERVED
+from ..paths import RESERVED, Coded
 from ..records import Kind
 from ..state import Flags, State
 from .ranks import Ranks
@@ -12,9 +12,14 @@ from .tensors import add_box
 
 #: Bookkeeping, which docs/values.md describes.
 CONTAINERS = f"{RESERVED}/containers/"
+SUBCLASSES = f"{RESERVED}/subclasses/"
+OUTLINES = f"{RESERVED}/outlines/"
 LAYOUTS = f"{RESERVED}/layouts"
 MODE = f"{RESERVED}/mode"
 DCP = f"{RESERVED}/dcp"
+#: One entry cannot be of two kinds. So where ranks hold different things under a name, data goes under one of
+#: these keys. No key of a user's is spelled so.
+WRAPPED = {kind: Coded(f'"{kind}"') for kind in ("value", "blob")}
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,13 @@ class TensorPart:
     tensor: torch.Tensor
     shape: tuple[int, ...]
     offset: tuple[int, ...]
+    #: For a restore: the saved rank whose copy is wanted, if that is not simply this rank's.
+    from_rank: int | None = None
 
     def identity(self) -> str:
-        return f"{self.name} {self.offset} {tuple(self.tensor.shape)}"
+        return f"{self.name} {self.offset} {tuple(self.tensor.shape)} {self.from_rank}"
 
-    def add_to(self, state: State, replica: tuple[int, int], from_rank: int | None) -> None:
+    def add_to(self, state: State, replica: tuple[int, int]) -> None:
         add_box(
             state,
             self.name,
@@ -37,7 +44,7 @@ class TensorPart:
             self.offset,
             self.flags,
             replica=replica,
-            from_rank=from_rank,
+            from_rank=self.from_rank,
         )
 
 
@@ -51,25 +58,23 @@ class BytesPart:
     def identity(self) -> str:
         return self.name
 
-    def add_to(self, state: State, replica: tuple[int, int], from_rank: int | None) -> None:
-        state.add_blob(
-            self.name, self.data, self.kind, flags=self.flags, replica=replica, from_rank=from_rank
-        )
+    def add_to(self, state: State, replica: tuple[int, int]) -> None:
+        # Only if every rank writes its plain data can the library keep copies that differ, at any size.
+        shared = replica if self.kind == "file" or Flags.MAY_DIFFER not in self.flags else (0, 0)
+        state.add_blob(self.name, self.data, self.kind, flags=self.flags, replica=shared)
 
 
 Part = TensorPart | BytesPart
 
 
-def add_parts(
-    state: State, parts: list[Part], ranks: Ranks | None, topic: str, from_rank: int | None = None
-) -> None:
-    """With `ranks` it is a collective, which finds the replicas. Per-rank copies are `from_rank`'s."""
+def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str) -> None:
+    """With `ranks` it is a collective, which finds the replicas."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
     replicas = (
         ranks.replicas(topic, [part.identity() for part in shared]) if ranks else [(0, 1)] * len(shared)
     )
     for part, replica in zip(shared, replicas, strict=True):
-        part.add_to(state, replica, None)
+        part.add_to(state, replica)
     for part in parts:
         if Flags.PER_RANK in part.flags:
-            part.add_to(state, (0, 0), from_rank)
+            part.add_to(state, (0, 0))

@@ -47,18 +47,36 @@ def sharded(shape: Sequence[int], dtype: torch.dtype, boxes: list[Box]) -> Piece
 
 
 def is_dtensor(value: object) -> bool:
-    return is_instance(value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor")
+    return type(value) is not torch.Tensor and is_instance(
+        value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor"
+    )
 
 
-def pieces_of(value: Any, where: str) -> Pieces:
-    """`value` is a tensor, a DTensor, a ShardedTensor or a Shard."""
+def is_sharded_tensor(value: object) -> bool:
+    return is_instance(value, "ShardedTensor", "torch.distributed._shard.sharded_tensor")
+
+
+def local_of(value: Any) -> Any:
+    """This rank's part of a DTensor. Anything else is returned as it is."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
+def frame_of(value: torch.Tensor, where: str) -> Pieces:
+    """Where this rank's part lies, with meta tensors in the place of its memory."""
+    return pieces_of(value, where, torch.empty(local_of(value).shape, dtype=value.dtype, device="meta"))
+
+
+def pieces_of(value: Any, where: str, local: torch.Tensor | None = None) -> Pieces:
+    """`value` is a tensor, a DTensor, a ShardedTensor or a Shard. `local` stands in for this rank's part."""
+    if local is not None:
+        return _of_dtensor(value, where, local) if is_dtensor(value) else whole(local)
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         return whole(dense(value, where))
     if isinstance(value, Shard):
         return _of_shard(value, where)
     if is_dtensor(value):
         return _of_dtensor(value, where)
-    if is_instance(value, "ShardedTensor", "torch.distributed._shard.sharded_tensor"):
+    if is_sharded_tensor(value):
         boxes = [Box(dense(s.tensor, where), tuple(s.metadata.shard_offsets)) for s in value.local_shards()]
         return sharded(value.size(), value.dtype, boxes)
     return whole(dense(value, where))
@@ -110,24 +128,42 @@ def held_indices(length: int, cuts: list[Cut]) -> Runs:
     return runs
 
 
-def _of_dtensor(value: Any, where: str) -> Pieces:
+def _cuts(ndim: int, mesh: Any, placements: Sequence[Any]) -> list[list[Cut]]:
+    coordinate = mesh.get_coordinate()
+    cuts: list[list[Cut]] = [[] for _ in range(ndim)]
+    for axis, placement in enumerate(placements):
+        if _is_shard(placement):
+            split = getattr(placement, "split_factor", 1)
+            cuts[placement.dim].append(Cut(mesh.size(axis), coordinate[axis], split))
+    return cuts
+
+
+def _is_shard(placement: Any) -> bool:
+    return bool(placement.is_shard() or hasattr(placement, "split_factor"))
+
+
+def local_shape(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[int, ...]:
+    """The shape of this rank's part of a DTensor."""
+    if mesh.get_coordinate() is None:
+        return (0,)
+    pairs = zip(shape, _cuts(len(shape), mesh, placements), strict=True)
+    return tuple(sum(map(len, held_indices(length, along))) for length, along in pairs)
+
+
+def _of_dtensor(value: Any, where: str, memory: torch.Tensor | None = None) -> Pieces:
     shape, mesh = tuple(value.shape), value.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return sharded(shape, value.dtype, [])
-    local = dense(value.to_local(), where)
+    local = dense(value.to_local(), where) if memory is None else memory
 
     def unplaced(reason: str) -> Pieces:
         return Pieces(shape, value.dtype, [Box(local, tuple(coordinate))], unplaced=reason)
 
-    cuts: list[list[Cut]] = [[] for _ in shape]
-    for axis, placement in enumerate(value.placements):
-        if placement.is_shard() or hasattr(placement, "split_factor"):
-            cuts[placement.dim].append(
-                Cut(mesh.size(axis), coordinate[axis], getattr(placement, "split_factor", 1))
-            )
-        elif not placement.is_replicate():
+    for placement in value.placements:
+        if not (_is_shard(placement) or placement.is_replicate()):
             return unplaced(f"is placed as {placement!r}. Redistribute it")
+    cuts = _cuts(len(shape), mesh, value.placements)
     if torch.__version__ < "2.5" and any(sum(cut.parts > 1 for cut in along) > 1 for along in cuts):
         return unplaced(
             "is sharded twice along one dimension, in an order that torch 2.4 does not record. Upgrade it"

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 
 _DEFAULT_SECONDS = 1800.0
 _SIGNAL_CHECK = timedelta(seconds=0.1)
+_PRINT_BYTES = 8
 _SUMMARY = struct.Struct("<Q16s")
 
 _side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -46,7 +47,16 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 
 def fingerprint(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=_PRINT_BYTES).digest()
+
+
+class Census(NamedTuple):
+    rank: int
+    size: int
+    #: The ranks whose summary is this rank's, in order.
+    alike: list[int]
+    #: How many ranks share one of this rank's facts.
+    count: Callable[[str], int]
 
 
 class Ranks:
@@ -140,6 +150,27 @@ class Ranks:
         if self.size == 1:
             return [(0, 1)] * len(identities)
         return self.derive(topic, b"".join(map(fingerprint, identities)), self._count)
+
+    def census(self, facts: Sequence[str], summary: str) -> Census:
+        """Counts the ranks that share each of this rank's facts, and finds those with the same summary."""
+        if self.size == 1:
+            return Census(0, 1, [0], lambda _fact: 1)
+
+        def compute(each: list[bytes]) -> tuple[list[int], list[tuple[int, int]]]:
+            mine = each[self.rank][:_PRINT_BYTES]
+            return [rank for rank, held in enumerate(each) if held.startswith(mine)], self._count(each)
+
+        alike, counts = self.derive("census", b"".join(map(fingerprint, [summary, *facts])), compute)
+        totals = {fact: total for fact, (_, total) in zip(facts, counts[1:], strict=True)}
+        return Census(self.rank, self.size, alike, totals.__getitem__)
+
+    def first_failure(self, message: str) -> tuple[int, str] | None:
+        """The lowest rank that passes a message that is not empty, and its message."""
+
+        def first(each: list[bytes]) -> tuple[int, str] | None:
+            return next(((rank, text.decode()) for rank, text in enumerate(each) if text), None)
+
+        return self.derive("failure", message.encode(errors="replace"), first)
 
     def _count(self, each: list[bytes]) -> list[tuple[int, int]]:
         mine = _tensor(each[self.rank]).view(torch.int64) if each[self.rank] else None

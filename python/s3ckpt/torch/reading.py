@@ -8,8 +8,7 @@ import torch
 from ..checkpoint import Checkpoint
 from ..errors import InvalidError, MismatchError
 from ..paths import Path, join, split
-from ..state import State
-from .parts import add_parts
+from .creating import create
 from .reader import Reader
 from .saved import Saved
 
@@ -36,17 +35,15 @@ def read_tree(
 
     reader = Reader(Saved(checkpoint, rank, wanted, None, allow_pickle), device)
     if paths is None:
-        tree: dict[Any, Any] = reader.create(reader.saved.root, ())
+        tree: dict[Any, Any] = create(reader, reader.saved.root, ())
     else:
         tree = {key: _subtree(reader, path) for key, path in paths.items()}
     if reader.missing:
         error = MismatchError(_why_missing(reader))
         error.missing = tuple(reader.missing)
         raise error
-    state = State()
-    add_parts(state, reader.parts, None, "read", rank)
-    checkpoint.read(state, stream)
-    reader.finish()
+    reader.fetch(stream)
+    reader.warn()
     return tree
 
 
@@ -56,7 +53,7 @@ def _subtree(reader: Reader, path: Path) -> Any:
         if key not in (children := reader.children(node)):
             return reader.has(node if node.foreign else None, path)
         node = children[key]
-    return reader.create(node, path) if reader.has(node, path) else None
+    return create(reader, node, path) if reader.has(node, path) else None
 
 
 def _why_missing(reader: Reader) -> str:

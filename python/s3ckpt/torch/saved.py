@@ -1,5 +1,7 @@
 """A checkpoint's entries as a tree, under their new names, as one rank sees them."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +11,12 @@ from ..checkpoint import Checkpoint
 from ..errors import InvalidError
 from ..paths import RESERVED, Key, Path, join, split
 from ..records import Entry
-from .parts import CONTAINERS, DCP, LAYOUTS, MODE
+from .outline import Note, Outline, Outlines
+from .parts import CONTAINERS, DCP, LAYOUTS, MODE, OUTLINES, SUBCLASSES, WRAPPED
 
 Rename = Mapping[str, str] | Callable[[str], str]
+
+_WRAPPED_ENDS = {kind: f"/{join([key])}" for kind, key in WRAPPED.items()}
 
 
 def renamer(rename: Rename | None) -> Callable[[str], str]:
@@ -35,7 +40,10 @@ class Node:
     origin: Path
     entry: Entry | None = None
     children: dict[Key, "Node"] = field(default_factory=dict)
+    #: "list", "tuple" or "dict", where the checkpoint says so.
     container: str | None = None
+    #: For a tensor subclass, its stored recipe. The leaves are the children, or the entry itself.
+    subclass: dict[str, Any] | None = None
     #: It holds only per-rank entries, of another world size.
     foreign: bool = True
     #: A piece of a stored value has no entry of its own, and is already decoded.
@@ -45,15 +53,29 @@ class Node:
     def is_tensor(self) -> bool:
         return self.entry is not None and self.entry.kind == "tensor" and not self.children
 
+    @functools.cached_property
+    def name(self) -> str:
+        return join(self.origin)
+
     def entries(self) -> Iterator[Entry]:
         if self.entry:
             yield self.entry
         for child in self.children.values():
             yield from child.entries()
 
+    def find(self, path: Path) -> "Node | None":
+        node: Node | None = self
+        for key in path:
+            node = node.children.get(key) if node else None
+        return node
+
 
 class Saved:
-    """Holds the entries whose new path is `wanted`. Per-rank ones are `rank`'s, or else foreign."""
+    """Holds the entries whose new path is `wanted`, as saved rank `rank` had them.
+
+    A rank of None stands for another world size. Then per-rank entries are foreign, and where ranks held
+    different things under one name, the lowest rank's counts.
+    """
 
     def __init__(
         self,
@@ -63,51 +85,109 @@ class Saved:
         rename: Rename | None,
         allow_pickle: bool,
     ) -> None:
+        self.checkpoint = checkpoint
         self.info = checkpoint.info
         self.rank = rank
+        self.allow_pickle = allow_pickle
         self.root = Node((), foreign=False)
         #: The names of all that a state can use, which is the same on every rank.
         self.names: list[str] = []
-        self.local = False
+        #: By name: the saved rank whose copy this rank gets, for entries that have several.
+        self.source: dict[str, int] = {}
+        #: Entries that another rank's different thing under the same name hides from this rank.
+        self.hidden: list[str] = []
+        entries = checkpoint.entries()
+        names = {entry.name for entry in entries}
+        self.local = MODE in names
         #: It came through DCP, which turns the keys of dicts into strings, and drops empty dicts.
-        self.dcp = False
-        self._allow_pickle = allow_pickle
-        self._build(checkpoint, wanted, renamer(rename))
+        self.dcp = DCP in names
+        self._build(entries, wanted, renamer(rename))
 
     def _build(
-        self, checkpoint: Checkpoint, wanted: Callable[[Path], bool], rename: Callable[[str], str]
+        self, entries: list[Entry], wanted: Callable[[Path], bool], rename: Callable[[str], str]
     ) -> None:
-        small, containers = [], []
-        for entry in checkpoint.entries():
-            name = entry.name.removeprefix(CONTAINERS)
-            self.local |= name == MODE
-            self.dcp |= name == DCP
+        stored = self.checkpoint.read_bytes(entry for entry in entries if entry.name.startswith(OUTLINES))
+        self.outlines = Outlines([Outline.decode(data, name) for name, data in stored.items()], self.rank)
+        small: dict[int | None, list[Entry]] = defaultdict(list)
+        marked = []
+        for entry in entries:
+            prefix = next((each for each in (CONTAINERS, SUBCLASSES) if entry.name.startswith(each)), "")
+            name = entry.name.removeprefix(prefix)
             if entry.kind == "file" or (name.startswith(f"{RESERVED}/") and name != LAYOUTS):
                 continue
-            if name == entry.name != LAYOUTS:
+            if not prefix and name != LAYOUTS:
                 self.names.append(name)
+            wrapped = next((kind for kind, end in _WRAPPED_ENDS.items() if name.endswith(end)), None)
+            name = name.removesuffix(_WRAPPED_ENDS[wrapped]) if wrapped else name
             path = split(rename(name)) if name != LAYOUTS else ()
-            foreign = entry.per_rank and self.rank is None
-            if path and not wanted(path):
+            if (path and not wanted(path)) or (own := self._copy_of(entry, name)) is None:
                 continue
-            own = entry if foreign or not entry.per_rank else checkpoint.find(entry.name, self.rank)
-            if own is None:
+            if not prefix and self._is_hidden(name, wrapped or "leaf"):
+                self.hidden.append(entry.name)
                 continue
+            foreign = entry.per_rank and entry.name not in self.source
             if own.kind != "tensor" and not foreign:
-                small.append(own)
-            if name != entry.name:
-                containers.append((self._node(path, split(name), foreign), entry.name))
-            elif path:
-                node = self._node(path, split(name), foreign)
-                if node.entry:
-                    raise InvalidError(
-                        f"rename gives both {node.entry.name} and {name} the name {join(path)}"
-                    )
+                small[self.source.get(entry.name)].append(own)
+            if not path:
+                continue
+            node = self._node(path, split(name), foreign)
+            if prefix:
+                marked.append((node, prefix, entry.name))
+            elif node.entry and not (foreign and node.origin == split(name)):
+                raise InvalidError(f"rename gives both {node.entry.name} and {name} the name {join(path)}")
+            else:
                 node.entry = own
-        self._bytes = checkpoint.read_bytes(small, self.rank)
+        # Entries with one copy can come in the same read as this rank's own.
+        small[self.rank] = small.pop(None, []) + (small[self.rank] if self.rank is not None else [])
+        self._bytes = {
+            name: data
+            for rank, some in small.items()
+            for name, data in self.checkpoint.read_bytes(some, rank).items()
+        }
         self._layouts = self._decode(LAYOUTS) if LAYOUTS in self._bytes else {}
-        for node, name in containers:
-            node.container = self._decode(name) if name in self._bytes else None
+        for node, prefix, name in marked:
+            if name in self._bytes:
+                setattr(node, "container" if prefix == CONTAINERS else "subclass", self._decode(name))
+        if self.outlines:
+            self._settle(self.root)
+
+    def _is_hidden(self, name: str, form: str) -> bool:
+        """Whether the rank that counts held something of another form under this name."""
+        return bool(self.outlines) and self.outlines.note(name).get("varies", form) != form
+
+    def _copy_of(self, entry: Entry, name: str) -> Entry | None:
+        """The entry with the form of this rank's copy, or None if it belongs to other ranks alone."""
+        if not (entry.per_rank or entry.differs):
+            return entry
+        rank = self.rank
+        if (
+            rank is None
+            and entry.per_rank
+            and entry.name.startswith(name)
+            and "varies" in self.outlines.note(name)
+        ):
+            rank = self.checkpoint.boxes(entry.name)[0][0]
+        if rank is None:
+            return entry
+        if (own := self.checkpoint.find(entry.name, rank)) is None:
+            return None if entry.per_rank else entry
+        self.source[entry.name] = rank
+        return own
+
+    def _settle(self, node: Node) -> None:
+        """Where one rank saved a single thing and another a container, only one of the two is kept."""
+        note = self.note(node)
+        hide: list[Key] = []
+        if note.get("varies", "branch") != "branch":
+            hide, node.container = list(node.children), None
+        if node.container in ("list", "tuple") and "length" in note:
+            hide = [key for key in node.children if type(key) is not int or key >= note["length"]]
+        elif "keys" in note:
+            node.container = "dict"
+        for key in hide:
+            self.hidden += (entry.name for entry in node.children.pop(key).entries())
+        for child in node.children.values():
+            self._settle(child)
 
     def _node(self, path: Path, origin: Path, foreign: bool) -> Node:
         node = self.root
@@ -118,14 +198,11 @@ class Saved:
             node.foreign &= foreign
         return node
 
-    def find(self, path: Path) -> Node | None:
-        node: Node | None = self.root
-        for key in path:
-            node = node.children.get(key) if node else None
-        return node
+    def note(self, node: Node) -> Note:
+        return self.outlines.note(node.name) if self.outlines else {}
 
     def _decode(self, name: str) -> Any:
-        return values.decode(self._bytes[name], name, allow_pickle=self._allow_pickle)
+        return values.decode(self._bytes[name], name, allow_pickle=self.allow_pickle)
 
     def value(self, entry: Entry) -> Any:
         return self._decode(entry.name) if entry.kind == "value" else bytes(self._bytes[entry.name])

@@ -2,19 +2,22 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..errors import InvalidError, UnsupportedError
-from ..paths import RESERVED, Key, Path, join, order
+from ..paths import RESERVED, Coded, Path, join, order
 from ..state import Flags
-from . import items
+from . import containers, items, loading, positions, subclasses, third_party
 from .markers import PerRank, Scoped, Shard
 from .modules import Module, Slot
-from .optimizers import Optimizer
-from .pieces import pieces_of
+from .objects import Stateful
+from .optimizers import Optimizer, is_standard
+from .pieces import is_dtensor, is_sharded_tensor, local_of, pieces_of
+from .reader import Hold
+from .tensors import is_wrapper, needs_pickle
 
 _SCALARS = {bool, int, float, str, bytes, type(None)}
 
@@ -31,31 +34,28 @@ def _is_plain(value: object) -> bool:
         return False
     if isinstance(value, Mapping):
         return all(map(_is_plain, value.values()))
-    return not isinstance(value, list | tuple) or all(map(_is_plain, value))
+    return not isinstance(value, containers.SEQUENCES) or all(map(_is_plain, value))
 
 
-def _sorted_keys(keys: Iterable[Any], path: Path) -> list[Key]:
-    """Every rank visits in this order, whatever its own, since state_dict methods may run collectives."""
-    for key in keys:
-        if type(key) not in (str, int) or key == "":
-            raise UnsupportedError(
-                f"{join(path) or 'the state'} has the key {key!r}. Beside tensors and objects, a key is an "
-                "int or a string that is not empty"
-            )
-    return sorted(keys, key=order)
+def _is_learned(tensor: torch.Tensor) -> bool:
+    """Whether an optimizer may hold it, which would not see a new tensor in its place."""
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 class Survey:
     """Calls each object's state_dict once, and changes nothing."""
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], allow_pickle: bool) -> None:
         self.modules: dict[Path, Module] = {}
         self.optimizers: list[Optimizer] = []
         #: The indices of the CUDA devices that hold any of it.
         self.gpus: set[int] = set()
         #: The tensors of which this rank holds only a part.
         self.sharded: list[Path] = []
-        self._slots: dict[int, list[Slot]] = {}
+        #: The device meshes of its DTensors, by id.
+        self.meshes: dict[int, Any] = {}
+        self._labels = positions.Labels()
+        self._allow_pickle = allow_pickle
         if not isinstance(state, Mapping):
             raise InvalidError(
                 f'the state is a dict, such as {{"model": model}}, not a {type(state).__name__}'
@@ -64,73 +64,117 @@ class Survey:
             raise InvalidError(f"the key {RESERVED!r} is s3ckpt's own")
         try:
             with torch.no_grad():
-                self.root = self._dict(state, (), Flags.CAPTURE_NOW, False)
+                self.root = self._container(state, (), Flags.CAPTURE_NOW, Hold.LOOSE)
         except RecursionError:
             raise UnsupportedError("the state contains itself, or is nested too deeply") from None
 
-    def _item(
-        self, value: Any, path: Path, flags: Flags = Flags.CAPTURE_NOW, internal: bool = True
-    ) -> items.Item:
-        if _is_plain(value):
-            return items.Plain(value, internal)
+    def _item(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Item:
+        try:
+            if _is_plain(value):
+                return items.Plain(value, hold != Hold.LOOSE)
+        except RecursionError:
+            if not self._allow_pickle:
+                raise
+            return items.Plain(value, hold != Hold.LOOSE)
         if isinstance(value, torch.Tensor | Shard):
-            return self._tensor(value, path, flags, internal)
+            return self._tensor(value, path, flags, hold)
         if isinstance(value, PerRank):
-            return items.OwnCopy(value, self._item(value.value, path, flags, internal))
+            return items.OwnCopy(value, self._item(value.value, path, flags, hold))
         if isinstance(value, Scoped):
-            (scope,) = _sorted_keys([value.scope], path)
-            return items.Scope(value, self._item(value.value, (*path, scope), flags, internal))
+            if isinstance(containers.key_for(value.scope, path, False), Coded):
+                raise UnsupportedError(f"{join(path)} has the scope {value.scope!r}. Use an int or a string")
+            return items.Scope(value, self._item(value.value, (*path, value.scope), flags, hold))
         if isinstance(value, torch.nn.Module):
             return self._module(value, path)
         if isinstance(value, torch.Generator):
-            return items.Stateful(value, self._item(value.get_state(), path), value.set_state)
+            state = self._state(value.get_state(), path, Flags.CAPTURE_NOW)
+            return Stateful(value, state, value.get_state, value.set_state)
         if _is_stateful(value):
             return self._stateful(value, path)
+        return self._container(value, path, flags, hold)
+
+    def _container(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Container:
         if isinstance(value, Mapping):
-            return self._dict(value, path, flags, internal)
-        children = [self._item(item, (*path, index), flags, internal) for index, item in enumerate(value)]
-        return items.Sequence(value, children, internal)
+            third_party.refuse_placeholders(value, path)
+            held = {containers.key_for(key, path, self._allow_pickle): item for key, item in value.items()}
+            if len(held) != len(value):
+                raise UnsupportedError(
+                    f"{join(path) or 'the state'} has keys that are stored alike. Use strings"
+                )
+        else:
+            held = dict(enumerate(value))
+        # Every rank visits in one order, whatever its own, since state_dict methods may run collectives.
+        found = {key: self._item(held[key], (*path, key), flags, hold) for key in sorted(held, key=order)}
+        return items.Container(value, {key: found[key] for key in held}, hold != Hold.LOOSE)
 
-    def _dict(self, value: Any, path: Path, flags: Flags, internal: bool) -> items.Dict:
-        children = {
-            key: self._item(value[key], (*path, key), flags, internal) for key in _sorted_keys(value, path)
-        }
-        return items.Dict(value, children, internal)
+    def _state(self, value: Any, path: Path, flags: Flags) -> items.Item:
+        """A dict's keys become entries even if all are plain, so that they can be missed and renamed."""
+        describe = self._container if type(value) is dict else self._item
+        return describe(value, path, flags, Hold.INTERNAL)
 
-    def _tensor(self, value: Any, path: Path, flags: Flags, internal: bool) -> items.Item:
-        pieces = pieces_of(value, join(path))
+    def _tensor(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Item:
+        where, local = join(path), local_of(value)
         tensor = value.tensor if isinstance(value, Shard) else value
+        if torch.nn.parameter.is_lazy(value):
+            return items.Lazy(value, hold)
         if isinstance(tensor, torch.nn.Parameter):
-            flags = Flags.MUST_MATCH
-            if tensor is value:
-                self._slots.setdefault(id(value), [Slot(path[:-1], [str(path[-1])], pieces.shape)])
-        return self._noted(items.Tensor(value, pieces, flags, internal), path)
-
-    def _noted(self, item: items.Item, path: Path) -> items.Item:
-        if isinstance(item, items.Tensor):
-            self.gpus.update(box.tensor.get_device() for box in item.pieces.boxes if box.tensor.is_cuda)
-            if item.pieces.sharded:
-                self.sharded.append(path)
+            flags = Flags.NONE
+            if tensor is value and hold != Hold.FIXED:
+                self._labels.slots.setdefault(
+                    id(value), [Slot(path[:-1], [str(path[-1])], tuple(value.shape))]
+                )
+        elif hold != Hold.FIXED and Flags.CAPTURE_NOW in flags:
+            self._labels.tensors.append((value, path))
+        if local is not value:
+            self.meshes[id(value.device_mesh)] = value.device_mesh
+        if (
+            isinstance(value, Shard)
+            or is_sharded_tensor(value)
+            or (hold == Hold.LOOSE and _is_learned(value))
+        ):
+            hold = Hold.FIXED
+        elif self._allow_pickle and not (is_dtensor(value) or is_wrapper(value)) and needs_pickle(value):
+            return items.Plain(value, True)
+        item: items.Tensor | items.Subclass
+        if is_wrapper(local) and not is_sharded_tensor(value):
+            item = items.Subclass(value, subclasses.Parts(value, where), flags, hold)
+            self._note(item.parts.frame.sharded, list(item.parts.local.values()), path)
+        else:
+            item = items.Tensor(value, pieces_of(value, where), flags, hold)
+            self._note(item.pieces.sharded, [box.tensor for box in item.pieces.boxes], path)
         return item
+
+    def _note(self, sharded: bool, tensors: list[torch.Tensor], path: Path) -> None:
+        self.gpus.update(tensor.get_device() for tensor in tensors if tensor.is_cuda)
+        if sharded:
+            self.sharded.append(path)
 
     def _module(self, value: torch.nn.Module, path: Path) -> Module:
         module = self.modules[path] = Module(value, path, self._item)
         for identity, slots in module.slots.items():
-            self._slots.setdefault(identity, slots)
+            self._labels.slots.setdefault(identity, slots)
         for name, child in module.children.items():
-            self._noted(child, (*path, name))
+            if isinstance(child, items.Tensor) and child.value is None:
+                self._note(child.pieces.sharded, [box.tensor for box in child.pieces.boxes], (*path, name))
         return module
 
     def _stateful(self, value: Any, path: Path) -> items.Item:
-        state = value.state_dict()
-        if isinstance(value, torch.optim.Optimizer) and {"state", "param_groups"} <= set(state):
-            tensors = (tensor for group in value.param_groups for tensor in group["params"])
-            self.gpus.update(tensor.device.index for tensor in tensors if tensor.is_cuda)
+        source = third_party.Partitioned(value, path) if third_party.Partitioned.fits(value) else value
+        state = source.state_dict()
+        if isinstance(value, torch.optim.Optimizer):
+            tensors = [tensor for group in getattr(value, "param_groups", ()) for tensor in group["params"]]
+            self._note(False, tensors, path)
+            if not is_standard(value, state):
+                described = self._state(state, path, Flags.CAPTURE_NOW)
+                return positions.Positional(value, described, [value], self._labels)
             # A cycle would keep every tensor, and its GPU memory, until Python's next collection.
-            describe = functools.partial(Survey._item, weakref.proxy(self))
-            self.optimizers.append(Optimizer(value, state, path, self._slots, describe))
+            describe = functools.partial(Survey._state, weakref.proxy(self))
+            self.optimizers.append(Optimizer(value, source, state, path, self._labels, describe))
             return self.optimizers[-1]
-        # Its own keys become entries even if all are plain, so that they can be missed and renamed.
         named = type(state) is dict and all(type(key) is str and key for key in state)
-        inner = self._dict(state, path, Flags.CAPTURE_NOW, True) if named else self._item(state, path)
-        return items.Stateful(value, inner, value.load_state_dict)
+        describe_state = self._container if named else self._item
+        described = describe_state(state, path, Flags.CAPTURE_NOW, Hold.INTERNAL)
+        if positions.has_numbered_parameters(state):
+            optimizers = loading.held_by(value, torch.optim.Optimizer)
+            return positions.Positional(value, described, optimizers, self._labels)
+        return Stateful(value, described, value.state_dict, value.load_state_dict)

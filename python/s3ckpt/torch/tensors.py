@@ -10,7 +10,7 @@ import torch
 from .. import values
 from .._native import address, ffi
 from ..errors import UnsupportedError
-from ..state import Flags, State
+from ..state import MAX_DIMS, Flags, State
 
 _NAMES = {
     "bool": "bool",
@@ -41,6 +41,7 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ALL_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 values.register(torch.Size, "$torch.size", list, torch.Size)
+values.register(type(torch.__version__), "$torch.version", str, type(torch.__version__))
 values.register(torch.device, "$torch.device", str, torch.device)
 values.register(torch.dtype, "$torch.dtype", lambda dtype: str(dtype).split(".")[1], _ALL_DTYPES.__getitem__)
 
@@ -82,22 +83,44 @@ def is_instance(value: object, kind: str, *modules: str) -> bool:
     return any(found is not None and isinstance(value, found) for found in classes)
 
 
+def _is_pending(tensor: object) -> bool:
+    return is_instance(tensor, "AsyncCollectiveTensor", "torch.distributed._functional_collectives")
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether it is a subclass that keeps its data in inner tensors, and can name them."""
+    return (
+        type(tensor) is not torch.Tensor
+        and isinstance(tensor, torch.Tensor)
+        and hasattr(tensor, "__tensor_flatten__")
+        and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        and not (_is_pending(tensor) or tensor.is_nested)
+    )
+
+
+def needs_pickle(tensor: torch.Tensor) -> str:
+    """Why a tensor cannot be stored as plain elements, or an empty string if it can."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is sparse, nested or quantized. Store its dense parts instead"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not _is_pending(tensor):
+        return f"is a {type(tensor).__name__}, whose memory s3ckpt cannot see. Store its plain parts instead"
+    if tensor.dtype not in DTYPE_NAMES:
+        return f"is of {tensor.dtype}, which cannot be stored. Convert it"
+    if tensor.ndim > MAX_DIMS:
+        return f"has {tensor.ndim} dimensions, and the most is {MAX_DIMS}. Reshape it"
+    return ""
+
+
 def dense(tensor: torch.Tensor, where: str) -> torch.Tensor:
     """A view that keeps the storage alive, of a tensor that has plain elements in memory."""
-    if is_instance(tensor, "AsyncCollectiveTensor", "torch.distributed._functional_collectives"):
+    if type(tensor) is not torch.Tensor and _is_pending(tensor):
         tensor = tensor.wait()  # type: ignore[attr-defined]
-    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+    if torch.nn.parameter.is_lazy(tensor):
         problem = "is not initialized yet. Run a forward pass first"
     elif tensor.is_meta:
         problem = "is on the meta device. Give it memory first, with to_empty"
-    elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        problem = "is sparse, nested or quantized. Store its dense parts instead"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = (
-            f"is a {type(tensor).__name__}, whose memory s3ckpt cannot see. Store its plain parts instead"
-        )
-    elif tensor.dtype not in DTYPE_NAMES:
-        problem = f"is of {tensor.dtype}, which cannot be stored"
+    elif reason := needs_pickle(tensor):
+        problem = f"{reason}, or give allow_pickle=True to a Checkpointer"
     elif tensor.numel() and not tensor.untyped_storage().nbytes():
         problem = "has had its storage freed"
     else:

@@ -1,5 +1,6 @@
 """A checkpoint's entries under the flat keys that DCP's planners use."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from ...checkpoint import Checkpoint
 from ...errors import MismatchError, UnsupportedError
 from ...paths import Path, join
+from ..creating import create
 from ..reader import Reader
 from ..saved import Node, Saved
 from ..tensors import torch_dtype
@@ -36,7 +38,7 @@ class Flat:
             return
         if node.entry and node.entry.kind == "value" and not self.saved.dcp:
             self._add_value(node, path)
-        elif node.entry or node.container == "tuple":
+        elif node.entry or node.subclass or node.container == "tuple":
             self._put(node, path)
         else:
             for key, child in node.children.items():
@@ -45,7 +47,7 @@ class Flat:
     def _add_value(self, node: Node, path: Path) -> None:
         """A Checkpointer stores plain data whole, where DCP has a key for each leaf of a dict."""
         try:
-            leaves, paths = flatten_state_dict({"": self.reader().create(node, path)})
+            leaves, paths = flatten_state_dict({"": create(self.reader(), node, path)})
         except UnsupportedError:
             self._put(node, path)  # A pickle is refused only if it is asked for.
             return
@@ -58,21 +60,24 @@ class Flat:
             raise MismatchError(f"DCP cannot tell {join(path)} from {join(self._paths[key])}: both are {key}")
         self.nodes[key], self._paths[key] = node, path
 
-    def metadata(self) -> metadata.Metadata:
+    def metadata(self, checkpoint_id: str | os.PathLike[str] | None) -> metadata.Metadata:
         """Each tensor shows as one chunk, so that a rank asks for its box whatever the saved ones were."""
         return metadata.Metadata(
             {key: _describe(node) for key, node in self.nodes.items()},
             planner_data=dict(self._paths),
-            storage_meta=metadata.StorageMeta(self.saved.info.name, self.saved.info.save_id),
+            storage_meta=metadata.StorageMeta(checkpoint_id or self.saved.info.name, self.saved.info.save_id),
         )
 
 
 def _describe(node: Node) -> Any:
-    if node.entry is None or not node.is_tensor:
+    if node.entry and node.is_tensor:
+        shape, dtype = torch.Size(node.entry.shape), node.entry.dtype
+    elif node.subclass:
+        shape, dtype = torch.Size(node.subclass["shape"]), node.subclass["dtype"]
+    else:
         return metadata.BytesStorageMetadata()
-    shape = torch.Size(node.entry.shape)
     return metadata.TensorStorageMetadata(
-        metadata.TensorProperties(torch_dtype(node.entry.dtype, node.entry.name)),
+        metadata.TensorProperties(torch_dtype(dtype, node.name)),
         shape,
         [metadata.ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)],
     )

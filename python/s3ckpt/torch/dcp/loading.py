@@ -1,6 +1,7 @@
 """The plug-in for dcp.load."""
 
 import dataclasses
+import functools
 import io
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,11 @@ from ...options import RootOptions
 from ...records import Info
 from ...root import Root
 from ...series import open_series
-from ...state import State
+from .. import creating, subclasses
 from ..fence import Fence
-from ..parts import add_parts
 from ..pieces import Box
-from ..tensors import dense
+from ..saved import Node
+from ..tensors import dense, is_wrapper, torch_dtype
 from .flat import Flat
 from .saving import StorageWriter
 from .target import CheckpointId, Target
@@ -48,23 +49,49 @@ class _Batch:
 
     def add_value(self, item: dcp.ReadItem) -> None:
         node = self._source.flat.nodes[item.storage_index.fqn]
-        self._values.append((item, self._reader.create(node, node.origin)))
+        self._values.append((item, creating.create(self._reader, node, node.origin)))
 
     def add_tensor(self, item: dcp.ReadItem, target: torch.Tensor) -> None:
         key = item.storage_index.fqn
-        entry = self._source.flat.nodes[key].entry
-        if entry is None or entry.kind != "tensor" or target.shape != item.lengths:
+        node, offset = self._source.flat.nodes[key], tuple(item.storage_offsets)
+        if not (node.is_tensor or node.subclass) or target.shape != item.lengths:
             raise MismatchError(f"{key} was not saved as a tensor that fits {tuple(target.shape)}")
-        self._reader.read(entry, Box(dense(target, key), tuple(item.storage_offsets)))
         self._tensors.append((item, target))
-        self.addresses.update([target.data_ptr()] if target.numel() else [])
+        if node.entry and not is_wrapper(target):
+            self._reader.read(node.entry, Box(dense(target, key), offset))
+            self.addresses.update([target.data_ptr()] if target.numel() else [])
+        else:
+            saved = self._part(node, (offset, tuple(item.lengths)), target)
+            self._reader.later(node.origin, functools.partial(subclasses.copy_into, target, saved))
+
+    def _part(self, node: Node, region: subclasses.Region, target: torch.Tensor) -> torch.Tensor:
+        """A box of the saved tensor in new host memory, where that or the target is a subclass."""
+        if node.entry:
+            part = torch.empty(region[1], dtype=torch_dtype(node.entry.dtype, node.name), device="cpu")
+            self._reader.read(node.entry, Box(part, region[0]))
+            return part
+        assert node.subclass is not None
+        # The target's own recipe serves where the saved one cannot be built without a pickle.
+        live = (
+            subclasses.flatten(target)[0].resized(region[1], tuple(node.subclass["shape"]))
+            if is_wrapper(target)
+            else None
+        )
+        if not (live and subclasses.settings(live.stored()) == subclasses.settings(node.subclass)):
+            live = subclasses.Recipe.load(node.subclass, node.name, self._reader.saved.allow_pickle)
+        built = (
+            None
+            if creating.shards_disagree(node)
+            else creating.build_region(self._reader, node, live, region, "cpu")
+        )
+        if built is None:
+            raise MismatchError(f"{node.name} {creating.CANNOT_CUT}")
+        return built
 
     def run(self) -> None:
-        state = State()
-        add_parts(state, self._reader.parts, None, "read")
         gpus = {target.get_device() for _, target in self._tensors if target.is_cuda}
-        self._source.checkpoint.read(state, Fence(self._source.root, before_steps=False).stream(gpus))
-        self._reader.finish()
+        self._reader.fetch(Fence(self._source.root, before_steps=False).stream(gpus))
+        self._reader.warn()
         for item, target in self._tensors:
             self._planner.commit_tensor(item, target)
         for item, value in self._values:
@@ -89,6 +116,7 @@ class StorageReader(dcp.StorageReader):
         #: The checkpoint of the last load that succeeded on this rank.
         self.loaded: Info | None = None
         self._target = self._given = Target.given(root, step, options.get("template"))
+        self._checkpoint_id: CheckpointId | None = None
         self._options = options
         self._allow_pickle = allow_pickle
         self._source: _Source | None = None
@@ -98,7 +126,7 @@ class StorageReader(dcp.StorageReader):
         return StorageWriter.validate_checkpoint_id(checkpoint_id)
 
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
-        self._target = self._given.at(checkpoint_id)
+        self._target, self._checkpoint_id = self._given.at(checkpoint_id), checkpoint_id
 
     def _open(self) -> tuple[Root, Checkpoint]:
         target = self._target
@@ -118,7 +146,7 @@ class StorageReader(dcp.StorageReader):
         try:
             root, checkpoint = self._open()
             self._source = _Source(root, checkpoint, Flat(checkpoint, self._allow_pickle))
-            return self._source.flat.metadata()
+            return self._source.flat.metadata(self._checkpoint_id)
         except Error as error:
             log.error("%s", error)  # Some versions of DCP drop it.
             raise
@@ -156,7 +184,8 @@ class StorageReader(dcp.StorageReader):
                     batch.add_value(item)
                     continue
                 target = planner.resolve_tensor(item)
-                if target.data_ptr() in batch.addresses:  # A tied weight, or a buffer that is used again.
+                # The same address twice is a tied weight, or a buffer that is used again.
+                if not is_wrapper(target) and target.data_ptr() in batch.addresses:
                     batch.run()
                     batch = _Batch(source, planner)
                 batch.add_tensor(item, target)

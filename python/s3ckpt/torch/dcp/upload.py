@@ -2,21 +2,24 @@
 
 import dataclasses
 import io
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
+from ... import values
 from ...errors import InvalidError, UnsupportedError
 from ...options import IfExists, RootOptions
 from ...paths import RESERVED, Path, join
 from ...records import Report
 from ...root import Root
-from ...state import State
+from ...state import Flags, State
+from .. import subclasses
 from ..fence import Fence
-from ..parts import CONTAINERS, DCP
-from ..tensors import add_box, addressable, dense
+from ..parts import CONTAINERS, DCP, SUBCLASSES
+from ..tensors import DTYPE_NAMES, add_box, addressable, dense, is_wrapper
 from .target import Target
 
 
@@ -45,11 +48,43 @@ class Share:
         self.state = State()
         self.gpus: set[int] = set()
         self._allow_pickle = allow_pickle
+        self._recipes: set[str] = set()
 
     def add_tensor(self, path: Path, tensor: torch.Tensor, shape: Iterable[int], at: Iterable[int]) -> None:
+        if is_wrapper(tensor):
+            return self._add_subclass(path, tensor, tuple(shape), tuple(at))
         tensor = addressable(dense(tensor, join(path)))
         self.gpus.update([tensor.get_device()] if tensor.is_cuda else [])
         add_box(self.state, join(path), tensor, tuple(shape), tuple(at))
+
+    def _add_subclass(
+        self, path: Path, tensor: torch.Tensor, shape: tuple[int, ...], at: tuple[int, ...]
+    ) -> None:
+        """Of a leaf that all shards share, only the first shard's copy is stored.
+
+        Each shard's recipe has a checksum of those leaves, and the commit refuses recipes that differ.
+        """
+        recipe, leaves = subclasses.flatten(tensor)
+        fields = recipe.resized(recipe.shape, shape).stored(self._allow_pickle) | {
+            "dtype": DTYPE_NAMES[tensor.dtype]
+        }
+        if subclasses.is_transparent(tensor, leaves):
+            self.add_tensor(path, next(iter(leaves.values())), shape, at)
+        elif (placed := subclasses.place(recipe, leaves, at, shape)) is None:
+            raise UnsupportedError(
+                f"{join(path)} is a {type(tensor).__name__} whose shards cannot be joined into a whole. "
+                "Save it with s3ckpt.torch.Checkpointer, which keeps each rank's own"
+            )
+        else:
+            self.state.require(values.FEATURE)
+            for leaf, pieces in placed.items():
+                if not pieces.sharded and recipe.shape != shape:
+                    fields[f"checksum of {join(leaf)}"] = zlib.crc32(values.encode(leaves[leaf]))
+                if pieces.sharded or not any(at):
+                    self.add_tensor((*path, *leaf), leaves[leaf], pieces.shape, pieces.boxes[0].offset)
+        if (name := SUBCLASSES + join(path)) not in self._recipes:
+            self._recipes.add(name)
+            self.state.add_value(name, fields, flags=Flags.MUST_MATCH)
 
     def add_pickled(self, path: Path, pickled: io.BytesIO) -> None:
         """The bytes must be trusted, as those that this process's planner has just made are."""
