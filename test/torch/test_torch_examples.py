@@ -34,9 +34,9 @@ def started(*command, **variables):
                 os.killpg(process.pid, signal.SIGTERM)
 
 
-def torchrun(root):
+def torchrun(root, *arguments):
     place = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "--nproc-per-node=2"]
-    script = ["examples/torch_train.py", root, "--steps=150", "--every=10"]
+    script = ["examples/torch_train.py", root, "--every=10", *arguments]
     return started(sys.executable, "-m", "torch.distributed.run", *place, *script)
 
 
@@ -75,15 +75,17 @@ def slurm_job(root, *arguments):
     )
 
 
-def test_training_survives_sigterm_sigkill_and_a_requeue(root):
-    with torchrun(root) as process:
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
+def test_training_survives_sigterm_sigkill_and_a_requeue(root, workers):
+    arguments = "--steps=150", f"--workers={workers}"
+    with torchrun(root, *arguments) as process:
         first = read_until(process, lambda output: "step 3:" in output)
         process.terminate()
         first += process.stdout.read()
     stopped = number("stopped", first)
     assert stopped == max(losses(first)) == committed(root)[-1]
 
-    with torchrun(root) as process:
+    with torchrun(root, *arguments) as process:
         second = read_until(process, lambda output: f"step {stopped + 25}:" in output)
         ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         assert len(ranks) == 2
@@ -93,7 +95,7 @@ def test_training_survives_sigterm_sigkill_and_a_requeue(root):
     assert (number("starting", second), process.returncode) == (stopped, 1)
     survivor = committed(root)[-1]
 
-    with slurm_job(root, "--steps=150", "--every=10") as process:
+    with slurm_job(root, *arguments, "--every=10") as process:
         third = read_until(process, lambda output: f"step {max(losses(second)) + 2}:" in output)
         os.kill(int(re.search(r"tasks \d+ (\d+)", third)[1]), signal.SIGUSR1)
         third += process.stdout.read()
@@ -101,7 +103,7 @@ def test_training_survives_sigterm_sigkill_and_a_requeue(root):
     assert number("stopped", third) == committed(root)[-1]
     assert third.endswith("scontrol requeue 42\n")
 
-    with slurm_job(f"{root}-undisturbed", "--steps=150", "--every=1000") as process:
+    with slurm_job(f"{root}-undisturbed", *arguments, "--every=1000") as process:
         undisturbed = process.stdout.read()
     assert (process.returncode, "requeue" in undisturbed) == (0, False)
     assert set(losses(first + second + third)) == set(range(1, number("stopped", third) + 1))
