@@ -1,4 +1,4 @@
-/* Reading a command line. Options are never abbreviated, so a new one cannot change what a script means. */
+/* This file parses the command line. Options cannot be abbreviated, so a new one cannot break a script. */
 #include <limits.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -82,7 +82,7 @@ static int find_dtype(const char *value)
     return find_choice("bf16|bfloat16", value) >= 0 ? S3CKPT_BF16 : 0;
 }
 
-/* Returns what the option wants, if the value is not that. */
+/* Stores the value in the field. Returns NULL, or a description of what the option expects instead. */
 static const char *store_value(const struct option *option, void *field, const char *value)
 {
     int64_t *number = field;
@@ -199,8 +199,7 @@ static int take_word(struct argument_parser *parser, const char *word)
                            "\"%s\" is one argument too many; quote globs, and paths that have spaces", word);
     if (!*word)
         return wrong_usage(settings, "%s is empty", settings->command->operands[place]);
-    /* No shell expands these in a CronJob or between quotes, and a folder named "~" is never what was meant.
-     */
+    /* A CronJob or a quoted argument leaves these unexpanded, and nobody means a folder named "~". */
     if (strncmp(word, "~/", 2) == 0 || strncmp(word, "$(", 2) == 0 || strncmp(word, "${", 2) == 0)
         return wrong_usage(settings, "\"%s\" was not expanded by a shell; write the path out", word);
     settings->operands[place] = word;

@@ -17,13 +17,13 @@ struct bench {
     uint16_t *weights;
     size_t count, runs;
     s3ckpt_state *state;
-    double *save_seconds, *restore_seconds; /* by run */
-    uint64_t stored_bytes;                  /* of the last run */
+    double *save_seconds, *restore_seconds; /* Each run has an element in both. */
+    uint64_t stored_bytes;                  /* This is from the last run. */
     uint64_t retries;
     bool may_exist;
 };
 
-/* Roughly normal bf16 values, which compress about as trained weights do. */
+/* Returns roughly normal bf16 values, which compress about as well as trained weights do. */
 static uint16_t weight_at(uint64_t index)
 {
     uint64_t bits = (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
@@ -74,7 +74,7 @@ static s3ckpt_status time_restore(struct bench *bench, size_t run)
     return S3CKPT_OK;
 }
 
-/* It has a root of its own, which an interruption does not reach. */
+/* The cleanup opens a root of its own, so that an interruption does not cancel it. */
 static void clean_up(struct bench *bench)
 {
     struct session cleaner;
@@ -94,7 +94,7 @@ static int compare_seconds(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* In bytes a second. */
+/* Summarises the runs' rates, in bytes a second. */
 static json_t *rates_json(const struct bench *bench, double *seconds)
 {
     double bytes = (double)(bench->count * sizeof *bench->weights);

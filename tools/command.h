@@ -1,4 +1,4 @@
-/* The subcommands, their options, and what a command line comes to. */
+/* This file declares the subcommands, their options, and the result of parsing a command line. */
 #ifndef TOOLS_COMMAND_H
 #define TOOLS_COMMAND_H
 
@@ -16,7 +16,7 @@ struct texts {
     size_t count;
 };
 
-/* What was not given is zero, or UNSET where zero is a value. */
+/* An option that was not given is zero, or UNSET where zero is a valid value. */
 struct command_line {
     const struct command *command;
     const char *operands[MAX_OPERANDS];
@@ -28,12 +28,12 @@ struct command_line {
     int64_t connections, threads;
     uint64_t memory, part_size;
 
-    int64_t step, after; /* UNSET; the step may be S3CKPT_LATEST */
+    int64_t step, after; /* These may be UNSET, and the step may be S3CKPT_LATEST. */
     const char *name;
     s3ckpt_policy policy;
-    double grace; /* negative when not given */
+    double grace; /* This is negative if it was not given. */
 
-    int compress; /* negative when not given */
+    int compress; /* This is negative if it was not given. */
     bool overwrite, skip_existing, rewind;
     const char *metadata;
     struct texts metrics;
@@ -41,7 +41,7 @@ struct command_line {
     struct texts select, exclude;
     const char *strip_prefix;
     int dtype;
-    int64_t rank, world_size, dim; /* UNSET, but for the world size */
+    int64_t rank, world_size, dim; /* The rank and the dimension may be UNSET. */
     uint64_t max_shard_size;
     bool fallback, no_sync;
 
@@ -50,7 +50,7 @@ struct command_line {
     int64_t runs;
 };
 
-/* How a value is read, and so the type of its field. */
+/* An option's type tells how its value is parsed, and the C type of its field. */
 enum option_type {
     OPTION_FLAG,     /* bool */
     OPTION_TEXT,     /* const char * */
@@ -64,7 +64,7 @@ enum option_type {
     OPTION_DTYPE     /* int: an s3ckpt_dtype */
 };
 
-/* A list of these ends with one that has no name. */
+/* A list of options ends with one that has no name. */
 struct option {
     const char *name;
     const char *placeholder;
@@ -78,21 +78,21 @@ struct option {
 struct command {
     const char *name;
     const char *operands[MAX_OPERANDS];
-    const char *required; /* the options that its usage line shows, or NULL */
+    const char *required; /* The usage line shows these options, unless this is NULL. */
     const char *summary, *description, *examples;
     const struct option *options[3];
-    int (*run)(const struct command_line *settings); /* returns the exit status */
+    int (*run)(const struct command_line *settings); /* It returns the exit status. */
 };
 
 extern const struct command save_command, restore_command, ls_command, verify_command, prune_command,
     inspect_command, pin_command, unpin_command, rm_command, doctor_command, bench_command;
-/* Both end with NULL. */
+/* Both lists end with NULL. */
 extern const struct command *const commands[];
 extern const struct option *const common_options[];
 
 extern const struct option general_options[], store_options[], which_options[], policy_options[];
 
-/* Fills the settings, or reports and returns the exit status. Only `help` comes without a command. */
+/* Fills the settings, or prints an error, and returns the exit status. Only `help` needs no command. */
 int parse_arguments(struct command_line *settings, char **arguments);
 void settings_free(struct command_line *settings);
 
@@ -101,7 +101,7 @@ void settings_free(struct command_line *settings);
 void report_usage(const struct command_line *settings, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* The overview, if the command is NULL. */
+/* Prints a command's help, or the overview if the command is NULL. */
 void print_help(FILE *to, const struct command *command);
 
 #endif

@@ -8,7 +8,7 @@ static const char *verdict_name(s3ckpt_verdict verdict)
     return verdict == S3CKPT_CHECK_WARNED ? "warning" : "failed";
 }
 
-/* Each check shows as it ends, since the next may take a while. */
+/* Each check is printed as soon as it ends, since the next may take a while. */
 static void print_check(void *user, const s3ckpt_check *check)
 {
     const struct command_line *settings = user;

@@ -13,14 +13,14 @@ struct inspection {
     s3ckpt_checkpoint *checkpoint;
     const s3ckpt_entry **entries;
     size_t count;
-    s3ckpt_norms *norms; /* of those that have one, in order */
+    s3ckpt_norms *norms; /* The entries that have norms each have one element, in order. */
 };
 
-/* How an entry was cut. */
+/* This tells how an entry was sharded. */
 struct cuts {
     const s3ckpt_entry *entry;
     bool along[S3CKPT_MAX_DIMS];
-    json_t *boxes; /* or NULL, if they are not wanted */
+    json_t *boxes; /* This is NULL unless the boxes were asked for. */
 };
 
 static bool has_norm(const struct inspection *inspection, const s3ckpt_entry *entry)
@@ -66,7 +66,7 @@ static json_t *dims_json(const int64_t *dims, int ndim)
     return json;
 }
 
-/* The result is yours to free. */
+/* The caller frees the result. */
 static char *flat_text(const json_t *json)
 {
     return need(json_dumps(json, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)));
@@ -128,7 +128,7 @@ static void end_row(struct text_table *table)
         table_cell(table, "%s", "");
 }
 
-/* Adds a row for each branch that the name before was not on, and begins the leaf's. Returns its depth. */
+/* Adds a row for each branch that the previous name lacks, and begins the leaf's row. Returns its depth. */
 static int begin_row(struct text_table *table, const char *name, const char *before)
 {
     int depth = 0;

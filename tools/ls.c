@@ -54,7 +54,7 @@ static int run(const struct command_line *settings)
     s3ckpt_status status = session_open(&session, settings->operands[0]);
     if (status == S3CKPT_OK)
         status = s3ckpt_list(session.root, settings->quick, &listing, &session.error);
-    /* What holds no checkpoints may be one itself. */
+    /* A URL that holds no checkpoints may be that of a checkpoint itself. */
     if (status == S3CKPT_OK && s3ckpt_listing_count(listing) == 0 &&
         session_locate(&session, settings->operands[0]) == S3CKPT_OK && session.name) {
         s3ckpt_listing_free(listing);

@@ -1,4 +1,4 @@
-/* The options that several subcommands share. */
+/* Several subcommands share these options. */
 #include "command.h"
 
 const struct option general_options[] = {

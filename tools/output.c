@@ -42,7 +42,7 @@ static bool turns_direction(wchar_t letter)
     return (letter >= 0x202a && letter <= 0x202e) || (letter >= 0x2066 && letter <= 0x2069);
 }
 
-/* Writes what is not printable as \xNN, but may keep a break before an indented line. Free the result. */
+/* Returns a copy to free, with unprintable bytes as \xNN. `keep_lines` keeps breaks before indented lines. */
 static char *escape(const char *text, bool keep_lines)
 {
     size_t left = strlen(text), length = 0;
@@ -133,7 +133,7 @@ void table_print(struct text_table *table)
             widths[i % columns] = width;
     }
     progress_clear();
-    /* Blanks are owed until some text follows them, so that no line ends in any. */
+    /* Padding is printed only when text follows it, so that no line ends in spaces. */
     for (size_t i = 0; i < table->count; i++) {
         char *cell = table->cells[i];
         size_t column = i % columns, padding = widths[column] - columns_of(cell);

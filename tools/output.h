@@ -1,6 +1,6 @@
 /*
- * Everything that the command prints. Results go to standard output, and the rest to standard error. Text is
- * escaped here, so a stored name cannot steer a terminal.
+ * Everything that the command prints passes through here. Results go to standard output, and the rest to
+ * standard error. Text is escaped, so that a stored name cannot control a terminal.
  */
 #ifndef TOOLS_OUTPUT_H
 #define TOOLS_OUTPUT_H
@@ -11,19 +11,19 @@
 
 #define FORMAT_AT(place) __attribute__((format(printf, place, place + 1)))
 
-/* Returns the pointer. NULL ends the command, as out of memory. */
+/* Returns the pointer. If it is NULL, the command exits as out of memory. */
 void *need(void *pointer) __attribute__((returns_nonnull));
-/* The result is yours to free. */
+/* The caller frees the result. */
 char *text_format(const char *format, ...) FORMAT_AT(1);
 
-/* One line of results. */
+/* Prints one line of results. */
 void say(const char *format, ...) FORMAT_AT(1);
-/* A message, which may go on in indented lines, after "s3ckpt: ". */
+/* Prints "s3ckpt: " and a message, which may continue in indented lines. */
 void complain(const char *format, ...) FORMAT_AT(1);
 
-/* Cells fill it row by row. */
+/* Cells fill a table row by row. */
 struct text_table {
-    const char *alignment; /* 'l' or 'r' for each column */
+    const char *alignment; /* This has an 'l' or an 'r' for each column. */
     char **cells;
     size_t count;
 };
@@ -31,16 +31,16 @@ struct text_table {
 /* Adds a cell for each of the words. */
 void table_titles(struct text_table *table, const char *words);
 void table_cell(struct text_table *table, const char *format, ...) FORMAT_AT(2);
-/* Also empties it. */
+/* Prints the table, and empties it. */
 void table_print(struct text_table *table);
 
-/* Bytes that are not UTF-8 come out escaped. */
+/* Returns a JSON string, in which bytes that are not UTF-8 are escaped. */
 json_t *text_json(const char *text);
-/* Null where JSON has no such number. */
+/* Returns a JSON number, or null for NaN and infinity. */
 json_t *real_json(double value);
 json_t *info_json(const s3ckpt_info *info);
 json_t *item_json(const s3ckpt_item *item);
-/* These take over the value. */
+/* These three take ownership of the value. */
 void put(json_t *object, const char *key, json_t *value);
 void push(json_t *array, json_t *value);
 void print_json(json_t *value);

@@ -11,7 +11,7 @@
 #include "quantity.h"
 
 #define REDRAW_SECONDS 0.1
-/* Plain lines come after this share of the time so far, within these bounds. */
+/* Without a terminal, the pause between lines is this share of the time so far, within these bounds. */
 #define LINE_SHARE 0.5
 #define LINE_MIN_SECONDS 1.0
 #define LINE_MAX_SECONDS 30.0
@@ -50,7 +50,7 @@ static void draw_bar(double share, const char *figures)
     struct winsize screen;
     int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &screen) == 0 && screen.ws_col > 0 ? screen.ws_col : 80;
     int room = columns - 1 - (int)(strlen(meter.activity) + strlen(" [] ") + strlen(figures));
-    /* In steps, so that the bar keeps still while the figures change in length. */
+    /* The width changes in steps, so that the bar keeps still while the figures change in length. */
     int width = room < (int)strlen(full) ? room / 8 * 8 : (int)strlen(full), filled = (int)(share * width);
     if (width > 0)
         fprintf(stderr, "\r%s [%.*s%*s] %s\033[K", meter.activity, filled, full, width - filled, "", figures);

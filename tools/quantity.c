@@ -86,7 +86,7 @@ static double unit_seconds(const char *unit)
                  {" w week weeks ", 604800}};
     char word[16];
     snprintf(word, sizeof word, " %s ", unit);
-    /* Elsewhere "M" is a month, and taking it for a minute would prune too much. */
+    /* Other tools read "M" as a month, and taking it for a minute would prune too much. */
     for (size_t i = 0; i < sizeof units / sizeof *units && strcmp(unit, "M") != 0; i++)
         if (strcasestr(units[i].spellings, word))
             return units[i].seconds;

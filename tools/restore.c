@@ -9,7 +9,7 @@
 struct restore_command {
     struct session session;
     s3ckpt_export_options options;
-    /* Of the checkpoint tried last. */
+    /* These belong to the checkpoint that was tried last. */
     json_t *result, *files;
     bool begun;
     uint64_t bytes, resumed_bytes;
@@ -31,7 +31,7 @@ static void note_file(void *user, const char *path, uint64_t bytes)
     push(restore->files, json_pack("{sosI}", "path", text_json(path), "bytes", (json_int_t)bytes));
 }
 
-/* The state stays empty: exporting here lets the library fall back when the export meets damage. */
+/* This `prepare` callback exports and leaves the state empty, so that damage makes the library fall back. */
 static s3ckpt_status write_out(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
                                s3ckpt_error *error)
 {

@@ -48,7 +48,7 @@ static s3ckpt_status choose_after(struct session *session, const char *url, json
     return status == S3CKPT_OK ? choose_listed(session, NULL, names) : status;
 }
 
-/* Nobody is asked about what is absent or pinned. */
+/* Fails early for a checkpoint that is absent or pinned, so that the user is not asked about it. */
 static s3ckpt_status choose_one(struct session *session, const char *url, json_t *names)
 {
     s3ckpt_status status = session_target(session, url);
@@ -90,7 +90,7 @@ static s3ckpt_status remove_all(struct session *session, const json_t *names)
     for (size_t i = 0; status == S3CKPT_OK && i < json_array_size(names); i++) {
         const char *name = json_string_value(json_array_get(names, i));
         status = s3ckpt_remove(session->root, S3CKPT_NO_STEP, name, &session->error);
-        /* A pruner may have been quicker. */
+        /* A pruner may have deleted it meanwhile. */
         if (status == S3CKPT_NOT_FOUND && settings->after != UNSET)
             status = S3CKPT_OK;
         if (status == S3CKPT_OK)

@@ -7,7 +7,7 @@
 #include "quantity.h"
 #include "session.h"
 
-/* A value that reads as JSON is that, and any other is text. */
+/* A value that parses as JSON is stored as JSON, and any other as text. */
 static int add_field(const struct command_line *settings, json_t *metadata, const char *field)
 {
     const char *equals = strchr(field, '=');
@@ -69,7 +69,7 @@ static s3ckpt_status save(struct session *session, const char *metadata)
                                                       .blocking = true, .rewind = settings->rewind);
     if (settings->overwrite || settings->skip_existing)
         options.if_exists = settings->overwrite ? S3CKPT_REPLACE : S3CKPT_SKIP;
-    /* Even a named checkpoint's save prunes the series, so it has to be the right one. */
+    /* Even the save of a named checkpoint prunes the series, so the right series must be open. */
     if (session->options.policy)
         session->name = NULL;
     s3ckpt_status status = session_open_series(session, settings->operands[1]);

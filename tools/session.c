@@ -29,7 +29,7 @@ void catch_signals(void)
             (before.sa_handler != SIG_IGN || numbers[i] != SIGHUP))
             sigaction(numbers[i], &action, NULL);
     }
-    /* A closed pipe or a file size limit is then an error, rather than death in the middle of a change. */
+    /* A closed pipe or a file size limit then gives an error, and does not kill a change half way. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 }
@@ -135,7 +135,7 @@ static void note_series(void *user, const char *name_template)
         series->first = need(strdup(name_template));
 }
 
-/* *empty tells whether the root was looked at and holds no series. */
+/* Sets *empty if the root was listed and holds no series. */
 static s3ckpt_status open_on_series(struct session *session, const char *url, bool *empty)
 {
     struct series series = {0};
@@ -164,7 +164,7 @@ s3ckpt_status session_open_series(struct session *session, const char *url)
     return open_on_series(session, url, &empty);
 }
 
-/* Cuts the URL into session->parent_url and the last segment, which it returns. NULL if there is none. */
+/* Splits the URL into session->parent_url and the last segment, which it returns, or NULL if it has none. */
 static const char *split_url(struct session *session, const char *url)
 {
     const char *scheme = strstr(url, "://");
@@ -181,7 +181,7 @@ static const char *split_url(struct session *session, const char *url)
     return slash + 1;
 }
 
-/* A root without a series has no latest checkpoint, but may have others. */
+/* A root without a series has no latest checkpoint, but it may have named ones to suggest. */
 static s3ckpt_status offer_named(struct session *session, const char *url)
 {
     s3ckpt_listing *listing;

@@ -1,4 +1,4 @@
-/* From settings to an open root, and from a failure to an exit status. */
+/* A session turns the command line into an open root, and a failure into an exit status. */
 #ifndef TOOLS_SESSION_H
 #define TOOLS_SESSION_H
 
@@ -20,35 +20,35 @@ struct session {
     s3ckpt_policy policy;
     s3ckpt_root *root;
     s3ckpt_error error;
-    /* The checkpoint that is meant. The step is UNSET if none was named. */
+    /* These name the checkpoint that the user meant. The step is UNSET if none was named. */
     int64_t step;
     const char *name;
     char *name_template, *parent_url;
 };
 
-/* Makes no request. Its options may be changed until a root is opened. */
+/* This makes no request. The session's options may be changed until a root is opened. */
 void session_init(struct session *session, const struct command_line *settings);
 /* Checks the --keep options, and makes session->policy of them. Returns an exit status. */
 int session_take_policy(struct session *session);
 
 /* Opens the root, closing any other, with the given or default template. */
 s3ckpt_status session_open(struct session *session, const char *url);
-/* Opens it on its only series, unless a template was given. With several it fails, and names them. */
+/* Opens the root on the given template, or else on its only series. If it has several, this names them. */
 s3ckpt_status session_open_series(struct session *session, const char *url);
-/* As session_open_series, where the URL may also be one checkpoint's own. Sets the step and the name. */
+/* Works like session_open_series, but the URL may be a checkpoint's own. Sets the step and the name. */
 s3ckpt_status session_locate(struct session *session, const char *url);
 /* Locates and opens a checkpoint, the latest by default. */
 s3ckpt_status session_checkpoint(struct session *session, const char *url, s3ckpt_checkpoint **checkpoint);
-/* As session_locate, for commands that change a checkpoint: one must be named, and "latest" is looked up. */
+/* Works like session_locate, for commands that change a checkpoint. The user must name one, or "latest". */
 s3ckpt_status session_target(struct session *session, const char *url);
 
-/* The name of a step in the open series, and that of the target. Both are yours to free. */
+/* These return the name of a step in the open series, and of the target. The caller frees them. */
 char *session_step_name(const struct session *session, int64_t step);
 char *session_target_name(const struct session *session);
 
 /* Starts showing progress, unless told to be quiet. */
 void session_progress(const struct session *session, const char *activity);
-/* The library's messages name a remedy in words. This adds the option for it, if they end in those. */
+/* If the error's message ends in these words of remedy, this appends the option that applies the remedy. */
 void session_name_option(struct session *session, const char *words, const char *option);
 /* Closes the root, reports the status, and returns the exit status. */
 int session_end(struct session *session, s3ckpt_status status);

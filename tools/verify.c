@@ -5,7 +5,7 @@
 #include "quantity.h"
 #include "session.h"
 
-/* The findings are an object: for each damaged key, its problem and the entries in it. */
+/* The findings are a JSON object that maps each damaged key to its problem and the entries in it. */
 static void note_damage(void *user, const char *key, const char *entry, const char *problem)
 {
     json_t *findings = user, *finding = json_object_get(findings, key);

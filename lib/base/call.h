@@ -1,4 +1,4 @@
-/* What every blocking operation is given: when to give up, where to count, and where to report. */
+/* Every blocking operation takes a call, which says when to give up and where to count and report. */
 #ifndef BASE_CALL_H
 #define BASE_CALL_H
 
@@ -8,16 +8,16 @@
 #include "base/clock.h"
 #include "base/watchdog.h"
 
-/* The longest that a wait may go without looking at its cancel. */
+/* Every wait checks for cancellation at least this often. */
 #define CANCEL_POLL_SECONDS 0.05
 
-/* Never fires when zeroed. Only `requested` may change once other threads see it. */
+/* A zeroed cancel never fires. Once other threads can see it, only `requested` may change. */
 struct cancel {
     atomic_bool requested;
-    double deadline; /* by clock_now, or 0 */
+    double deadline; /* The deadline is a time from clock_now, or 0 for none. */
     struct cancel *parent;
-    struct watchdog *watchdog; /* If set, it fires once the rank has hung. */
-    /* Asked only on the thread `owner`. */
+    struct watchdog *watchdog; /* If this is set, the cancel fires once the rank has hung. */
+    /* The caller's `interrupted` callback is asked only on the thread `owner`. */
     bool (*interrupted)(void *user);
     void *user;
     pthread_t owner;
@@ -25,7 +25,7 @@ struct cancel {
 
 struct traffic {
     atomic_uint_least64_t requests, retries;
-    atomic_uint_least64_t body_bytes; /* handed to the network, by ended and running requests alike */
+    atomic_uint_least64_t body_bytes; /* Requests that are still running count here too. */
 };
 
 /* Each member may be NULL. */
@@ -47,10 +47,10 @@ struct call {
 void traffic_add(struct traffic *to, const struct traffic *from);
 
 void cancel_request(struct cancel *cancel);
-/* S3CKPT_OK, S3CKPT_CANCELLED or S3CKPT_TIMEOUT. It may run the caller's callback, so hold no lock. */
+/* Returns S3CKPT_OK, S3CKPT_CANCELLED or S3CKPT_TIMEOUT. It may run a callback, so hold no lock. */
 s3ckpt_status cancel_check(struct cancel *cancel, s3ckpt_error *error);
 s3ckpt_status cancel_sleep(struct cancel *cancel, double seconds, s3ckpt_error *error);
-/* One bounded wait on the condition, then cancel_check with the lock let go. Call it in a loop. */
+/* Waits briefly on the condition, and then checks the cancel with the lock released. Call it in a loop. */
 s3ckpt_status cancel_wait(struct cancel *cancel, pthread_cond_t *condition, pthread_mutex_t *lock,
                           s3ckpt_error *error);
 

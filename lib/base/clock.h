@@ -1,19 +1,19 @@
-/* Time, and waits that end. */
+/* These functions read clocks, and wait for a limited time. */
 #ifndef BASE_CLOCK_H
 #define BASE_CLOCK_H
 
 #include <pthread.h>
 #include <stdint.h>
 
-/* Monotonic seconds. */
+/* Returns seconds on the monotonic clock. */
 double clock_now(void);
-/* The processor time that this thread, or the whole process, has taken. */
+/* These return the processor time that this thread, or the whole process, has used. */
 double clock_thread_seconds(void);
 double clock_process_seconds(void);
-/* Milliseconds since 1970, by this machine. */
+/* Returns milliseconds since 1970, by this machine's clock. */
 int64_t clock_wall_ms(void);
 void clock_sleep(double seconds);
-/* pthread_cond_wait for at most `seconds` on the monotonic clock. */
+/* This is pthread_cond_wait, limited to `seconds` on the monotonic clock. */
 void clock_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
 
 #endif

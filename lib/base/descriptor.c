@@ -18,7 +18,7 @@ void descriptors_reserve_standard(void)
     }
 }
 
-/* Another thread may free a standard number just after we found it taken. */
+/* Moves a descriptor above 2, since another thread may have closed a standard one after we checked. */
 static int above_standard(int fd)
 {
     if (fd < 0 || fd > STDERR_FILENO)

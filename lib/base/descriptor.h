@@ -1,8 +1,7 @@
 /*
- * File descriptors in a process that may have few to spare, or may have closed 0, 1 or 2.
- *
- * The kernel hands out the lowest free number. If a file or socket of ours took a closed standard number,
- * whatever the program printed next would land in it.
+ * These functions open descriptors in a process that may have few to spare, or may have closed 0, 1 or 2. The
+ * kernel hands out the lowest free number, so one of our files or sockets could take a closed standard number
+ * and receive whatever the program printed next.
  */
 #ifndef BASE_DESCRIPTOR_H
 #define BASE_DESCRIPTOR_H
@@ -22,8 +21,7 @@ int descriptor_socket(int family, int type, int protocol);
 
 /* Counts how many more descriptors the process may open now. */
 size_t descriptors_available(void);
-/* The distance from a new descriptor to the limit. Numbers are given out lowest first, so no more are free.
- */
+/* Given a descriptor that was just opened, returns an upper bound on how many more can be opened. */
 size_t descriptor_headroom(int fd);
 
 #endif

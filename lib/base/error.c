@@ -4,35 +4,20 @@
 #include <stdio.h>
 #include <string.h>
 
-static void set(s3ckpt_error *error, s3ckpt_status status, const char *format, va_list arguments)
+void error_write(s3ckpt_error *error, s3ckpt_status status, int number, const char *format, ...)
 {
-    /* The arguments may point into the error itself. */
-    s3ckpt_error fresh = {.status = status, .rank = -1};
+    if (!error)
+        return;
+    /* The message is built in a copy, because the arguments may point into the error itself. */
+    s3ckpt_error fresh = {.status = status, .rank = -1, .system_error = number};
+    va_list arguments;
+    va_start(arguments, format);
     vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
-    *error = fresh;
-}
-
-void error_set(s3ckpt_error *error, s3ckpt_status status, const char *format, ...)
-{
-    if (!error)
-        return;
-    va_list arguments;
-    va_start(arguments, format);
-    set(error, status, format, arguments);
-    va_end(arguments);
-}
-
-void error_set_system(s3ckpt_error *error, int number, const char *format, ...)
-{
-    if (!error)
-        return;
-    va_list arguments;
-    va_start(arguments, format);
-    set(error, S3CKPT_IO_ERROR, format, arguments);
     va_end(arguments);
     char text[128];
-    error_append(error, ": %s", strerror_r(number, text, sizeof text));
-    error->system_error = number;
+    if (number)
+        error_append(&fresh, ": %s", strerror_r(number, text, sizeof text));
+    *error = fresh;
 }
 
 void error_prepend(s3ckpt_error *error, const char *format, ...)

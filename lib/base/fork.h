@@ -1,7 +1,7 @@
 /*
- * Keeping fork harmless. A child inherits every lock as it was, but none of the threads that would release
- * them. Our own locks lie in objects that the child refuses to use. OpenSSL, libxml2 and parts of libc have
- * global locks, which the child may need, so a fork waits until none of our threads is inside those
+ * This file keeps fork harmless. A child inherits every lock as it was, but none of the threads that would
+ * release them. Our own locks lie in objects that the child refuses to use. OpenSSL, libxml2 and parts of
+ * libc have global locks that the child may need, so a fork waits until our threads have left those
  * libraries.
  */
 #ifndef BASE_FORK_H

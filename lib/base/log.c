@@ -5,40 +5,24 @@
 
 #include "base/size.h"
 
-enum { LINE_SIZE = 4608 };
-
-static void deliver(struct log *log, s3ckpt_log_level level, const char *line)
+void log_write(struct log *log, s3ckpt_log_level level, struct buffer *warnings, const char *format, ...)
 {
-    if (!log || !log->message)
+    bool listening = log && log->message;
+    if (!listening && !warnings)
         return;
-    pthread_mutex_lock(&log->lock);
-    watchdog_enter(log->watchdog, WATCHED_LOG_CALLBACK);
-    log->message(log->user, level, line);
-    watchdog_leave(log->watchdog, WATCHED_LOG_CALLBACK);
-    pthread_mutex_unlock(&log->lock);
-}
-
-void log_print(struct log *log, s3ckpt_log_level level, const char *format, ...)
-{
-    if (!log || !log->message)
-        return;
-    char line[LINE_SIZE];
+    char line[4608];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    deliver(log, level, line);
-}
-
-void log_warn(struct log *log, struct buffer *warnings, const char *format, ...)
-{
-    char line[LINE_SIZE];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    deliver(log, S3CKPT_LOG_WARNING, line);
-    if (warnings->size < 64 * KIB)
+    if (listening) {
+        pthread_mutex_lock(&log->lock);
+        watchdog_enter(log->watchdog, WATCHED_LOG_CALLBACK);
+        log->message(log->user, level, line);
+        watchdog_leave(log->watchdog, WATCHED_LOG_CALLBACK);
+        pthread_mutex_unlock(&log->lock);
+    }
+    if (warnings && warnings->size < 64 * KIB)
         buffer_print(warnings, "%s\n", line);
 }
 

@@ -1,4 +1,4 @@
-/* Messages for the caller's log callback. The library never prints. */
+/* Messages go to the caller's log callback. The library never prints. */
 #ifndef BASE_LOG_H
 #define BASE_LOG_H
 
@@ -7,7 +7,7 @@
 #include "base/buffer.h"
 #include "base/watchdog.h"
 
-/* Silent when zeroed. The lock keeps the caller's callbacks to one at a time. */
+/* A zeroed log is silent. The lock makes the caller's callbacks run one at a time. */
 struct log {
     pthread_mutex_t lock;
     void *user;
@@ -16,11 +16,12 @@ struct log {
     struct watchdog *watchdog;
 };
 
-/* `log` may be NULL. */
-void log_print(struct log *log, s3ckpt_log_level level, const char *format, ...) PRINTF_LIKE(3);
-/* Logs a warning and adds it as a line to `warnings`, until that holds 64 KiB. */
-void log_warn(struct log *log, struct buffer *warnings, const char *format, ...) PRINTF_LIKE(3);
-/* Adds to *done under the log's lock, so that the callback sees it only rise. */
+/* Logs a line, and appends it to `warnings` until that holds 64 KiB. Either pointer may be NULL. */
+void log_write(struct log *log, s3ckpt_log_level level, struct buffer *warnings, const char *format, ...)
+    PRINTF_LIKE(4);
+#define log_print(log, level, ...) log_write(log, level, NULL, __VA_ARGS__)
+#define log_warn(log, warnings, ...) log_write(log, S3CKPT_LOG_WARNING, warnings, __VA_ARGS__)
+/* Adds `more` to *done and reports it. The log's lock is held, so the callback sees the count only rise. */
 void log_progress(struct log *log, uint64_t *done, uint64_t more, uint64_t total);
 
 #endif

@@ -1,12 +1,12 @@
-/* The names of entries for one line of a message: as many as fit, and then a count of the rest. */
+/* A name list is for one line of a message. It shows as many names as fit, and counts the rest. */
 #ifndef BASE_NAME_LIST_H
 #define BASE_NAME_LIST_H
 
 #include <stddef.h>
 
-/* Empty when zeroed. */
+/* A zeroed list is empty. */
 struct name_list {
-    char text[2000]; /* such as: "a", "b" and 7 more */
+    char text[2000]; /* The text reads like this: "a", "b" and 7 more */
     size_t count, named, names_end;
 };
 

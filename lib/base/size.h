@@ -1,4 +1,4 @@
-/* Size arithmetic that notices overflow, and arrays that grow. */
+/* This file has size arithmetic that notices overflow, and arrays that grow. */
 #ifndef BASE_SIZE_H
 #define BASE_SIZE_H
 
@@ -14,18 +14,18 @@
 #define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 #define CONTAINER_OF(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
-/* True if the result fits the type that `out` points to. */
+/* These are true if the result fits the type that `out` points to. */
 #define checked_add(a, b, out) (!__builtin_add_overflow(a, b, out))
 #define checked_mul(a, b, out) (!__builtin_mul_overflow(a, b, out))
 
-/* A growing array, empty when zeroed. Free its items. */
+/* This declares an array that grows. A zeroed one is empty, and its owner frees `items`. */
 #define ARRAY(type)                                                                                          \
     struct {                                                                                                 \
         type *items;                                                                                         \
         size_t count, capacity;                                                                              \
     }
 
-/* Both are false when memory runs out, and leave the array as it was. */
+/* These two are false when memory runs out, and then leave the array as it was. */
 #define array_reserve(array, more)                                                                           \
     array_grow(&(array)->items, &(array)->capacity, (array)->count, more, sizeof *(array)->items)
 #define array_push(array, ...)                                                                               \
@@ -33,12 +33,12 @@
 
 bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more, size_t item_size);
 
-/* qsort that also takes an empty array with no storage. */
+/* This is qsort, but it also accepts an empty array whose pointer is NULL. */
 void sort_items(void *items, size_t count, size_t item_size, int (*compare)(const void *, const void *));
 
 /*
- * Lays a caller's size-prefixed struct, or NULL, over zeros. Refuses one without its size, and one from a
- * newer header that sets a field unknown here.
+ * Copies a caller's option struct, which may be NULL or from an older header, and zeroes the fields that it
+ * lacks. It refuses a struct whose struct_size is unset, or that sets a field unknown to this build.
  */
 s3ckpt_status options_copy(void *to, size_t size, const void *from, const char *type, s3ckpt_error *error);
 

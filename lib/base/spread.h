@@ -1,10 +1,10 @@
-/* Summing up one figure across the ranks. */
+/* A spread summarises one figure across the ranks. */
 #ifndef BASE_SPREAD_H
 #define BASE_SPREAD_H
 
 #include "s3ckpt.h"
 
-/* Takes one value a rank, at least one, and sorts them. */
+/* Takes one value for each rank, and sorts them in place. `count` must be at least 1. */
 s3ckpt_spread spread_of(double *values, size_t count);
 
 #endif

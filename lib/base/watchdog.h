@@ -1,8 +1,7 @@
 /*
- * Noticing that a rank has hung. The library's own waits have deadlines, but a callback, a page fault or a
- * read of a file can block for ever, as on a dead NFS mount. Each thread tells its root's watchdog when it
- * enters and leaves such a call. The rank is stalled while some thread is inside one and none has finished
- * any.
+ * A watchdog notices that a rank has hung. The library's own waits have deadlines, but a callback, a page
+ * fault or a file read can block for ever, as on a dead NFS mount. Each thread reports when it enters and
+ * leaves such a call. The rank is stalled while some thread is inside one and none has finished any.
  */
 #ifndef BASE_WATCHDOG_H
 #define BASE_WATCHDOG_H
@@ -26,12 +25,12 @@ enum watched {
 struct watchdog {
     double timeout_seconds;
 
-    pthread_mutex_t lock; /* It guards the rest. */
+    pthread_mutex_t lock; /* The lock guards the members below. */
     int inside[WATCHED_KINDS];
     double last_progress, last_look;
 };
 
-/* All of these functions take NULL, which never stalls. */
+/* All of these functions accept a NULL watchdog, which never stalls. */
 void watchdog_enter(struct watchdog *watchdog, enum watched kind);
 void watchdog_leave(struct watchdog *watchdog, enum watched kind);
 bool watchdog_is_inside(struct watchdog *watchdog, enum watched kind);

@@ -1,7 +1,7 @@
-/* A strided transfer as few 1-D, 2-D or 3-D copies. */
+/* This file submits a strided transfer to the driver as a few 1-D, 2-D or 3-D copies. */
 #include "device/lane.h"
 
-/* One of a transfer's loops, which the copy engine runs by itself. */
+/* An axis is one of a transfer's loops, which the GPU's copy engine can run by itself. */
 struct axis {
     size_t count, to, from;
 };
@@ -61,7 +61,7 @@ static void take_axes(struct copy_plan *plan, struct transfer *transfer)
         transfer->count[slices] = 1;
 }
 
-/* The members that the driver's 2-D and 3-D descriptions share. */
+/* The driver's 2-D and 3-D copy descriptions share these members. */
 #define PLANE(plan, target, source)                                                                          \
     .srcMemoryType = (plan)->to_host ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST,                            \
     .srcHost = (plan)->to_host ? NULL : host_pointer(source), .srcDevice = (plan)->to_host ? (source) : 0,   \

@@ -1,6 +1,6 @@
 /*
- * The driver calls that the library makes, by their exported names: one without its _v2 is an older ABI. Each
- * returns a CUresult. A test compares the list with cuda.h.
+ * The library makes these driver calls. Each has its exported name, since a name without its _v2 is an older
+ * ABI, and each returns a CUresult. A test compares the list with cuda.h.
  */
 #ifndef DEVICE_CUDA_CALLS_H
 #define DEVICE_CUDA_CALLS_H

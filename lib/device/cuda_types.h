@@ -1,4 +1,4 @@
-/* The types and constants of the CUDA driver API that the library uses. A test compares them with cuda.h. */
+/* The library uses these types and constants of the CUDA driver API. A test compares them with cuda.h. */
 #ifndef DEVICE_CUDA_TYPES_H
 #define DEVICE_CUDA_TYPES_H
 

@@ -13,11 +13,11 @@
 struct devices {
     struct log *log;
     pthread_mutex_t lock;
-    struct slot {
+    struct gpu_lane {
         bool open, has_stream;
         struct lane lane;
-        CUstream stream; /* the trainer's, from device_use_stream */
-    } slots[DEVICE_LIMIT];
+        CUstream stream; /* This is the trainer's stream, from device_use_stream. */
+    } gpus[DEVICE_LIMIT];
 };
 
 struct device_mark {
@@ -40,8 +40,8 @@ void devices_free(struct devices *devices)
     if (!devices)
         return;
     for (int i = 0; i < DEVICE_LIMIT; i++)
-        if (devices->slots[i].open)
-            lane_close(&devices->slots[i].lane);
+        if (devices->gpus[i].open)
+            lane_close(&devices->gpus[i].lane);
     pthread_mutex_destroy(&devices->lock);
     free(devices);
 }
@@ -58,38 +58,38 @@ static s3ckpt_status get_lane(struct devices *devices, int device, const struct 
                               s3ckpt_error *error)
 {
     TRY(check_ordinal(device, error));
-    struct slot *slot = &devices->slots[device];
+    struct gpu_lane *gpu = &devices->gpus[device];
     pthread_mutex_lock(&devices->lock);
-    bool opening = !slot->open;
-    s3ckpt_status status = opening ? lane_open(&slot->lane, device, error) : S3CKPT_OK;
-    slot->open = status == S3CKPT_OK;
+    bool opening = !gpu->open;
+    s3ckpt_status status = opening ? lane_open(&gpu->lane, device, error) : S3CKPT_OK;
+    gpu->open = status == S3CKPT_OK;
     pthread_mutex_unlock(&devices->lock);
     if (opening && status == S3CKPT_OK)
         log_print(devices->log, S3CKPT_LOG_DEBUG, "opened a copy stream on GPU %d", device);
-    *lane = &slot->lane;
+    *lane = &gpu->lane;
     return status;
 }
 
-/* NULL if nothing has used the device. */
+/* Returns NULL if nothing has used the device. */
 static const struct lane *lane_if_open(struct devices *devices, int device)
 {
     if (check_ordinal(device, NULL) != S3CKPT_OK)
         return NULL;
     pthread_mutex_lock(&devices->lock);
-    bool open = devices->slots[device].open;
+    bool open = devices->gpus[device].open;
     pthread_mutex_unlock(&devices->lock);
-    return open ? &devices->slots[device].lane : NULL;
+    return open ? &devices->gpus[device].lane : NULL;
 }
 
 struct allocation {
     int device;
-    uint64_t room; /* from the address to the end of its allocation */
+    uint64_t room; /* So many bytes lie between the address and the end of its allocation. */
 };
 
-static s3ckpt_status find_place(const struct driver *driver, uint64_t address, struct allocation *place,
-                                s3ckpt_error *error)
+static s3ckpt_status find_allocation(const struct driver *driver, uint64_t address, struct allocation *found,
+                                     s3ckpt_error *error)
 {
-    /* The driver leaves these alone for memory that it does not know. */
+    /* The driver leaves these variables unchanged for memory that it does not know. */
     unsigned type = 0, managed = 0;
     int ordinal = 0;
     CUdeviceptr start = 0;
@@ -99,16 +99,16 @@ static s3ckpt_status find_place(const struct driver *driver, uint64_t address, s
                                    CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     void *answers[] = {&type, &managed, &ordinal, &start, &size};
     CUresult result = driver->cuPointerGetAttributes(COUNT_OF(asked), asked, answers, address);
-    *place = (struct allocation){.device = DEVICE_HOST, .room = UINT64_MAX};
+    *found = (struct allocation){.device = DEVICE_HOST, .room = UINT64_MAX};
     if (driver_is_unused(result))
         return S3CKPT_OK;
     TRY(driver_check(driver, result, "cuPointerGetAttributes", -1, error));
     if (type != CU_MEMORYTYPE_DEVICE && !managed)
         return S3CKPT_OK;
     /* Kernels write managed memory in stream order wherever it lies, so it always goes through a lane. */
-    *place =
+    *found =
         (struct allocation){.device = managed ? MAX(ordinal, 0) : ordinal, .room = start + size - address};
-    return check_ordinal(place->device, error);
+    return check_ordinal(found->device, error);
 }
 
 s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t size, int *device,
@@ -121,10 +121,10 @@ s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t 
     if (!driver || !data || size == 0)
         return S3CKPT_OK;
     struct allocation first, last;
-    TRY(find_place(driver, (uintptr_t)data, &first, error));
+    TRY(find_allocation(driver, (uintptr_t)data, &first, error));
     if (size > first.room) {
         /* Virtual memory may be mapped across neighbouring reservations. */
-        TRY(find_place(driver, (uintptr_t)data + size - 1, &last, error));
+        TRY(find_allocation(driver, (uintptr_t)data + size - 1, &last, error));
         if (last.device != first.device)
             return fail(error, S3CKPT_INVALID,
                         "%" PRIu64
@@ -139,10 +139,8 @@ s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t 
 s3ckpt_status device_pin(struct devices *devices, int device, void *data, size_t size, s3ckpt_error *error)
 {
     const struct lane *lane;
-    CUstreamCaptureMode saved;
     TRY(get_lane(devices, device, &lane, error));
-    TRY(lane_enter(lane, &saved, error));
-    return lane_leave(lane, saved, lane_pin(lane, data, size, error));
+    return IN_LANE(lane, error, lane_pin(lane, data, size, error));
 }
 
 void device_unpin(struct devices *devices, int device, void *data)
@@ -156,21 +154,20 @@ s3ckpt_status device_use_stream(struct devices *devices, int device, void *strea
 {
     TRY(check_ordinal(device, error));
     pthread_mutex_lock(&devices->lock);
-    devices->slots[device].stream = stream;
-    devices->slots[device].has_stream = true;
+    devices->gpus[device].stream = stream;
+    devices->gpus[device].has_stream = true;
     pthread_mutex_unlock(&devices->lock);
     return S3CKPT_OK;
 }
 
-/* The lane as the trainer's stream sees it: with that stream, and its context, which need not be the primary.
- */
+/* Describes the trainer's stream as a lane. Its context need not be the GPU's primary one. */
 static s3ckpt_status trainer_lane(struct devices *devices, const struct lane *lane, CUstream stream,
                                   struct lane *trainer, s3ckpt_error *error)
 {
     *trainer = *lane;
     pthread_mutex_lock(&devices->lock);
-    const struct slot *slot = &devices->slots[lane->ordinal];
-    trainer->stream = slot->has_stream ? slot->stream : stream;
+    const struct gpu_lane *gpu = &devices->gpus[lane->ordinal];
+    trainer->stream = gpu->has_stream ? gpu->stream : stream;
     pthread_mutex_unlock(&devices->lock);
 
     bool is_default = IS_DEFAULT_STREAM(trainer->stream);
@@ -180,11 +177,9 @@ static s3ckpt_status trainer_lane(struct devices *devices, const struct lane *la
     if (!context || context == lane->context)
         return S3CKPT_OK;
 
-    CUstreamCaptureMode saved;
     CUdevice owner = 0;
     trainer->context = context;
-    TRY(lane_enter(trainer, &saved, error));
-    TRY(lane_leave(trainer, saved, LANE_CALL(lane, error, cuCtxGetDevice, &owner)));
+    TRY(IN_LANE(trainer, error, LANE_CALL(lane, error, cuCtxGetDevice, &owner)));
     if (owner == lane->device)
         return S3CKPT_OK;
     if (!is_default)
@@ -213,16 +208,13 @@ static s3ckpt_status refuse_capture(const struct lane *trainer, s3ckpt_error *er
     return driver_check(trainer->driver, result, "cuStreamIsCapturing", trainer->ordinal, error);
 }
 
-/* Later work on `second` waits for what is queued on `first` now. */
+/* Makes later work on `second` wait for what is queued on `first` now. */
 static s3ckpt_status chain(const struct lane *first, const struct lane *second, s3ckpt_error *error)
 {
     CUevent event;
-    CUstreamCaptureMode saved;
     TRY(lane_record(first, &event, error));
-    s3ckpt_status status = lane_enter(second, &saved, error);
-    if (status == S3CKPT_OK)
-        status =
-            lane_leave(second, saved, LANE_CALL(second, error, cuStreamWaitEvent, second->stream, event, 0));
+    s3ckpt_status status =
+        IN_LANE(second, error, LANE_CALL(second, error, cuStreamWaitEvent, second->stream, event, 0));
     first->driver->cuEventDestroy_v2(event);
     return status;
 }
@@ -252,10 +244,8 @@ s3ckpt_status device_copy(struct devices *devices, int device, enum device_direc
                           const struct transfer *transfer, s3ckpt_error *error)
 {
     const struct lane *lane;
-    CUstreamCaptureMode saved;
     TRY(get_lane(devices, device, &lane, error));
-    TRY(lane_enter(lane, &saved, error));
-    return lane_leave(lane, saved, lane_copy(lane, direction, transfer, error));
+    return IN_LANE(lane, error, lane_copy(lane, direction, transfer, error));
 }
 
 s3ckpt_status device_mark(struct devices *devices, int device, struct device_mark **mark, s3ckpt_error *error)
@@ -292,10 +282,7 @@ s3ckpt_status device_wait(struct devices *devices, struct device_mark *mark, dou
 {
     (void)devices;
     const struct lane *lane = mark->lane;
-    CUstreamCaptureMode saved;
-    s3ckpt_status status = lane_enter(lane, &saved, error);
-    if (status == S3CKPT_OK)
-        status = lane_leave(lane, saved, poll_event(lane, mark->event, seconds, error));
+    s3ckpt_status status = IN_LANE(lane, error, poll_event(lane, mark->event, seconds, error));
     lane->driver->cuEventDestroy_v2(mark->event);
     free(mark);
     return status;

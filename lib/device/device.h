@@ -1,8 +1,8 @@
 /*
- * GPU memory, for one root. Each device has a lane: the library's own stream, which runs copies in the order
- * they were submitted. Nothing is loaded until a pointer turns out to lie on a GPU.
+ * This is a root's access to GPU memory. Each GPU has a lane: the library's own CUDA stream, which runs
+ * copies in the order they were submitted. Nothing is loaded until a pointer turns out to lie on a GPU.
  *
- * Every function may be called from any thread, also at once, and leaves the thread's CUDA context as it was.
+ * Any number of threads may call these functions at once. They leave the thread's CUDA context as it was.
  */
 #ifndef DEVICE_DEVICE_H
 #define DEVICE_DEVICE_H
@@ -12,7 +12,7 @@
 #include "device/transfer.h"
 
 #define DEVICE_HOST (-1)
-#define DEVICE_LIMIT 64 /* ordinals are below this */
+#define DEVICE_LIMIT 64 /* Every GPU's ordinal is below this. */
 
 struct devices;
 struct device_mark;
@@ -22,8 +22,7 @@ enum device_direction { DEVICE_TO_HOST, HOST_TO_DEVICE };
 struct devices *devices_new(struct log *log);
 void devices_free(struct devices *devices);
 
-/* The ordinal of the GPU that holds `size` bytes at `data`, or DEVICE_HOST. Cheap where no driver is loaded.
- */
+/* Finds the ordinal of the GPU that holds these bytes, or DEVICE_HOST. It is cheap if no driver is loaded. */
 s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t size, int *device,
                             s3ckpt_error *error);
 
@@ -34,29 +33,27 @@ void device_unpin(struct devices *devices, int device, void *data);
 /* From now on, device_follow and device_lead use this stream for the device, whichever they are given. */
 s3ckpt_status device_use_stream(struct devices *devices, int device, void *stream, s3ckpt_error *error);
 
-/* On the trainer's thread. Later copies wait for what is queued on its stream now; a capturing one is
- * refused. */
+/* Makes later copies wait for what is now queued on the trainer's stream. Call it on the trainer's thread. */
 s3ckpt_status device_follow(struct devices *devices, int device, void *stream, s3ckpt_error *error);
-/* On the trainer's thread. Later work on its stream waits for the copies submitted so far. */
+/* Makes the trainer's stream wait for the copies so far. Both refuse a stream that is capturing a graph. */
 s3ckpt_status device_lead(struct devices *devices, int device, void *stream, s3ckpt_error *error);
 
 /* Submits a copy. Even after a failure, part of it may be under way. */
 s3ckpt_status device_copy(struct devices *devices, int device, enum device_direction direction,
                           const struct transfer *transfer, s3ckpt_error *error);
 
-/* Marks the point that the lane has been filled to. Each mark is waited for exactly once, which frees it. */
+/* Records an event behind the copies submitted so far. Wait for each mark exactly once, which frees it. */
 s3ckpt_status device_mark(struct devices *devices, int device, struct device_mark **mark,
                           s3ckpt_error *error);
-/* Success means that the copies before the mark are done and right. Gives up after `seconds`. */
+/* Waits for at most `seconds`. Success means that every copy before the mark is done and correct. */
 s3ckpt_status device_wait(struct devices *devices, struct device_mark *mark, double seconds,
                           s3ckpt_error *error);
-/* Marks and waits. */
+/* Waits for all the copies submitted so far. */
 s3ckpt_status device_finish(struct devices *devices, int device, double seconds, s3ckpt_error *error);
-/* After a failure: true once no submitted copy can touch memory any more, false if `seconds` did not suffice.
- */
+/* Call this after a failure. True once no copy can touch memory any more; false after `seconds`. */
 bool device_settle(struct devices *devices, int device, double seconds);
 
-/* Loads the driver and describes it and its GPUs in a line. S3CKPT_NOT_FOUND where there is neither. */
+/* Loads the driver, and describes it and its GPUs in a line. Without either it is S3CKPT_NOT_FOUND. */
 s3ckpt_status device_describe(char *text, size_t size, s3ckpt_error *error);
 
 #endif

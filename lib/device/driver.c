@@ -10,7 +10,7 @@
 
 #define LIBRARY "libcuda.so.1"
 
-/* Published without a lock, which a fork could leave held. */
+/* The driver's table is published without a lock, because a fork could leave a lock held. */
 static _Atomic(const struct driver *) found;
 static atomic_ullong loads_when_absent;
 
@@ -48,8 +48,7 @@ s3ckpt_status driver_find(const struct driver **driver, s3ckpt_error *error)
     *driver = atomic_load(&found);
     if (*driver)
         return S3CKPT_OK;
-    /* Even with RTLD_NOLOAD, dlopen searches the disk. Ask again only when something has been loaded since.
-     */
+    /* Even with RTLD_NOLOAD, dlopen searches the disk, so ask again only after a library was loaded. */
     unsigned long long loads = 0;
     fork_block();
     dl_iterate_phdr(count_loads, &loads);

@@ -1,4 +1,4 @@
-/* The CUDA driver, found at run time. Once found it stays loaded. */
+/* The CUDA driver is found at run time. Once found, it stays loaded. */
 #ifndef DEVICE_DRIVER_H
 #define DEVICE_DRIVER_H
 
@@ -12,14 +12,14 @@ struct driver {
 #undef X
 };
 
-/* The driver if the process has loaded it, else NULL. It neither loads nor initialises anything. */
+/* Gives the driver if the process has loaded it, or else NULL. It loads and initialises nothing. */
 s3ckpt_status driver_find(const struct driver **driver, s3ckpt_error *error);
-/* Loads and initialises it. S3CKPT_NOT_FOUND where there is no driver or no GPU. */
+/* Loads and initialises the driver. Fails with S3CKPT_NOT_FOUND if there is no driver or no GPU. */
 s3ckpt_status driver_load(const struct driver **driver, s3ckpt_error *error);
 
-/* Whether the result means that this process has no GPU in use, and so no GPU memory. */
+/* True if the result means that this process has no GPU in use, and so no GPU memory. */
 bool driver_is_unused(CUresult result);
-/* Whether the result means that the context is dead and runs nothing any more. */
+/* True if the result means that the context is dead and runs nothing any more. */
 bool driver_is_dead(CUresult result);
 
 /* Fills in the error for a failed call. `device` may be negative. */

@@ -13,11 +13,8 @@ s3ckpt_status lane_open(struct lane *lane, int ordinal, s3ckpt_error *error)
     TRY(LANE_CALL(lane, error, cuDeviceGetAttribute, &lane->max_pitch, CU_DEVICE_ATTRIBUTE_MAX_PITCH,
                   lane->device));
     TRY(LANE_CALL(lane, error, cuDevicePrimaryCtxRetain, &lane->context, lane->device));
-    CUstreamCaptureMode saved;
-    s3ckpt_status status = lane_enter(lane, &saved, error);
-    if (status == S3CKPT_OK)
-        status = lane_leave(lane, saved,
-                            LANE_CALL(lane, error, cuStreamCreate, &lane->stream, CU_STREAM_NON_BLOCKING));
+    s3ckpt_status status =
+        IN_LANE(lane, error, LANE_CALL(lane, error, cuStreamCreate, &lane->stream, CU_STREAM_NON_BLOCKING));
     if (status != S3CKPT_OK)
         lane->driver->cuDevicePrimaryCtxRelease_v2(lane->device);
     return status;

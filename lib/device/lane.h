@@ -1,4 +1,4 @@
-/* A stream of the library's own, in a GPU's primary context. It never changes once open. */
+/* A lane is the library's own CUDA stream on one GPU, in its primary context. It never changes once open. */
 #ifndef DEVICE_LANE_H
 #define DEVICE_LANE_H
 
@@ -28,15 +28,23 @@ void lane_close(struct lane *lane);
 s3ckpt_status lane_enter(const struct lane *lane, CUstreamCaptureMode *saved, s3ckpt_error *error);
 s3ckpt_status lane_leave(const struct lane *lane, CUstreamCaptureMode saved, s3ckpt_status status);
 
-/* These two need the lane entered. */
+/* Evaluates `expression`, which gives a status, between lane_enter and lane_leave. */
+#define IN_LANE(lane, error, expression)                                                                     \
+    ({                                                                                                       \
+        CUstreamCaptureMode mode;                                                                            \
+        s3ckpt_status entered = lane_enter(lane, &mode, error);                                              \
+        entered != S3CKPT_OK ? entered : lane_leave(lane, mode, expression);                                 \
+    })
+
+/* Call these two only between lane_enter and lane_leave. */
 s3ckpt_status lane_copy(const struct lane *lane, enum device_direction direction,
                         const struct transfer *transfer, s3ckpt_error *error);
 s3ckpt_status lane_pin(const struct lane *lane, void *data, size_t size, s3ckpt_error *error);
 
 void lane_unpin(const struct lane *lane, void *data);
-/* A new event, recorded on the lane's stream. */
+/* Creates an event, and records it on the lane's stream. */
 s3ckpt_status lane_record(const struct lane *lane, CUevent *event, s3ckpt_error *error);
-/* As device_settle. */
+/* This does the work of device_settle. */
 bool lane_settle(const struct lane *lane, double seconds);
 
 /*

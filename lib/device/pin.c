@@ -1,4 +1,4 @@
-/* Pinning by registration, which is cheaper than cuMemHostAlloc and holds the driver's lock for less time. */
+/* Memory is pinned by registering it, which is cheaper than cuMemHostAlloc and locks the driver for less. */
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 
 enum { NODE_LIMIT = 1024, WORD_BITS = 8 * sizeof(unsigned long) };
 
-/* The NUMA node that the GPU hangs on, or -1. */
+/* Returns the NUMA node that the GPU is attached to, or -1. */
 static long node_of(const struct lane *lane)
 {
     char bus[32] = "", path[96], text[16] = "";
@@ -29,8 +29,7 @@ static long node_of(const struct lane *lane)
     return node;
 }
 
-/* A policy that the trainer or numactl has set wins. A container may forbid these calls, which is harmless.
- */
+/* A policy from the trainer or numactl wins. A container may forbid these calls, which is harmless. */
 static void prefer_node(void *data, size_t size, long node)
 {
     int policy = MPOL_DEFAULT;
@@ -65,8 +64,7 @@ s3ckpt_status lane_pin(const struct lane *lane, void *data, size_t size, s3ckpt_
 
 void lane_unpin(const struct lane *lane, void *data)
 {
-    /* A registration left behind would capture whatever is mapped here next, so a failure gets a second try.
-     */
+    /* A leaked registration would apply to whatever is mapped here next, so a failure is retried. */
     CUstreamCaptureMode saved;
     bool entered = false;
     for (int tries = 0; tries < 2 && !entered; tries++)

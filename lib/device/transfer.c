@@ -18,7 +18,7 @@ static bool is_empty(const struct transfer *transfer)
     return transfer->run == 0;
 }
 
-/* Whether one turn of a loop with this stride steps over exactly `count` turns of an inner one. */
+/* True if one iteration of a loop with this stride spans exactly `count` iterations of an inner one. */
 static bool continues(int64_t stride, int64_t count, int64_t inner_stride)
 {
     int64_t span;
@@ -75,7 +75,7 @@ int transfer_walk(const struct transfer *transfer, int depth,
     }
 }
 
-/* The two innermost loops of a transfer. */
+/* A plane is the two innermost loops of a transfer. */
 struct plane {
     size_t run, rows, columns;
     size_t to_row, from_row, to_column, from_column;
@@ -106,7 +106,7 @@ static void copy_tile_of_any_run(const struct plane *plane, char *to, const char
         copy_tile(plane, to, from, rows, columns, plane->run);
 }
 
-/* Goes in tiles, so that a transposition uses each cache line in full before it is evicted. */
+/* Copies in tiles, so that a transposition uses each cache line in full before it is evicted. */
 static int copy_plane(void *user, uint64_t to, uint64_t from)
 {
     const struct plane *plane = user;

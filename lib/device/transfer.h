@@ -1,4 +1,4 @@
-/* A copy between two strided arrays, reduced to as few and as long runs of bytes as possible. */
+/* A transfer is a copy between two strided arrays, reduced to as few and as long runs as possible. */
 #ifndef DEVICE_TRANSFER_H
 #define DEVICE_TRANSFER_H
 
@@ -7,10 +7,10 @@
 /* Addresses are numbers, since either side may be GPU memory or an offset for an s3ckpt_io. */
 struct transfer {
     uint64_t to, from;
-    size_t run; /* bytes that are contiguous on both sides */
-    int ndim;   /* of the loops around the run, outermost first; 0 for a single run */
+    size_t run; /* So many bytes are contiguous on both sides. */
+    int ndim;   /* So many loops surround the run, outermost first. A single run has none. */
     int64_t count[S3CKPT_MAX_DIMS];
-    int64_t to_stride[S3CKPT_MAX_DIMS], from_stride[S3CKPT_MAX_DIMS]; /* in bytes, never negative */
+    int64_t to_stride[S3CKPT_MAX_DIMS], from_stride[S3CKPT_MAX_DIMS]; /* These count bytes, from 0 up. */
 };
 
 static inline void *host_pointer(uint64_t address)
@@ -19,18 +19,18 @@ static inline void *host_pointer(uint64_t address)
 }
 
 /*
- * Drops loops of one turn and merges the rest where it can. Start with `run` as the size of an element. A
- * transfer of nothing becomes a single run of 0 bytes.
+ * Drops loops of one iteration, and merges the rest where it can. Start with `run` as the size of an element.
+ * An empty transfer becomes a single run of 0 bytes.
  */
 void transfer_simplify(struct transfer *transfer);
 
-/* Visits each turn of the outermost `depth` loops, until `visit` returns other than 0, and returns that. */
+/* Visits each iteration of the outermost `depth` loops. A visit's non-zero result ends it and is returned. */
 int transfer_walk(const struct transfer *transfer, int depth,
                   int (*visit)(void *user, uint64_t to, uint64_t from), void *user);
 
-/* Both sides are host memory. */
+/* Performs a transfer whose sides are both host memory. */
 void transfer_on_host(const struct transfer *transfer);
-/* The same, for a destination that will not be read soon: long runs are stored past the cache. */
+/* Does the same for a destination that will not be read soon: long runs bypass the cache. */
 void transfer_on_host_uncached(const struct transfer *transfer);
 
 #endif

@@ -1,4 +1,4 @@
-/* s3ckpt_diagnose: does in a scratch folder, once each, what a run will do. */
+/* s3ckpt_diagnose tries each thing that a run will do, once, in a scratch folder. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +10,7 @@
 #include "codec/crc32c.h"
 #include "device/device.h"
 #include "root_access.h"
+#include "store/upload.h"
 
 static const double CHECK_SECONDS = 30, CLEANUP_SECONDS = 10;
 static const char SAMPLE[] = "s3ckpt doctor wrote this, and deletes it when it is done.\n";
@@ -24,13 +25,13 @@ struct doctor {
     void *user;
     char folder[48], keys[SCRATCH_COUNT][64];
 
-    /* Of the check under way. */
+    /* These three belong to the check that is under way. */
     const char *name;
     struct call call;
     s3ckpt_error error;
 
-    bool hopeless; /* every further request would fail the same way */
-    bool written, tried_writing;
+    bool unreachable; /* Every further request would fail in the same way. */
+    bool written, tried_writing, aborted;
     s3ckpt_error first_failure;
 };
 
@@ -80,7 +81,7 @@ static void check_credentials(struct doctor *doctor)
 {
     if (doctor->store->ops->authenticate(doctor->store, &doctor->call) != S3CKPT_OK) {
         report_failure(doctor, "Mend that source, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.");
-        doctor->hopeless = true;
+        doctor->unreachable = true;
         return;
     }
     struct store_facts facts;
@@ -114,7 +115,7 @@ static void check_endpoint(struct doctor *doctor)
     if (status != S3CKPT_OK && (status != S3CKPT_DENIED || (*code && strcmp(code, "AccessDenied") != 0))) {
         doctor->name = status == S3CKPT_DENIED ? "access" : doctor->name;
         report_failure(doctor, "Check AWS_ENDPOINT_URL, and that the store is running.");
-        doctor->hopeless = true;
+        doctor->unreachable = true;
         return;
     }
     struct store_facts facts;
@@ -143,13 +144,6 @@ static void check_list(struct doctor *doctor)
     conclude(doctor, status, doctor->written ? "a new object is listed at once" : "listed the root");
 }
 
-static s3ckpt_status collect(void *user, const void *data, size_t size, s3ckpt_error *error)
-{
-    struct buffer *content = user;
-    buffer_append(content, data, size);
-    return content->failed ? fail_memory(error) : S3CKPT_OK;
-}
-
 /* Reads the sample whole, and then all but its first byte as a range. */
 static s3ckpt_status read_back(struct doctor *doctor, const char *key)
 {
@@ -157,7 +151,7 @@ static s3ckpt_status read_back(struct doctor *doctor, const char *key)
     struct buffer content = {0};
     s3ckpt_status status = store->ops->load(store, key, SAMPLE_SIZE, &content, &doctor->call);
     if (status == S3CKPT_OK)
-        status = store->ops->get(store, key, 1, SAMPLE_SIZE - 1, collect, &content, &doctor->call);
+        status = store->ops->get(store, key, 1, SAMPLE_SIZE - 1, store_append, &content, &doctor->call);
     if (status == S3CKPT_OK &&
         (content.size != 2 * SAMPLE_SIZE - 1 || memcmp(content.data, SAMPLE, SAMPLE_SIZE) != 0 ||
          strcmp(content.data + SAMPLE_SIZE, &SAMPLE[1]) != 0))
@@ -194,17 +188,13 @@ static struct store_body sample_body(void)
 
 static void check_multipart(struct doctor *doctor)
 {
-    const struct store_ops *ops = doctor->store->ops;
     struct store_body body = sample_body();
-    struct store_upload *upload;
+    struct upload *upload = upload_new(doctor->store, doctor->keys[MULTIPART], STORE_MIN_PART);
     s3ckpt_status status =
-        ops->upload_begin(doctor->store, doctor->keys[MULTIPART], STORE_MIN_PART, &upload, &doctor->call);
-    if (status == S3CKPT_OK) {
-        status = ops->upload_part(upload, 1, &body, &doctor->call);
-        if (status == S3CKPT_OK)
-            status = ops->upload_complete(upload, &doctor->call);
-        ops->upload_end(upload);
-    }
+        upload ? upload_send(upload, 1, false, &body, &doctor->call) : fail_memory(&doctor->error);
+    if (status == S3CKPT_OK)
+        status = upload_complete(upload, &doctor->call);
+    upload_end(upload);
     conclude(doctor, status, "completed an upload in parts");
 }
 
@@ -212,6 +202,7 @@ static s3ckpt_status abort_item(void *user, const struct store_item *item, s3ckp
 {
     (void)error;
     struct doctor *doctor = user;
+    doctor->aborted = true;
     return doctor->store->ops->abort_upload(doctor->store, item->key, item->upload_id, &doctor->call);
 }
 
@@ -219,16 +210,13 @@ static void check_abort(struct doctor *doctor)
 {
     struct store *store = doctor->store;
     struct store_upload *upload;
-    size_t count = 0;
     s3ckpt_status status =
         store->ops->upload_begin(store, doctor->keys[ABORTED], STORE_MIN_PART, &upload, &doctor->call);
     if (status == S3CKPT_OK) {
-        status = store->ops->list_uploads(store, doctor->folder, count_item, &count, &doctor->call);
-        if (status == S3CKPT_OK)
-            status = store->ops->list_uploads(store, doctor->folder, abort_item, doctor, &doctor->call);
+        status = store->ops->list_uploads(store, doctor->folder, abort_item, doctor, &doctor->call);
         store->ops->upload_end(upload);
     }
-    if (status == S3CKPT_OK && !count)
+    if (status == S3CKPT_OK && !doctor->aborted)
         report(doctor, S3CKPT_CHECK_WARNED, "Have a lifecycle rule abort incomplete multipart uploads.",
                "the store does not list open uploads, so pruning cannot sweep those that a crash leaves");
     else
@@ -329,7 +317,7 @@ static const struct check {
 static void run_check(struct doctor *doctor, const struct check *check, struct cancel *whole)
 {
     if (((check->flags & REMOTE_ONLY) && !doctor->remote) ||
-        ((check->flags & NEEDS_STORE) && doctor->hopeless) ||
+        ((check->flags & NEEDS_STORE) && doctor->unreachable) ||
         ((check->flags & NEEDS_WRITE) && !doctor->written))
         return;
     bool interrupted = cancel_check(whole, NULL) != S3CKPT_OK;

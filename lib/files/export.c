@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "store/location.h"
+#include "files/names.h"
 
 void export_advance(struct exporter *exporter, uint64_t bytes)
 {
@@ -13,7 +13,7 @@ s3ckpt_status export_exists(const struct exporter *exporter, const struct output
 {
     const char *folder = exporter->destination;
     return fail(error, S3CKPT_EXISTS, "%s%s%s already exists; choose another destination, or overwrite it",
-                folder, folder[strlen(folder) - 1] == '/' ? "" : "/", output->path);
+                folder, text_ends(folder, "/") ? "" : "/", output->path);
 }
 
 static bool has_globs(const char *const *globs, size_t count)

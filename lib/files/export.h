@@ -1,4 +1,4 @@
-/* Carrying out a plan, in a folder or in a store. */
+/* An exporter carries out a plan, in a folder or in a store. */
 #ifndef FILES_EXPORT_H
 #define FILES_EXPORT_H
 
@@ -10,13 +10,13 @@ struct exporter {
     s3ckpt_root *root;
     const char *destination;
     struct call call;
-    struct log meter; /* for the export's own progress callback */
+    struct log meter; /* This log only serves the export's own progress callback. */
     uint64_t done;
 };
 
-/* From any thread. */
+/* Reports that so many more bytes are written. Any thread may call it. */
 void export_advance(struct exporter *exporter, uint64_t bytes);
-/* Refuses to replace this output's file. */
+/* Fails with the message that this output's file already exists. */
 s3ckpt_status export_exists(const struct exporter *exporter, const struct output *output,
                             s3ckpt_error *error);
 

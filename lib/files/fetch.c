@@ -6,79 +6,79 @@
 
 #include "files/numbers.h"
 
-/* The elements of one stretch that cover a range of its file. The range may cut the first and the last. */
-struct tap {
-    struct tap *next;
-    const struct stretch *stretch;
-    uint64_t first_at; /* where the first element lies in the file */
+/* This reads the elements of one region that cover a byte range. The range may cut the first and last. */
+struct region_read {
+    struct region_read *next;
+    const struct region *region;
+    uint64_t first_at; /* The first element lies at this offset in the file. */
     uint64_t begin, end;
     fetch_sink *sink;
     void *user;
 };
 
-static int pass_on(const struct tap *tap, uint64_t at, const char *data, size_t size)
+static int pass_on(const struct region_read *read, uint64_t at, const char *data, size_t size)
 {
-    uint64_t begin = MAX(at, tap->begin), end = MIN(at + size, tap->end);
-    return begin < end ? tap->sink(tap->user, begin, data + (begin - at), end - begin) : 0;
+    uint64_t begin = MAX(at, read->begin), end = MIN(at + size, read->end);
+    return begin < end ? read->sink(read->user, begin, data + (begin - at), end - begin) : 0;
 }
 
 static int receive(void *user, uint64_t offset, const void *data, size_t bytes)
 {
-    const struct tap *tap = user;
-    const struct stretch *stretch = tap->stretch;
-    if (stretch->file_dtype == stretch->dtype)
-        return pass_on(tap, tap->first_at + offset, data, bytes);
+    const struct region_read *read = user;
+    const struct region *region = read->region;
+    if (region->file_dtype == region->dtype)
+        return pass_on(read, read->first_at + offset, data, bytes);
 
-    size_t size = s3ckpt_dtype_size(stretch->dtype), file_size = s3ckpt_dtype_size(stretch->file_dtype);
+    size_t size = s3ckpt_dtype_size(region->dtype), file_size = s3ckpt_dtype_size(region->file_dtype);
     size_t count = bytes / size, batch = MIN(count, 64 * KIB);
     char *converted = malloc(batch * file_size + 1);
     int number = converted ? 0 : ENOMEM;
     for (size_t done = 0; !number && done < count; done += batch) {
         size_t now = MIN(batch, count - done);
-        numbers_convert(converted, stretch->file_dtype, (const char *)data + done * size, stretch->dtype,
-                        now);
-        number = pass_on(tap, tap->first_at + (offset / size + done) * file_size, converted, now * file_size);
+        numbers_convert(converted, region->file_dtype, (const char *)data + done * size, region->dtype, now);
+        number =
+            pass_on(read, read->first_at + (offset / size + done) * file_size, converted, now * file_size);
     }
     free(converted);
     return number;
 }
 
-static s3ckpt_status add_tap(struct file_fetch *fetch, struct tap wanted, s3ckpt_error *error)
+static s3ckpt_status add_read(struct file_fetch *fetch, struct region_read wanted, s3ckpt_error *error)
 {
-    const struct stretch *stretch = wanted.stretch;
-    uint64_t size = s3ckpt_dtype_size(stretch->file_dtype);
-    uint64_t first = (wanted.begin - stretch->at) / size, end = (wanted.end - stretch->at + size - 1) / size;
-    struct tap *tap =
-        fetch->state || s3ckpt_state_new(&fetch->state) == S3CKPT_OK ? malloc(sizeof *tap) : NULL;
-    if (!tap)
+    const struct region *region = wanted.region;
+    uint64_t size = s3ckpt_dtype_size(region->file_dtype);
+    uint64_t first = (wanted.begin - region->at) / size, end = (wanted.end - region->at + size - 1) / size;
+    struct region_read *read =
+        fetch->state || s3ckpt_state_new(&fetch->state) == S3CKPT_OK ? malloc(sizeof *read) : NULL;
+    if (!read)
         return fail_memory(error);
-    *tap = wanted;
-    tap->first_at = stretch->at + first * size;
-    tap->next = fetch->taps;
-    fetch->taps = tap;
+    *read = wanted;
+    read->first_at = region->at + first * size;
+    read->next = fetch->reads;
+    fetch->reads = read;
 
-    s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = tap, .write = receive);
-    s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = stretch->dtype, .ndim = stretch->ndim,
-                                         .offset = stretch->offset, .extent = stretch->extent);
-    memcpy(tensor.shape, stretch->shape, sizeof tensor.shape);
+    s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = read, .write = receive);
+    s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = region->dtype, .ndim = region->ndim,
+                                         .offset = region->offset, .extent = region->extent);
+    memcpy(tensor.shape, region->shape, sizeof tensor.shape);
     s3ckpt_range range = {(int64_t)first, (int64_t)(end - first)};
-    if ((end - first) * size < stretch->bytes)
+    if ((end - first) * size < region->bytes)
         tensor.flat = &range;
-    if (stretch->rank >= 0) {
+    if (region->rank >= 0) {
         tensor.flags = S3CKPT_FROM_RANK;
-        tensor.from_rank = stretch->rank;
+        tensor.from_rank = region->rank;
     }
-    /* The state keeps a failure to add, with its detail, for the read to report. */
-    s3ckpt_add_tensor(fetch->state, stretch->entry, &tensor);
+    /* If adding fails, the state remembers why, and the read reports it. */
+    s3ckpt_add_tensor(fetch->state, region->entry, &tensor);
     return S3CKPT_OK;
 }
 
-static size_t first_stretch_past(const struct output *output, uint64_t at)
+static size_t first_region_past(const struct output *output, uint64_t at)
 {
-    size_t low = 0, high = output->stretches.count;
+    size_t low = 0, high = output->regions.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (output->stretches.items[middle].at + output->stretches.items[middle].bytes <= at)
+        if (output->regions.items[middle].at + output->regions.items[middle].bytes <= at)
             low = middle + 1;
         else
             high = middle;
@@ -89,18 +89,18 @@ static size_t first_stretch_past(const struct output *output, uint64_t at)
 s3ckpt_status fetch_add(struct file_fetch *fetch, const struct output *output, uint64_t begin, uint64_t end,
                         fetch_sink *sink, void *user, s3ckpt_error *error)
 {
-    struct tap tap = {.begin = begin, .end = end, .sink = sink, .user = user};
-    int number = pass_on(&tap, 0, output->head.data, output->head.size);
+    struct region_read read = {.begin = begin, .end = end, .sink = sink, .user = user};
+    int number = pass_on(&read, 0, output->head.data, output->head.size);
     if (number)
         return fail_system(error, number, "cannot write %s", output->path);
-    for (size_t i = first_stretch_past(output, begin); i < output->stretches.count; i++) {
-        tap.stretch = &output->stretches.items[i];
-        if (tap.stretch->at >= end)
+    for (size_t i = first_region_past(output, begin); i < output->regions.count; i++) {
+        read.region = &output->regions.items[i];
+        if (read.region->at >= end)
             break;
-        tap.begin = MAX(begin, tap.stretch->at);
-        tap.end = MIN(end, tap.stretch->at + tap.stretch->bytes);
-        if (tap.begin < tap.end)
-            TRY(add_tap(fetch, tap, error));
+        read.begin = MAX(begin, read.region->at);
+        read.end = MIN(end, read.region->at + read.region->bytes);
+        if (read.begin < read.end)
+            TRY(add_read(fetch, read, error));
     }
     return S3CKPT_OK;
 }
@@ -111,10 +111,10 @@ s3ckpt_status fetch_finish(struct file_fetch *fetch, const struct export_plan *p
     if (status == S3CKPT_OK && fetch->state)
         status = s3ckpt_checkpoint_read(plan->checkpoint, fetch->state, NULL, error);
     s3ckpt_state_free(fetch->state);
-    while (fetch->taps) {
-        struct tap *next = fetch->taps->next;
-        free(fetch->taps);
-        fetch->taps = next;
+    while (fetch->reads) {
+        struct region_read *next = fetch->reads->next;
+        free(fetch->reads);
+        fetch->reads = next;
     }
     *fetch = (struct file_fetch){0};
     return status;

@@ -8,9 +8,7 @@
 #include "files/weights.h"
 #include "root_access.h"
 
-struct importer;
-
-/* The bytes of one entry. */
+/* A range tells where the bytes of one entry lie. */
 struct range {
     struct range *next;
     struct importer *importer;
@@ -25,10 +23,10 @@ struct importer {
     struct tree tree;
     s3ckpt_state *state;
     struct range *ranges;
-    json_t *model_files; /* a set of relative paths */
+    json_t *model_files; /* This is a set of relative paths. */
     json_t *tensor_names;
     struct buffer name;
-    /* The first read that failed. */
+    /* These record the first read that failed. */
     _Atomic(const struct source_file *) failed_source;
     atomic_int failed_number;
 };
@@ -44,17 +42,17 @@ static int read_range(void *user, uint64_t offset, void *data, size_t bytes)
 }
 
 /* Adds part of a file: as a tensor if the part has a dtype, else as an entry of this kind. */
-static s3ckpt_status add_range(struct importer *importer, const struct source_file *source, const char *note,
-                               const struct safetensor *part, s3ckpt_kind kind)
+static s3ckpt_status add_range(struct importer *importer, const struct source_file *source,
+                               const char *attribute, const struct safetensor *part, s3ckpt_kind kind)
 {
-    const char *name = name_of_entry(&importer->name, note, part->name);
+    const char *name = name_of_entry(&importer->name, attribute, part->name);
     struct range *range = importer->name.failed ? NULL : malloc(sizeof *range);
     if (!range)
         return fail_memory(importer->error);
     *range = (struct range){importer->ranges, importer, source, part->offset};
     importer->ranges = range;
 
-    /* The state keeps a failure to add, with its detail, for the save to report. */
+    /* If adding fails, the state remembers why, and the save reports it. */
     s3ckpt_io io = S3CKPT_IO_CALLBACKS(.user = range, .read = read_range);
     if (part->dtype) {
         s3ckpt_tensor tensor = S3CKPT_TENSOR(.io = &io, .dtype = part->dtype, .ndim = part->ndim);
@@ -66,12 +64,13 @@ static s3ckpt_status add_range(struct importer *importer, const struct source_fi
     return S3CKPT_OK;
 }
 
-/* Adds the file's first bytes under its own name, or as a note. */
-static s3ckpt_status add_start(struct importer *importer, const struct source_file *source, const char *note,
-                               uint64_t bytes)
+/* Adds the file's first bytes under its own name, or as an attribute. */
+static s3ckpt_status add_start(struct importer *importer, const struct source_file *source,
+                               const char *attribute, uint64_t bytes)
 {
-    return add_range(importer, source, note, &(struct safetensor){.name = source->relative, .bytes = bytes},
-                     *note ? S3CKPT_KIND_BLOB : S3CKPT_KIND_FILE);
+    return add_range(importer, source, attribute,
+                     &(struct safetensor){.name = source->relative, .bytes = bytes},
+                     *attribute ? S3CKPT_KIND_BLOB : S3CKPT_KIND_FILE);
 }
 
 static s3ckpt_status read_header(const struct source_file *source, struct safetensors *file,
@@ -98,7 +97,7 @@ static s3ckpt_status read_header(const struct source_file *source, struct safete
     return status;
 }
 
-/* The first tensor whose name is empty or taken, or NULL. */
+/* Returns the first tensor name that is empty or already taken, or NULL. */
 static const char *find_clash(const struct importer *importer, const struct safetensors *file)
 {
     for (size_t i = 0; i < file->count; i++) {
@@ -124,12 +123,12 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source_
             return fail_memory(importer->error);
         TRY(add_range(importer, source, "", &file->tensors[i], S3CKPT_KIND_BLOB));
     }
-    return add_start(importer, source, NOTE_HEADER, file->header_bytes);
+    return add_start(importer, source, ATTR_HEADER, file->header_bytes);
 }
 
 static s3ckpt_status add_file(struct importer *importer, const struct source_file *source)
 {
-    bool named = name_ends_with(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
+    bool named = text_ends(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
     bool in_model = json_object_get(importer->model_files, source->relative);
     if (!named)
         TRY(weights_check(source, importer->error));
@@ -160,17 +159,17 @@ static s3ckpt_status join_model(struct importer *importer, const struct source_f
 
 static s3ckpt_status follow_index(struct importer *importer, const struct source_file *index)
 {
-    TRY(shards_of_index(&importer->tree, index, importer->model_files, importer->error));
-    return add_start(importer, index, NOTE_INDEX, 0);
+    TRY(shards_of_index(&importer->tree, index, importer->model_files, &(bool){0}, importer->error));
+    return add_start(importer, index, ATTR_INDEX, 0);
 }
 
 static bool is_top_level(const struct source_file *source, const char *suffix)
 {
     return S_ISREG(source->seen.st_mode) && !strchr(source->relative, '/') &&
-           name_ends_with(source->relative, suffix) && !source_is_lookalike(source);
+           text_ends(source->relative, suffix) && !source_is_lookalike(source);
 }
 
-/* Looks where Hugging Face does and in its order, then for any index, then takes every top-level file. */
+/* Finds the model where Hugging Face would, or else by any index, or else takes every top-level file. */
 static s3ckpt_status choose_model(struct importer *importer)
 {
     const struct tree *tree = &importer->tree;
@@ -194,11 +193,11 @@ static s3ckpt_status choose_model(struct importer *importer)
 static s3ckpt_status add_source(struct importer *importer, const struct source_file *source)
 {
     mode_t mode = source->seen.st_mode;
-    TRY(S_ISDIR(mode) ? add_start(importer, source, NOTE_FOLDER, 0) : add_file(importer, source));
+    TRY(S_ISDIR(mode) ? add_start(importer, source, ATTR_FOLDER, 0) : add_file(importer, source));
     if (!S_ISDIR(mode) && (mode & S_IXUSR))
-        TRY(add_start(importer, source, NOTE_EXECUTABLE, 0));
-    if (source_is_closed(source))
-        TRY(add_start(importer, source, mode & S_IRGRP ? NOTE_GROUP_ONLY : NOTE_PRIVATE, 0));
+        TRY(add_start(importer, source, ATTR_EXECUTABLE, 0));
+    if (source_is_private(source))
+        TRY(add_start(importer, source, mode & S_IRGRP ? ATTR_GROUP_ONLY : ATTR_PRIVATE, 0));
     return S3CKPT_OK;
 }
 
@@ -232,8 +231,7 @@ static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, cons
     return S3CKPT_OK;
 }
 
-/* Takes this rank's turn all the same, so that the other ranks fail at once and their next saves match ours.
- */
+/* Makes a save that fails, so that the other ranks fail at once and their later saves still match ours. */
 static void forfeit(s3ckpt_root *root, int64_t step, const s3ckpt_save_options *options, const char *reason)
 {
     s3ckpt_state *failed = NULL;
@@ -243,13 +241,13 @@ static void forfeit(s3ckpt_root *root, int64_t step, const s3ckpt_save_options *
     s3ckpt_state_free(failed);
 }
 
-/* The callbacks' memory is freed next, so the wait outlasts even an interruption. */
+/* Waits until the files are read, even if interrupted, because the callbacks' memory is freed next. */
 static s3ckpt_status save(struct importer *importer, s3ckpt_root *root, int64_t step,
                           const s3ckpt_save_options *options, s3ckpt_job **job)
 {
     s3ckpt_status status = s3ckpt_save(root, step, importer->state, NULL, options, job, importer->error);
     while (*job && !s3ckpt_job_captured(*job)) {
-        if (s3ckpt_job_done(*job) && !s3ckpt_job_captured(*job)) /* It gave up on a hung read. */
+        if (s3ckpt_job_done(*job) && !s3ckpt_job_captured(*job)) /* The save gave up on a hung read. */
             return s3ckpt_job_wait(*job, 0, importer->error);
         if (status != S3CKPT_CANCELLED && cancel_check(&importer->cancel, importer->error) != S3CKPT_OK) {
             status = S3CKPT_CANCELLED;

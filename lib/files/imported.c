@@ -21,10 +21,10 @@ static s3ckpt_status find_tensor(const struct export_plan *plan, const struct sa
 }
 
 static s3ckpt_status add_file(struct imported *imported, const struct export_plan *plan,
-                              const struct stretch *header, s3ckpt_error *error)
+                              const struct region *header, s3ckpt_error *error)
 {
     size_t place = imported->files.count;
-    if (!array_push(&imported->files, (struct model_file){.name = name_after(header->entry, NOTE_HEADER),
+    if (!array_push(&imported->files, (struct model_file){.name = name_after(header->entry, ATTR_HEADER),
                                                           .header = imported->headers.data + header->at}))
         return fail_memory(error);
     struct model_file *file = &imported->files.items[place];
@@ -52,20 +52,20 @@ s3ckpt_status imported_load(struct imported *imported, const struct export_plan 
     imported->file_of_tensor = json_object();
     s3ckpt_status status = imported->file_of_tensor ? S3CKPT_OK : fail_memory(error);
     for (size_t i = 0; status == S3CKPT_OK && (entry = s3ckpt_checkpoint_entry(plan->checkpoint, i)); i++) {
-        if (name_after(entry->name, NOTE_INDEX))
-            imported->index = name_after(entry->name, NOTE_INDEX);
-        if (!name_after(entry->name, NOTE_HEADER))
+        if (name_after(entry->name, ATTR_INDEX))
+            imported->index = name_after(entry->name, ATTR_INDEX);
+        if (!name_after(entry->name, ATTR_HEADER))
             continue;
-        struct stretch stretch = stretch_of_entry(entry, -1);
+        struct region region = region_of_entry(entry, -1);
         status = entry->bytes > SAFETENSORS_PREFIX + SAFETENSORS_MAX_HEADER
                      ? fail(error, S3CKPT_DAMAGED, "%s is too long for a header", entry->name)
-                     : output_add_stretch(&headers, &stretch, error);
+                     : output_add_region(&headers, &region, error);
     }
     if (status == S3CKPT_OK)
         status = fetch_whole(plan, &headers, &imported->headers, error);
-    for (size_t i = 0; status == S3CKPT_OK && i < headers.stretches.count; i++)
-        status = add_file(imported, plan, &headers.stretches.items[i], error);
-    free(headers.stretches.items);
+    for (size_t i = 0; status == S3CKPT_OK && i < headers.regions.count; i++)
+        status = add_file(imported, plan, &headers.regions.items[i], error);
+    free(headers.regions.items);
     return status;
 }
 
@@ -86,24 +86,24 @@ const struct model_file *imported_file_of(const struct imported *imported, const
     return place ? &imported->files.items[json_integer_value(place)] : NULL;
 }
 
-static bool has_note(const struct export_plan *plan, const char *kind, const char *entry)
+static bool has_attribute(const struct export_plan *plan, const char *kind, const char *entry)
 {
-    char note[LIMIT_ENTRY_NAME + 1];
-    return text_print(note, sizeof note, "%s%s", kind, entry) &&
-           s3ckpt_checkpoint_find(plan->checkpoint, note);
+    char attribute[LIMIT_ENTRY_NAME + 1];
+    return text_print(attribute, sizeof attribute, "%s%s", kind, entry) &&
+           s3ckpt_checkpoint_find(plan->checkpoint, attribute);
 }
 
-mode_t imported_withheld(const struct export_plan *plan, const char *entry)
+mode_t imported_denied(const struct export_plan *plan, const char *entry)
 {
-    if (has_note(plan, NOTE_PRIVATE, entry))
+    if (has_attribute(plan, ATTR_PRIVATE, entry))
         return S_IRWXG | S_IRWXO;
-    return has_note(plan, NOTE_GROUP_ONLY, entry) ? S_IWGRP | S_IRWXO : 0;
+    return has_attribute(plan, ATTR_GROUP_ONLY, entry) ? S_IWGRP | S_IRWXO : 0;
 }
 
 void imported_permissions(const struct export_plan *plan, const char *entry, struct output *output)
 {
-    output->executable = has_note(plan, NOTE_EXECUTABLE, entry);
-    output->withheld = imported_withheld(plan, entry);
+    output->executable = has_attribute(plan, ATTR_EXECUTABLE, entry);
+    output->denied = imported_denied(plan, entry);
 }
 
 s3ckpt_status imported_rebuild(const struct model_file *file, struct export_plan *plan, s3ckpt_error *error)
@@ -116,8 +116,8 @@ s3ckpt_status imported_rebuild(const struct model_file *file, struct export_plan
     for (size_t i = 0; i < file->parsed.count; i++) {
         const s3ckpt_entry *entry;
         TRY(find_tensor(plan, &file->parsed.tensors[i], &entry, error));
-        struct stretch stretch = stretch_of_entry(entry, -1);
-        TRY(output_add_stretch(output, &stretch, error));
+        struct region region = region_of_entry(entry, -1);
+        TRY(output_add_region(output, &region, error));
     }
     return S3CKPT_OK;
 }

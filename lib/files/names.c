@@ -4,7 +4,7 @@
 
 #include "base/size.h"
 
-/* The last keeps what a folder itself holds under ".s3ckpt" apart from the notes. */
+/* The dot is escaped only in a file under ".s3ckpt/", to keep it apart from the attributes. */
 static const struct {
     char plain, escaped[4];
 } escapes[] = {{'%', "%25"}, {'/', "%2F"}, {'#', "%23"}, {'.', "%2E"}};
@@ -15,21 +15,15 @@ const char *name_after(const char *text, const char *prefix)
     return strncmp(text, prefix, length) == 0 ? text + length : NULL;
 }
 
-bool name_ends_with(const char *text, const char *suffix)
-{
-    size_t length = strlen(text), tail = strlen(suffix);
-    return length >= tail && strcmp(text + length - tail, suffix) == 0;
-}
-
-const char *name_of_entry(struct buffer *name, const char *note, const char *outside)
+const char *name_of_entry(struct buffer *name, const char *attribute, const char *outside)
 {
     buffer_truncate(name, 0);
-    buffer_print(name, "%s", note);
+    buffer_print(name, "%s", attribute);
     for (const char *at = outside; *at; at++) {
         bool starts_key = at == outside || at[-1] == '/';
         bool leaves_empty_key = *at == '/' && (starts_key || !at[1]);
         if (*at == '%' || (*at == '#' && starts_key) || leaves_empty_key ||
-            (at == outside && name_after(at, NOTE_ANY)))
+            (at == outside && name_after(at, ATTR_ANY)))
             buffer_print(name, "%%%02X", (unsigned)*at);
         else
             buffer_append(name, at, 1);

@@ -1,33 +1,35 @@
-/* Between the names of entries and those of files and tensors outside. */
+/* These functions translate between the names of entries and the names of files and tensors. */
 #ifndef FILES_NAMES_H
 #define FILES_NAMES_H
 
-#include "base/buffer.h"
 #include "format/keys.h"
+#include "s3/text.h"
 
-/* An import's notes are blobs, each named by one of these and the entry name of a path. */
-#define NOTE_ANY BOOKKEEPING
-#define NOTE_HEADER NOTE_ANY "header/"         /* the header of a file whose tensors are entries */
-#define NOTE_INDEX NOTE_ANY "index/"           /* empty: this file is the index of those */
-#define NOTE_FOLDER NOTE_ANY "folder/"         /* empty: a folder that is empty or closed */
-#define NOTE_EXECUTABLE NOTE_ANY "executable/" /* empty: this file may be run */
-#define NOTE_PRIVATE NOTE_ANY "private/"       /* empty: this file or folder is closed to all but its owner */
-#define NOTE_GROUP_ONLY NOTE_ANY "group-only/" /* empty: its group may read it too, but nobody else */
+/*
+ * An import stores a file's attributes as blobs. Each is named by one of these prefixes and the file's entry
+ * name. All but the header are empty, and count only by being there.
+ */
+#define ATTR_ANY BOOKKEEPING
+#define ATTR_HEADER ATTR_ANY "header/"         /* The file's tensors are entries, and this is its header. */
+#define ATTR_INDEX ATTR_ANY "index/"           /* The file is the index of the model's shards. */
+#define ATTR_FOLDER ATTR_ANY "folder/"         /* The path is a folder that is empty or private. */
+#define ATTR_EXECUTABLE ATTR_ANY "executable/" /* The file may be run. */
+#define ATTR_PRIVATE ATTR_ANY "private/"       /* Only the owner may read the file or folder. */
+#define ATTR_GROUP_ONLY ATTR_ANY "group-only/" /* Only the owner and the group may read it. */
 
 #define SAFETENSORS_SUFFIX ".safetensors"
 #define INDEX_SUFFIX ".safetensors.index.json"
 
-/* What follows `prefix` in `text`, or NULL. */
+/* Returns what follows `prefix` in `text`, or NULL if the text does not start with it. */
 const char *name_after(const char *text, const char *prefix);
-bool name_ends_with(const char *text, const char *suffix);
 
-/* Replaces the buffer's content by `note` and the entry name of a relative path or a tensor's name. */
-const char *name_of_entry(struct buffer *name, const char *note, const char *outside);
+/* Sets the buffer to `attribute` followed by the entry name for a relative path or a tensor's name. */
+const char *name_of_entry(struct buffer *name, const char *attribute, const char *outside);
 
-/* Appends an entry's name as it reads outside: without escapes, and integer keys as their digits. */
+/* Appends an entry's name as a file or tensor is called: without escapes, and integer keys as digits. */
 void name_append_plain(struct buffer *to, const char *name);
 
-/* Whether a path stays below the folder it is relative to, and has one spelling. */
+/* True if the path stays below the folder that it is relative to, and has no other spelling. */
 bool name_is_safe_path(const char *path);
 
 #endif

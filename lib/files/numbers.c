@@ -21,7 +21,7 @@ static uint32_t bits_of(float value)
     return bits;
 }
 
-/* A finite value with a sign, an exponent and a mantissa of these widths. */
+/* Decodes a finite float that has a sign, and an exponent and a mantissa of these widths. */
 static inline float small_float(uint32_t bits, unsigned exponent_bits, unsigned mantissa_bits, uint32_t bias)
 {
     uint32_t mantissa = bits & ((1U << mantissa_bits) - 1);

@@ -1,13 +1,13 @@
-/* The values of stored elements, which may lie unaligned. */
+/* These functions convert stored elements, which may be unaligned. */
 #ifndef FILES_NUMBERS_H
 #define FILES_NUMBERS_H
 
 #include "s3ckpt.h"
 
-/* Whether a change of dtype applies to it. Scales (E8M0), packed and complex values keep their type. */
+/* True if an export can convert this dtype. Scales (E8M0), packed and complex values keep their type. */
 bool numbers_convertible(s3ckpt_dtype dtype);
 
-/* To S3CKPT_F32, S3CKPT_BF16 or S3CKPT_F16, as PyTorch does: through fp32, to nearest, ties to even. */
+/* Converts to fp32, bf16 or fp16 as PyTorch does: through fp32, to nearest, with ties to even. */
 void numbers_convert(void *to, s3ckpt_dtype to_dtype, const void *from, s3ckpt_dtype from_dtype,
                      size_t count);
 

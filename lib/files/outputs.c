@@ -1,4 +1,4 @@
-/* Laying out the files of a plan. */
+/* This file lays out the bytes of a plan's files. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,19 +10,19 @@
 
 #define MAX_VALUE_BYTES GIB
 
-struct stretch stretch_of_entry(const s3ckpt_entry *entry, int rank)
+struct region region_of_entry(const s3ckpt_entry *entry, int rank)
 {
-    struct stretch stretch = {.entry = entry->name,
-                              .rank = rank,
-                              .per_rank = entry->per_rank,
-                              .kind = entry->kind,
-                              .dtype = entry->dtype,
-                              .file_dtype = entry->dtype,
-                              .ndim = entry->ndim,
-                              .bytes = entry->bytes};
-    memcpy(stretch.shape, entry->shape, sizeof stretch.shape);
-    memcpy(stretch.extent, entry->shape, sizeof stretch.extent);
-    return stretch;
+    struct region region = {.entry = entry->name,
+                            .rank = rank,
+                            .per_rank = entry->per_rank,
+                            .kind = entry->kind,
+                            .dtype = entry->dtype,
+                            .file_dtype = entry->dtype,
+                            .ndim = entry->ndim,
+                            .bytes = entry->bytes};
+    memcpy(region.shape, entry->shape, sizeof region.shape);
+    memcpy(region.extent, entry->shape, sizeof region.extent);
+    return region;
 }
 
 s3ckpt_status plan_add_output(struct export_plan *plan, struct output **output, s3ckpt_error *error,
@@ -46,60 +46,59 @@ s3ckpt_status output_end_head(struct output *output, s3ckpt_error *error)
     return output->head.failed ? fail_memory(error) : S3CKPT_OK;
 }
 
-s3ckpt_status output_add_stretch(struct output *output, const struct stretch *stretch, s3ckpt_error *error)
+s3ckpt_status output_add_region(struct output *output, const struct region *region, s3ckpt_error *error)
 {
-    if (stretch->bytes > INT64_MAX - output->bytes)
+    if (region->bytes > INT64_MAX - output->bytes)
         return fail(error, S3CKPT_DAMAGED, "%s would be larger than any file", output->path);
-    if (!array_push(&output->stretches, *stretch))
+    if (!array_push(&output->regions, *region))
         return fail_memory(error);
-    output->stretches.items[output->stretches.count - 1].at = output->bytes;
-    output->bytes += stretch->bytes;
+    output->regions.items[output->regions.count - 1].at = output->bytes;
+    output->bytes += region->bytes;
     return S3CKPT_OK;
 }
 
 /* The widest elements go first, which aligns every tensor for readers that map the file. */
 static int compare_for_alignment(const void *left, const void *right)
 {
-    const struct named_stretch *a = left, *b = right;
-    size_t a_size = s3ckpt_dtype_size(a->stretch.file_dtype),
-           b_size = s3ckpt_dtype_size(b->stretch.file_dtype);
+    const struct named_region *a = left, *b = right;
+    size_t a_size = s3ckpt_dtype_size(a->region.file_dtype), b_size = s3ckpt_dtype_size(b->region.file_dtype);
     return a_size != b_size ? COMPARE(b_size, a_size) : strcmp(a->name, b->name);
 }
 
-static s3ckpt_status fill_shard(struct output *output, const struct named_stretch *items, size_t count,
+static s3ckpt_status fill_shard(struct output *output, const struct named_region *items, size_t count,
                                 json_t *metadata, s3ckpt_error *error)
 {
-    struct named_stretch *sorted = calloc(count, sizeof *sorted);
+    struct named_region *sorted = calloc(count, sizeof *sorted);
     struct safetensor *tensors = calloc(count, sizeof *tensors);
     s3ckpt_status status = sorted && tensors ? S3CKPT_OK : fail_memory(error);
     if (status == S3CKPT_OK) {
         memcpy(sorted, items, count * sizeof *sorted);
         sort_items(sorted, count, sizeof *sorted, compare_for_alignment);
         for (size_t i = 0; i < count; i++) {
-            const struct stretch *stretch = &sorted[i].stretch;
+            const struct region *region = &sorted[i].region;
             tensors[i] = (struct safetensor){.name = sorted[i].name,
-                                             .dtype = stretch->file_dtype,
-                                             .ndim = stretch->ndim,
-                                             .bytes = stretch->bytes};
-            memcpy(tensors[i].shape, stretch->extent, sizeof stretch->extent);
+                                             .dtype = region->file_dtype,
+                                             .ndim = region->ndim,
+                                             .bytes = region->bytes};
+            memcpy(tensors[i].shape, region->extent, sizeof region->extent);
         }
         status = safetensors_write(&output->head, tensors, count, metadata, error);
     }
     if (status == S3CKPT_OK)
         status = output_end_head(output, error);
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++)
-        status = output_add_stretch(output, &sorted[i].stretch, error);
+        status = output_add_region(output, &sorted[i].region, error);
     free(sorted);
     free(tensors);
     return status;
 }
 
 /* A tensor above the limit has a shard to itself. */
-static size_t shard_end(const struct named_stretch *tensors, size_t count, size_t first, uint64_t limit)
+static size_t shard_end(const struct named_region *tensors, size_t count, size_t first, uint64_t limit)
 {
-    uint64_t bytes = tensors[first].stretch.bytes;
+    uint64_t bytes = tensors[first].region.bytes;
     size_t end = first + 1;
-    while (end < count && checked_add(bytes, tensors[end].stretch.bytes, &bytes) && bytes <= limit)
+    while (end < count && checked_add(bytes, tensors[end].region.bytes, &bytes) && bytes <= limit)
         end++;
     return end;
 }
@@ -120,20 +119,19 @@ static void append_key(struct buffer *to, bool first, int indent, const char *ke
     buffer_append(to, ": ", 2);
 }
 
-static s3ckpt_status add_index(struct export_plan *plan, const char *stem,
-                               const struct named_stretch *tensors, size_t count, size_t shard_count,
-                               s3ckpt_error *error)
+static s3ckpt_status add_index(struct export_plan *plan, const char *stem, const struct named_region *tensors,
+                               size_t count, size_t shard_count, s3ckpt_error *error)
 {
     struct output *index;
     TRY(plan_add_output(plan, &index, error, "%s" INDEX_SUFFIX, stem));
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++)
-        total += tensors[i].stretch.bytes;
+        total += tensors[i].region.bytes;
     buffer_print(&index->head, "{\n  \"metadata\": {\"total_size\": %ju},\n  \"weight_map\": {",
                  (uintmax_t)total);
     size_t next = 0;
     for (const struct output *shard = index - shard_count; shard < index; shard++) {
-        for (size_t i = 0; i < shard->stretches.count; i++, next++) {
+        for (size_t i = 0; i < shard->regions.count; i++, next++) {
             append_key(&index->head, next == 0, 4, tensors[next].name);
             append_quoted(&index->head, shard->path);
         }
@@ -142,7 +140,7 @@ static s3ckpt_status add_index(struct export_plan *plan, const char *stem,
     return output_end_head(index, error);
 }
 
-s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct named_stretch *tensors,
+s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct named_region *tensors,
                              size_t count, json_t *metadata, s3ckpt_error *error)
 {
     uint64_t limit = plan->options->max_shard_bytes ? plan->options->max_shard_bytes : UINT64_MAX;
@@ -163,8 +161,8 @@ s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const s
     return shard_count > 1 ? add_index(plan, stem, tensors, count, shard_count, error) : S3CKPT_OK;
 }
 
-/* Values are JSON already, so they are stretches of a text, and come out exactly as they were stored. */
-s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_stretch *values, size_t count,
+/* Values are stored as JSON, so their text is copied into the file exactly as it is. */
+s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_region *values, size_t count,
                               s3ckpt_error *error)
 {
     if (count == 0)
@@ -173,7 +171,7 @@ s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_stret
     TRY(plan_add_output(plan, &output, error, "values.json"));
     s3ckpt_status status = S3CKPT_OK;
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++)
-        status = output_add_stretch(&text, &values[i].stretch, error);
+        status = output_add_region(&text, &values[i].region, error);
     struct buffer all = {0};
     if (status == S3CKPT_OK && text.bytes > MAX_VALUE_BYTES)
         status = fail(error, S3CKPT_INVALID, "the values hold more than 1 GiB of JSON; select fewer");
@@ -182,13 +180,13 @@ s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_stret
 
     buffer_append(&output->head, "{", 1);
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
-        const struct stretch *stretch = &text.stretches.items[i];
+        const struct region *region = &text.regions.items[i];
         append_key(&output->head, i == 0, 2, values[i].name);
-        buffer_append(&output->head, all.data + stretch->at, stretch->bytes);
+        buffer_append(&output->head, all.data + region->at, region->bytes);
     }
     buffer_print(&output->head, "\n}\n");
     buffer_free(&all);
-    free(text.stretches.items);
+    free(text.regions.items);
     return status == S3CKPT_OK ? output_end_head(output, error) : status;
 }
 
@@ -239,12 +237,12 @@ uint64_t plan_fingerprint(const struct export_plan *plan)
     for (size_t i = 0; i < plan->outputs.count; i++) {
         const struct output *output = &plan->outputs.items[i];
         hash = hash_bytes(hash_text(hash, output->path), buffer_text(&output->head), output->head.size);
-        hash += output->withheld;
-        for (size_t j = 0; j < output->stretches.count; j++) {
-            const struct stretch *stretch = &output->stretches.items[j];
-            const int64_t facts[] = {stretch->rank, stretch->file_dtype, (int64_t)stretch->bytes};
-            hash = hash_bytes(hash_text(hash, stretch->entry), facts, sizeof facts);
-            hash = hash_bytes(hash, stretch->offset, sizeof stretch->offset);
+        hash += output->denied;
+        for (size_t j = 0; j < output->regions.count; j++) {
+            const struct region *region = &output->regions.items[j];
+            const int64_t facts[] = {region->rank, region->file_dtype, (int64_t)region->bytes};
+            hash = hash_bytes(hash_text(hash, region->entry), facts, sizeof facts);
+            hash = hash_bytes(hash, region->offset, sizeof region->offset);
         }
     }
     return hash;
@@ -255,7 +253,7 @@ void export_plan_free(struct export_plan *plan)
     for (size_t i = 0; i < plan->outputs.count; i++) {
         free(plan->outputs.items[i].path);
         buffer_free(&plan->outputs.items[i].head);
-        free(plan->outputs.items[i].stretches.items);
+        free(plan->outputs.items[i].regions.items);
     }
     free(plan->outputs.items);
 }

@@ -1,4 +1,4 @@
-/* Choosing what an export takes from a checkpoint, and what it calls it. */
+/* This file chooses which entries an export takes from a checkpoint, and what it calls them. */
 #include "files/plan.h"
 
 #include <fnmatch.h>
@@ -11,9 +11,9 @@
 
 #define MODEL_PREFIX "model/"
 
-/* What goes into one file. */
-struct tensor_list {
-    ARRAY(struct named_stretch) list;
+/* A region list holds what goes into one model, or into values.json. */
+struct region_list {
+    ARRAY(struct named_region) list;
     json_t *entry_of_name;
 };
 
@@ -24,10 +24,10 @@ struct export_planner {
     struct buffer name, plain;
     struct imported imported;
     bool *glob_used;
-    bool files_follow; /* no glob names a file, so they come along with the tensors */
-    bool as_imported;  /* the model files come out byte for byte */
-    bool split_model;  /* what is under MODEL_PREFIX becomes a model of its own */
-    struct tensor_list model, rest, values;
+    bool files_follow; /* No glob names a file, so the files come along with the tensors. */
+    bool as_imported;  /* The model's files come out byte for byte as they were imported. */
+    bool split_model;  /* The tensors under MODEL_PREFIX become a model of their own. */
+    struct region_list model, rest, values;
 };
 
 static const s3ckpt_entry *entry_at(const struct export_planner *planner, size_t index)
@@ -42,13 +42,13 @@ static const char *plain_name(struct export_planner *planner, const char *name)
     return buffer_text(&planner->plain);
 }
 
-/* A glob may spell a name either way, name a branch of the tree, or name the file that a tensor came from. */
+/* A glob may match the name with or without escapes, a branch above it, or the file that it came from. */
 static bool matches(struct export_planner *planner, const char *glob, const char *name)
 {
     const struct model_file *file = imported_file_of(&planner->imported, name);
     const char *plain = plain_name(planner, name);
     return fnmatch(glob, plain, FNM_LEADING_DIR) == 0 || fnmatch(glob, name, FNM_LEADING_DIR) == 0 ||
-           strcmp(glob, plain) == 0 || (name_ends_with(glob, "/") && name_after(plain, glob)) ||
+           strcmp(glob, plain) == 0 || (text_ends(glob, "/") && name_after(plain, glob)) ||
            (file && fnmatch(glob, buffer_text(&file->path), 0) == 0);
 }
 
@@ -69,15 +69,15 @@ static bool is_named(struct export_planner *planner, const char *name)
     return named;
 }
 
-/* Settles what depends on the selection as a whole. */
-static s3ckpt_status survey(struct export_planner *planner)
+/* Makes the decisions that depend on the selection as a whole. */
+static s3ckpt_status scan_selection(struct export_planner *planner)
 {
     const s3ckpt_export_options *options = planner->options;
     bool tensor_named = false, file_named = false, import_whole = true, has_model = false;
     bool prefix_used = !options->strip_prefix;
     const s3ckpt_entry *entry;
     for (size_t i = 0; (entry = entry_at(planner, i)); i++) {
-        if (name_after(entry->name, NOTE_ANY))
+        if (name_after(entry->name, ATTR_ANY))
             continue;
         bool taken = is_named(planner, entry->name) && !is_excluded(planner, entry->name);
         bool tensor = taken && entry->kind == S3CKPT_KIND_TENSOR;
@@ -92,7 +92,7 @@ static s3ckpt_status survey(struct export_planner *planner)
         for (size_t j = 0; j < planner->imported.files.count; j++)
             file_named |=
                 fnmatch(options->select[i], buffer_text(&planner->imported.files.items[j].path), 0) == 0 &&
-                name_ends_with(options->select[i], SAFETENSORS_SUFFIX);
+                text_ends(options->select[i], SAFETENSORS_SUFFIX);
         if (!planner->glob_used[i])
             return fail(planner->error, S3CKPT_MISMATCH,
                         "no entry matches \"%s\"; `s3ckpt inspect` shows the names", options->select[i]);
@@ -111,77 +111,77 @@ static s3ckpt_status survey(struct export_planner *planner)
     return S3CKPT_OK;
 }
 
-static void slice_and_convert(struct stretch *stretch, const s3ckpt_export_options *options)
+static void slice_and_convert(struct region *region, const s3ckpt_export_options *options)
 {
-    int dim = options->dim < 0 ? options->dim + stretch->ndim : options->dim;
-    if (options->world_size > 1 && !stretch->per_rank && dim >= 0 && dim < stretch->ndim) {
-        int64_t size = stretch->shape[dim],
+    int dim = options->dim < 0 ? options->dim + region->ndim : options->dim;
+    if (options->world_size > 1 && !region->per_rank && dim >= 0 && dim < region->ndim) {
+        int64_t size = region->shape[dim],
                 share = size / options->world_size + (size % options->world_size != 0);
-        stretch->offset[dim] = MIN(size, share * options->rank);
-        stretch->extent[dim] = MIN(share, size - stretch->offset[dim]);
+        region->offset[dim] = MIN(size, share * options->rank);
+        region->extent[dim] = MIN(share, size - region->offset[dim]);
     }
-    if (options->dtype && numbers_convertible(stretch->dtype))
-        stretch->file_dtype = options->dtype;
-    stretch->bytes = s3ckpt_dtype_size(stretch->file_dtype);
-    for (int i = 0; i < stretch->ndim; i++)
-        if (!checked_mul(stretch->bytes, stretch->extent[i], &stretch->bytes))
-            stretch->bytes = UINT64_MAX;
+    if (options->dtype && numbers_convertible(region->dtype))
+        region->file_dtype = options->dtype;
+    region->bytes = s3ckpt_dtype_size(region->file_dtype);
+    for (int i = 0; i < region->ndim; i++)
+        if (!checked_mul(region->bytes, region->extent[i], &region->bytes))
+            region->bytes = UINT64_MAX;
 }
 
-static s3ckpt_status add_item(struct export_planner *planner, struct tensor_list *group, const char *name,
-                              const struct stretch *stretch)
+static s3ckpt_status add_item(struct export_planner *planner, struct region_list *group, const char *name,
+                              const struct region *region)
 {
     if (!group->entry_of_name)
         group->entry_of_name = json_object();
     const char *other = json_string_value(json_object_get(group->entry_of_name, name));
     if (other)
         return fail(planner->error, S3CKPT_MISMATCH, "%s and %s would both be called %s; exclude one of them",
-                    other, stretch->entry, name);
+                    other, region->entry, name);
     char *copy = array_reserve(&group->list, 1) ? strdup(name) : NULL;
     if (!copy)
         return fail_memory(planner->error);
-    group->list.items[group->list.count++] = (struct named_stretch){copy, *stretch};
-    if (json_object_set_new_nocheck(group->entry_of_name, name, json_string_nocheck(stretch->entry)) != 0)
+    group->list.items[group->list.count++] = (struct named_region){copy, *region};
+    if (json_object_set_new_nocheck(group->entry_of_name, name, json_string_nocheck(region->entry)) != 0)
         return fail_memory(planner->error);
     return S3CKPT_OK;
 }
 
-/* `label_rank` puts the rank into the name, where several ranks' copies come out together. */
-static s3ckpt_status add_stretch(struct export_planner *planner, struct stretch stretch, bool label_rank)
+/* `label_rank` puts the rank into the name, for when the copies of several ranks are exported. */
+static s3ckpt_status add_region(struct export_planner *planner, struct region region, bool label_rank)
 {
     bool in_model =
-        planner->split_model && stretch.kind == S3CKPT_KIND_TENSOR && name_after(stretch.entry, MODEL_PREFIX);
-    const char *plain = plain_name(planner, stretch.entry);
+        planner->split_model && region.kind == S3CKPT_KIND_TENSOR && name_after(region.entry, MODEL_PREFIX);
+    const char *plain = plain_name(planner, region.entry);
     const char *prefix = in_model ? MODEL_PREFIX : planner->options->strip_prefix;
     const char *rest = prefix ? name_after(plain, prefix) : NULL;
     if (rest && *rest)
-        plain = rest + ((*rest == '/' || *rest == '.') && rest[1] && !name_ends_with(prefix, "/"));
+        plain = rest + ((*rest == '/' || *rest == '.') && rest[1] && !text_ends(prefix, "/"));
 
     buffer_truncate(&planner->name, 0);
     if (label_rank)
-        buffer_print(&planner->name, "ranks/%d/", stretch.rank);
+        buffer_print(&planner->name, "ranks/%d/", region.rank);
     buffer_print(&planner->name, "%s", plain);
     const char *name = buffer_text(&planner->name);
-    if (stretch.kind == S3CKPT_KIND_VALUE)
-        return add_item(planner, &planner->values, name, &stretch);
-    if (stretch.kind == S3CKPT_KIND_TENSOR) {
-        slice_and_convert(&stretch, planner->options);
-        if (safetensors_needs_pairs(stretch.dtype))
+    if (region.kind == S3CKPT_KIND_VALUE)
+        return add_item(planner, &planner->values, name, &region);
+    if (region.kind == S3CKPT_KIND_TENSOR) {
+        slice_and_convert(&region, planner->options);
+        if (safetensors_needs_pairs(region.dtype))
             log_print(planner->plan->log, S3CKPT_LOG_WARNING,
                       "safetensors has no %s, so %s is written as pairs of real numbers",
-                      s3ckpt_dtype_name(stretch.dtype), name);
+                      s3ckpt_dtype_name(region.dtype), name);
         return add_item(planner, planner->split_model && !in_model ? &planner->rest : &planner->model, name,
-                        &stretch);
+                        &region);
     }
     struct output *output;
     TRY(plan_add_output(planner->plan, &output, planner->error,
-                        stretch.kind == S3CKPT_KIND_FILE ? "%s" : "blobs/%s.bin", name));
-    const struct model_file *origin = imported_file_of(&planner->imported, stretch.entry);
-    imported_permissions(planner->plan, origin ? origin->name : stretch.entry, output);
-    return output_add_stretch(output, &stretch, planner->error);
+                        region.kind == S3CKPT_KIND_FILE ? "%s" : "blobs/%s.bin", name));
+    const struct model_file *origin = imported_file_of(&planner->imported, region.entry);
+    imported_permissions(planner->plan, origin ? origin->name : region.entry, output);
+    return output_add_region(output, &region, planner->error);
 }
 
-/* A slice for the world size that saved takes that rank's copy. Any other export takes them all. */
+/* Adds a per-rank entry. A slice for the saved world size takes that rank's copy; other exports take all. */
 static s3ckpt_status add_copies(struct export_planner *planner, const s3ckpt_entry *entry)
 {
     int saved_by = s3ckpt_checkpoint_info(planner->plan->checkpoint)->world_size;
@@ -192,14 +192,14 @@ static s3ckpt_status add_copies(struct export_planner *planner, const s3ckpt_ent
         TRY(s3ckpt_checkpoint_find_rank(planner->plan->checkpoint, entry->name, rank, &copy, planner->error));
         if (!copy)
             continue;
-        struct stretch stretch = stretch_of_entry(copy, rank);
-        stretch.entry = entry->name;
-        TRY(add_stretch(planner, stretch, !one));
+        struct region region = region_of_entry(copy, rank);
+        region.entry = entry->name;
+        TRY(add_region(planner, region, !one));
     }
     return S3CKPT_OK;
 }
 
-/* Where copies differed, a slice for the world size that saved takes that rank's, if it held one. */
+/* Adds any other entry. If copies differed, a slice for the saved world size takes that rank's copy. */
 static s3ckpt_status add_shared(struct export_planner *planner, const s3ckpt_entry *entry)
 {
     s3ckpt_checkpoint *checkpoint = planner->plan->checkpoint;
@@ -207,7 +207,7 @@ static s3ckpt_status add_shared(struct export_planner *planner, const s3ckpt_ent
     const s3ckpt_entry *copy = NULL;
     if (entry->differs && s3ckpt_checkpoint_info(checkpoint)->world_size == planner->options->world_size)
         TRY(s3ckpt_checkpoint_find_rank(checkpoint, entry->name, rank, &copy, planner->error));
-    return add_stretch(planner, copy ? stretch_of_entry(copy, rank) : stretch_of_entry(entry, -1), false);
+    return add_region(planner, copy ? region_of_entry(copy, rank) : region_of_entry(entry, -1), false);
 }
 
 static bool is_wanted(struct export_planner *planner, const char *name, bool file)
@@ -217,7 +217,7 @@ static bool is_wanted(struct export_planner *planner, const char *name, bool fil
 
 static s3ckpt_status add_entry(struct export_planner *planner, const s3ckpt_entry *entry)
 {
-    const char *folder = name_after(entry->name, NOTE_FOLDER);
+    const char *folder = name_after(entry->name, ATTR_FOLDER);
     if (folder && is_wanted(planner, folder, true)) {
         struct output *output;
         TRY(plan_add_output(planner->plan, &output, planner->error, "%s", plain_name(planner, folder)));
@@ -225,7 +225,7 @@ static s3ckpt_status add_entry(struct export_planner *planner, const s3ckpt_entr
         imported_permissions(planner->plan, folder, output);
     }
     bool is_index = planner->imported.index && strcmp(entry->name, planner->imported.index) == 0;
-    if (is_index || name_after(entry->name, NOTE_ANY) ||
+    if (is_index || name_after(entry->name, ATTR_ANY) ||
         (planner->as_imported && imported_file_of(&planner->imported, entry->name)) ||
         !is_wanted(planner, entry->name, entry->kind == S3CKPT_KIND_FILE))
         return S3CKPT_OK;
@@ -240,7 +240,7 @@ static s3ckpt_status add_model(struct export_planner *planner)
     const char *stem = planner->imported.index              ? planner->imported.index
                        : planner->imported.files.count == 1 ? first->name
                                                             : "";
-    bool keeps_stem = name_ends_with(stem, suffix);
+    bool keeps_stem = text_ends(stem, suffix);
     stem = plain_name(planner, keeps_stem ? stem : "model");
     if (keeps_stem && !planner->plain.failed)
         buffer_truncate(&planner->plain, strlen(stem) - strlen(suffix));
@@ -248,14 +248,14 @@ static s3ckpt_status add_model(struct export_planner *planner)
                           first ? json_object_get(first->parsed.json, "__metadata__") : NULL, planner->error);
 }
 
-/* What is made from an imported model's tensors is as private as the most private of its files. */
-static void close_outputs(struct export_planner *planner, size_t first)
+/* Files made from an imported model's tensors are as private as the most private of its files. */
+static void restrict_outputs(struct export_planner *planner, size_t first)
 {
-    mode_t withheld = 0;
+    mode_t denied = 0;
     for (size_t i = 0; i < planner->imported.files.count; i++)
-        withheld |= imported_withheld(planner->plan, planner->imported.files.items[i].name);
+        denied |= imported_denied(planner->plan, planner->imported.files.items[i].name);
     for (size_t i = first; i < planner->plan->outputs.count; i++)
-        planner->plan->outputs.items[i].withheld |= withheld;
+        planner->plan->outputs.items[i].denied |= denied;
 }
 
 /* The index of an imported model comes last, and only beside the shards that it describes. */
@@ -266,7 +266,7 @@ static s3ckpt_status add_index(struct export_planner *planner)
                                 : NULL;
     if (!index || planner->model.list.count > 0 || !is_wanted(planner, index->name, true))
         return S3CKPT_OK;
-    return add_stretch(planner, stretch_of_entry(index, -1), false);
+    return add_region(planner, region_of_entry(index, -1), false);
 }
 
 static s3ckpt_status make(struct export_planner *planner)
@@ -275,7 +275,7 @@ static s3ckpt_status make(struct export_planner *planner)
     if (!planner->glob_used)
         return fail_memory(planner->error);
     TRY(imported_load(&planner->imported, planner->plan, planner->error));
-    TRY(survey(planner));
+    TRY(scan_selection(planner));
 
     const s3ckpt_entry *entry;
     for (size_t i = 0; (entry = entry_at(planner, i)); i++)
@@ -288,14 +288,14 @@ static s3ckpt_status make(struct export_planner *planner)
         TRY(imported_rebuild(&planner->imported.files.items[i], planner->plan, planner->error));
     size_t first_made = planner->plan->outputs.count;
     TRY(add_model(planner));
-    close_outputs(planner, first_made);
+    restrict_outputs(planner, first_made);
     TRY(add_index(planner));
     if (planner->name.failed || planner->plain.failed)
         return fail_memory(planner->error);
     return plan_check(planner->plan, planner->error);
 }
 
-static void free_group(struct tensor_list *group)
+static void free_list(struct region_list *group)
 {
     for (size_t i = 0; i < group->list.count; i++)
         free(group->list.items[i].name);
@@ -308,9 +308,9 @@ s3ckpt_status export_plan_make(struct export_plan *plan, s3ckpt_error *error)
     struct export_planner planner = {.plan = plan, .options = plan->options, .error = error};
     s3ckpt_status status = make(&planner);
     imported_free(&planner.imported);
-    free_group(&planner.model);
-    free_group(&planner.rest);
-    free_group(&planner.values);
+    free_list(&planner.model);
+    free_list(&planner.rest);
+    free_list(&planner.values);
     free(planner.glob_used);
     buffer_free(&planner.name);
     buffer_free(&planner.plain);

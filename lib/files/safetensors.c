@@ -142,7 +142,7 @@ s3ckpt_status safetensors_parse(struct safetensors *file, const void *header, si
         return fail(error, S3CKPT_DAMAGED, "its header is longer than it says");
 
     json_error_t problem;
-    errno = 0; /* Jansson reports some failed allocations as bad syntax */
+    errno = 0; /* Jansson reports some failed allocations as bad syntax. */
     file->json = json_loadb((const char *)header + SAFETENSORS_PREFIX, size - SAFETENSORS_PREFIX,
                             JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
     if (!file->json && errno == ENOMEM)

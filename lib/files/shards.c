@@ -73,9 +73,8 @@ static s3ckpt_status load_index(const struct source_file *index, json_t **json, 
     return S3CKPT_OK;
 }
 
-/* Sets *all_absent if the index is sound, but none of its shards is there. */
-static s3ckpt_status follow_index(const struct tree *tree, const struct source_file *index, json_t *paths,
-                                  bool *all_absent, s3ckpt_error *error)
+s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
+                              bool *all_absent, s3ckpt_error *error)
 {
     json_t *json = NULL, *value;
     const char *tensor, *missing = NULL;
@@ -105,13 +104,6 @@ static s3ckpt_status follow_index(const struct tree *tree, const struct source_f
     return status;
 }
 
-s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
-                              s3ckpt_error *error)
-{
-    bool all_absent;
-    return follow_index(tree, index, paths, &all_absent, error);
-}
-
 static const char *stem_of(const struct source_file *source)
 {
     const char *name = base_name(source), *rest = name_after(name, "pytorch_");
@@ -119,8 +111,8 @@ static const char *stem_of(const struct source_file *source)
 }
 
 /*
- * Whether the index's model lies beside it in another form. A download of one format often takes the indexes
- * of all, and saving a model whole leaves its old index behind.
+ * True if the index's model lies beside it in another format. A download of one format often takes the
+ * indexes of all, and saving a model as one file leaves its old index behind.
  */
 static bool has_other_form(const struct tree *tree, const struct source_file *index)
 {
@@ -140,7 +132,7 @@ static s3ckpt_status check_index(const struct tree *tree, const struct source_fi
 {
     bool all_absent;
     s3ckpt_error problem;
-    if (follow_index(tree, index, indexed, &all_absent, &problem) == S3CKPT_OK)
+    if (shards_of_index(tree, index, indexed, &all_absent, &problem) == S3CKPT_OK)
         return S3CKPT_OK;
     if (!all_absent || !has_other_form(tree, index))
         return error_copy(error, &problem);
@@ -151,10 +143,10 @@ static s3ckpt_status check_index(const struct tree *tree, const struct source_fi
 
 /* ---- By number ---- */
 
-/* A file named BEFORE NUMBER-of-COUNT AFTER. */
+/* A shard is a file with NUMBER-of-COUNT in its name. */
 struct shard {
     const struct source_file *source;
-    const char *digits, *mark; /* where NUMBER starts and ends, in the relative path */
+    const char *digits, *mark; /* NUMBER starts and ends here, in the relative path. */
     uint64_t number, count;
 };
 
@@ -189,13 +181,12 @@ static bool has_sibling(const struct tree *tree, const struct shard *shard, uint
     return false;
 }
 
-/* Shards count from 1, or from 0 if there is such a one. They are complete if each has its neighbours. */
+/* Shards count from 1, or from 0 if a shard 0 exists. They are complete if each has its neighbours. */
 static s3ckpt_status check_neighbours(const struct tree *tree, const struct source_file *source,
                                       s3ckpt_error *error)
 {
     struct shard shard;
-    /* PyTorch's distributed writer puts "shard-RANK-" in front, and no rank need have a part of every file.
-     */
+    /* PyTorch's distributed writer adds "shard-RANK-", and a rank may lack a part of some files. */
     if (!parse_shard(source, &shard) || is_like(source, "shard-[0-9]*-model-*") || !shard.count)
         return S3CKPT_OK;
     uint64_t last = shard.count - has_sibling(tree, &shard, 0), missing;

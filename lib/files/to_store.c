@@ -11,7 +11,7 @@
 #define PART_BYTES (16 * MIB)
 #define WINDOW_BYTES (256 * MIB)
 
-/* One part of an upload, or a whole small file. */
+/* This is one part of an upload, or a whole small file. */
 struct export_part {
     size_t output;
     uint64_t begin, end;
@@ -23,7 +23,7 @@ struct sender {
     struct exporter *exporter;
     const struct output *outputs;
     struct store *store;
-    struct upload **uploads; /* by output */
+    struct upload **uploads; /* There is one upload for each output. */
     json_t *output_of_key;
     ARRAY(struct export_part) parts;
     char *window;
@@ -106,7 +106,7 @@ static s3ckpt_status send_output(struct sender *sender, size_t index)
     const struct output *output = &sender->outputs[index];
     const struct call *call = &sender->exporter->call;
     uint64_t size = part_size(output);
-    if (name_ends_with(output->path, INDEX_SUFFIX))
+    if (text_ends(output->path, INDEX_SUFFIX))
         TRY(send_window(sender));
     if (!(sender->uploads[index] = upload_new(sender->store, output->path, size)))
         return fail_memory(call->error);

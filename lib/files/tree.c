@@ -9,21 +9,21 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/buffer.h"
 #include "base/descriptor.h"
-#include "files/disk.h"
+#include "base/disk.h"
+#include "files/names.h"
 
-struct walked_folder {
-    struct source_file source;
-    size_t parent; /* the first folder is its own */
+/* Ancestors are the folders that the walk is inside, from the innermost outwards. */
+struct ancestor {
+    const struct stat *seen;
+    const struct ancestor *above;
 };
 
 struct walk {
     struct tree *tree;
-    ARRAY(struct walked_folder) folders;
     struct stat outside;
     size_t top_length, open_files;
-    s3ckpt_error *error;
+    const struct call *call;
 };
 
 static bool same_file(const struct stat *a, const struct stat *b)
@@ -48,27 +48,12 @@ static s3ckpt_status look_at(const char *path, struct stat *seen, s3ckpt_error *
     return S3CKPT_OK;
 }
 
-static s3ckpt_status check_folder(const struct walk *walk, const struct source_file *folder, size_t parent)
-{
-    if (same_file(&folder->seen, &walk->outside))
-        return fail(walk->error, S3CKPT_INVALID,
-                    "the root lies in %s, which is being saved; choose a root elsewhere", folder->path);
-    for (size_t at = parent; at < walk->folders.count; at = walk->folders.items[at].parent) {
-        if (same_file(&folder->seen, &walk->folders.items[at].source.seen))
-            return fail(walk->error, S3CKPT_IO_ERROR,
-                        "%s links to a folder that contains it; remove the link", folder->path);
-        if (at == 0)
-            break;
-    }
-    return S3CKPT_OK;
-}
-
 /* Opening each file now refuses an unreadable one before anything is stored. */
 static s3ckpt_status open_file(struct walk *walk, struct source_file *file)
 {
     file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file->fd < 0)
-        return source_failed(file, errno, walk->error);
+        return source_failed(file, errno, walk->call->error);
     if ((uint64_t)file->seen.st_size >= DISK_LARGE_FILE && walk->open_files < DISK_MAX_OPEN &&
         descriptor_headroom(file->fd) >= DISK_HEADROOM)
         walk->open_files++;
@@ -77,57 +62,61 @@ static s3ckpt_status open_file(struct walk *walk, struct source_file *file)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status add(struct walk *walk, const char *start, const char *name, size_t parent)
+static s3ckpt_status add(struct walk *walk, const char *folder, const char *name,
+                         const struct ancestor *above);
+
+static int is_child(const struct dirent *item)
 {
-    char *path;
-    const char *slash = !*start || start[strlen(start) - 1] == '/' ? "" : "/";
-    if (!array_reserve(&walk->folders, 1) || !array_reserve(&walk->tree->sources, 1) ||
-        asprintf(&path, "%s%s%s", start, slash, name) < 0)
-        return fail_memory(walk->error);
-    struct source_file source = {.path = path, .relative = path + walk->top_length, .fd = -1};
-    s3ckpt_status status = look_at(path, &source.seen, walk->error);
-    bool folder = status == S3CKPT_OK && S_ISDIR(source.seen.st_mode);
-    if (status == S3CKPT_OK)
-        status = folder ? check_folder(walk, &source, parent) : open_file(walk, &source);
-    if (status != S3CKPT_OK)
-        free(path);
-    else if (folder)
-        walk->folders.items[walk->folders.count++] = (struct walked_folder){source, parent};
-    else
-        walk->tree->sources.items[walk->tree->sources.count++] = source;
+    return strcmp(item->d_name, ".") != 0 && strcmp(item->d_name, "..") != 0;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): PATH_MAX bounds the depth
+static s3ckpt_status add_children(struct walk *walk, const struct source_file *folder,
+                                  const struct ancestor *above, bool *empty)
+{
+    s3ckpt_error *error = walk->call->error;
+    TRY(cancel_check(walk->call->cancel, error));
+    if (same_file(&folder->seen, &walk->outside))
+        return fail(error, S3CKPT_INVALID,
+                    "the root lies in %s, which is being saved; choose a root elsewhere", folder->path);
+    for (const struct ancestor *at = above; at; at = at->above)
+        if (same_file(&folder->seen, at->seen))
+            return fail(error, S3CKPT_IO_ERROR, "%s links to a folder that contains it; remove the link",
+                        folder->path);
+    if (!above)
+        walk->top_length = strlen(folder->path) + !text_ends(folder->path, "/");
+    struct dirent **items;
+    int count = scandir(folder->path, &items, is_child, NULL);
+    if (count < 0)
+        return source_failed(folder, errno, error);
+    s3ckpt_status status = S3CKPT_OK;
+    for (int i = 0; i < count; free(items[i++]))
+        if (status == S3CKPT_OK)
+            status = add(walk, folder->path, items[i]->d_name, &(struct ancestor){&folder->seen, above});
+    free((void *)items);
+    *empty = count == 0;
     return status;
 }
 
-static s3ckpt_status read_folder(struct walk *walk, size_t index)
+// NOLINTNEXTLINE(misc-no-recursion): PATH_MAX bounds the depth
+static s3ckpt_status add(struct walk *walk, const char *folder, const char *name,
+                         const struct ancestor *above)
 {
-    struct source_file folder = walk->folders.items[index].source;
-    DIR *listing = opendir(folder.path);
-    if (!listing)
-        return source_failed(&folder, errno, walk->error);
-    if (index == 0)
-        walk->top_length = strlen(folder.path) + (folder.path[strlen(folder.path) - 1] != '/');
-
-    s3ckpt_status status = S3CKPT_OK;
-    bool empty = true;
-    while (status == S3CKPT_OK) {
-        errno = 0;
-        const struct dirent *item = readdir(listing);
-        if (!item) {
-            status = errno ? source_failed(&folder, errno, walk->error) : S3CKPT_OK;
-            break;
-        }
-        if (strcmp(item->d_name, ".") == 0 || strcmp(item->d_name, "..") == 0)
-            continue;
-        empty = false;
-        status = add(walk, folder.path, item->d_name, index);
-    }
-    closedir(listing);
-    if (status != S3CKPT_OK || !(empty || source_is_closed(&folder)) || index == 0)
-        return status;
-    if (!array_push(&walk->tree->sources, folder))
-        return fail_memory(walk->error);
-    walk->folders.items[index].source.path = NULL;
-    return S3CKPT_OK;
+    char *path;
+    if (asprintf(&path, "%s%s%s", folder, !*folder || text_ends(folder, "/") ? "" : "/", name) < 0)
+        return fail_memory(walk->call->error);
+    struct source_file source = {.path = path, .relative = path + walk->top_length, .fd = -1};
+    s3ckpt_status status = look_at(path, &source.seen, walk->call->error);
+    bool is_folder = S_ISDIR(source.seen.st_mode), empty = false;
+    if (status == S3CKPT_OK)
+        status = is_folder ? add_children(walk, &source, above, &empty) : open_file(walk, &source);
+    walk->tree->single = !above && !is_folder;
+    bool wanted = status == S3CKPT_OK && (!is_folder || (above && (empty || source_is_private(&source))));
+    if (wanted && array_push(&walk->tree->sources, source))
+        return S3CKPT_OK;
+    disk_close(&source.fd);
+    free(path);
+    return wanted ? fail_memory(walk->call->error) : status;
 }
 
 static int compare_sources(const void *a, const void *b)
@@ -135,7 +124,7 @@ static int compare_sources(const void *a, const void *b)
     return strcmp(((const struct source_file *)a)->relative, ((const struct source_file *)b)->relative);
 }
 
-/* The folder of this absolute path, or the one that it will be made under. Zeros for any other URL. */
+/* Returns the folder at this absolute path, or its nearest existing parent. Any other URL gives zeros. */
 static struct stat nearest_folder(const char *url)
 {
     char path[PATH_MAX];
@@ -149,21 +138,9 @@ static struct stat nearest_folder(const char *url)
 
 s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside, const struct call *call)
 {
-    struct walk walk = {.tree = tree, .error = call->error};
     const char *slash = strrchr(path, '/');
-    walk.top_length = slash ? (size_t)(slash + 1 - path) : 0;
-    walk.outside = nearest_folder(outside);
-
-    s3ckpt_status status = add(&walk, "", path, 0);
-    tree->single = walk.folders.count == 0;
-    for (size_t i = 0; status == S3CKPT_OK && i < walk.folders.count; i++) {
-        status = cancel_check(call->cancel, call->error);
-        if (status == S3CKPT_OK)
-            status = read_folder(&walk, i);
-    }
-    for (size_t i = 0; i < walk.folders.count; i++)
-        free(walk.folders.items[i].source.path);
-    free(walk.folders.items);
+    struct walk walk = {tree, nearest_folder(outside), slash ? (size_t)(slash + 1 - path) : 0, 0, call};
+    s3ckpt_status status = add(&walk, "", path, NULL);
     sort_items(tree->sources.items, tree->sources.count, sizeof(struct source_file), compare_sources);
     return status;
 }
@@ -183,7 +160,7 @@ void tree_free(struct tree *tree)
     free(tree->sources.items);
 }
 
-bool source_is_closed(const struct source_file *source)
+bool source_is_private(const struct source_file *source)
 {
     return !(source->seen.st_mode & S_IRGRP) || !(source->seen.st_mode & S_IROTH);
 }

@@ -14,8 +14,8 @@ enum { ZIP_MAGIC = 4, ZIP_END_RECORD = 22, ZIP_TAIL = ZIP_END_RECORD + 65535 };
 
 static bool is_named_like_torch(const char *name)
 {
-    return name_ends_with(name, ".bin") || name_ends_with(name, ".pt") || name_ends_with(name, ".pth") ||
-           name_ends_with(name, ".ckpt");
+    return text_ends(name, ".bin") || text_ends(name, ".pt") || text_ends(name, ".pth") ||
+           text_ends(name, ".ckpt");
 }
 
 bool source_is_weights(const struct source_file *source)
@@ -24,9 +24,9 @@ bool source_is_weights(const struct source_file *source)
     if (!S_ISREG(source->seen.st_mode) || source_is_lookalike(source))
         return false;
     /* Other kinds of file have the remaining extensions too. */
-    return name_ends_with(name, SAFETENSORS_SUFFIX) || name_ends_with(name, ".gguf") ||
+    return text_ends(name, SAFETENSORS_SUFFIX) || text_ends(name, ".gguf") ||
            (strstr(name, "model") &&
-            (is_named_like_torch(name) || name_ends_with(name, ".h5") || name_ends_with(name, ".msgpack")));
+            (is_named_like_torch(name) || text_ends(name, ".h5") || text_ends(name, ".msgpack")));
 }
 
 static s3ckpt_status truncated(const struct source_file *source, const char *sign, s3ckpt_error *error)

@@ -1,4 +1,4 @@
-/* Box arithmetic. Only the first `ndim` numbers of a box mean anything, and a 0-d box holds one element. */
+/* A box is a rectangular part of a tensor. Only its first `ndim` numbers count; a 0-d box has one element. */
 #ifndef FORMAT_BOX_H
 #define FORMAT_BOX_H
 
@@ -8,7 +8,7 @@ struct box {
     int64_t offset[S3CKPT_MAX_DIMS], extent[S3CKPT_MAX_DIMS];
 };
 
-/* What ranks, and a restore, must agree on about an entry. */
+/* A form is an entry's kind, dtype and shape. All ranks, and a restore, must agree on it. */
 struct form {
     s3ckpt_kind kind;
     s3ckpt_dtype dtype;
@@ -16,12 +16,12 @@ struct form {
     int64_t shape[S3CKPT_MAX_DIMS];
 };
 
-/* Short text for messages, good until the end of the expression. */
+/* A label is short text for a message. It is returned by value, so it needs no freeing. */
 struct label {
     char text[400];
 };
 
-/* Whether its fields are in range and its size is within the limit. The rest of this file relies on that. */
+/* True if the fields are in range and the size is within the limit. The other functions assume this. */
 bool form_valid(const struct form *form);
 bool form_equal(const struct form *a, const struct form *b);
 uint64_t form_bytes(const struct form *form);
@@ -32,16 +32,16 @@ struct label point_label(int ndim, const int64_t *point);
 
 int64_t box_elements(int ndim, const struct box *box);
 bool box_equal(int ndim, const struct box *a, const struct box *b);
-/* False if they share no element. */
+/* Sets *common to the overlap. Returns false if the boxes share no element. */
 bool box_intersect(int ndim, const struct box *a, const struct box *b, struct box *common);
-/* Row-major strides in bytes. */
+/* Computes the row-major strides of a packed box, in bytes. */
 void box_strides(int ndim, const struct box *box, size_t item_size, int64_t *strides);
-/* How far the first element of `inner` lies from that of `outer`, in memory with these strides. */
+/* Returns the bytes from the first element of `outer` to that of `inner`, in memory with these strides. */
 int64_t box_distance(int ndim, const struct box *outer, const struct box *inner, const int64_t *strides);
 
 /*
- * The largest box at the front of `count` (at least 1) elements of `box`, from element `start` in row-major
- * order. Returns its number of elements. At most 2 * ndim - 1 such boxes make up a range.
+ * Cuts a flat range into boxes. The range is `count` (at least 1) elements of `box` from element `start`, in
+ * row-major order. This sets *front to the largest box that begins it, and returns that box's element count.
  */
 int64_t box_take(int ndim, const struct box *box, int64_t start, int64_t count, struct box *front);
 

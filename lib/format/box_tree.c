@@ -1,5 +1,4 @@
-/* A balanced tree in an array: the middle node of each range is its root, and knows the bounds of the range.
- */
+/* The tree lies in an array. The middle node of each range is its root, and holds the range's bounds. */
 #include "format/box_tree.h"
 
 #include <stdlib.h>

@@ -43,7 +43,7 @@ s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, s
     return status;
 }
 
-/* These three are false when memory runs out. */
+/* The next three functions return false if memory runs out. */
 
 static bool parse_writers(struct wire *in, struct catalog *catalog)
 {
@@ -94,7 +94,7 @@ static bool parse_entries(struct wire *in, struct catalog *catalog)
     return true;
 }
 
-/* The first release wrote none. */
+/* A catalog from the first release ends before this field. */
 static void parse_differences(struct wire *in, struct catalog *catalog)
 {
     if (!wire_more(in))

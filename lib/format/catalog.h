@@ -1,4 +1,4 @@
-/* What a checkpoint holds: its writers with their objects, each distinct layout once, and its entries. */
+/* The catalog lists a checkpoint's writers with their objects, each distinct layout once, and its entries. */
 #ifndef FORMAT_CATALOG_H
 #define FORMAT_CATALOG_H
 
@@ -11,14 +11,14 @@ struct catalog_writer {
     struct writer_id id;
     uint64_t index_size;
     struct frame head;
-    size_t first_object, object_count; /* in object_sizes */
+    size_t first_object, object_count; /* These index the catalog's object_sizes. */
 };
 
-/* Whether the ranks' copies of an entry differed, and what became of them. The numbers are stored. */
+/* This tells whether the ranks' copies of an entry differed. The numbers are part of the format. */
 enum difference {
     DIFFERENCE_NONE,
-    DIFFERENCE_KEPT,   /* each rank's copy lies in its own index */
-    DIFFERENCE_DROPPED /* only the copy that the layout gives counts */
+    DIFFERENCE_KEPT,   /* Each rank's copy is kept, and is found through its own index. */
+    DIFFERENCE_DROPPED /* Only the copy that the layout names is kept. */
 };
 
 struct catalog_entry {
@@ -35,18 +35,18 @@ struct catalog_layout {
     uint64_t box_count;
 };
 
-/* Empty when zeroed. Names and layouts are borrowed; after catalog_parse, from `content`. */
+/* A zeroed catalog is empty. It borrows names and layouts; after catalog_parse they point into `content`. */
 struct catalog {
     ARRAY(struct catalog_writer) writers;
     ARRAY(uint64_t) object_sizes;
     ARRAY(struct catalog_layout) layouts;
-    ARRAY(struct catalog_entry) entries; /* sorted by name */
+    ARRAY(struct catalog_entry) entries; /* The entries are sorted by name. */
     struct buffer content;
 };
 
 s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, struct frame *frame,
                             s3ckpt_error *error);
-/* Free the catalog whatever happens. Layouts are checked only as they are walked. */
+/* Free the catalog even if this fails. A layout is checked only when it is walked. */
 s3ckpt_status catalog_parse(const void *stored, struct frame frame, struct catalog *catalog,
                             s3ckpt_error *error);
 void catalog_free(struct catalog *catalog);
@@ -54,7 +54,7 @@ void catalog_free(struct catalog *catalog);
 const struct catalog_entry *catalog_find(const struct catalog *catalog, const char *name);
 struct layout_cursor catalog_boxes(const struct catalog *catalog, const struct catalog_entry *entry);
 
-/* Visits every object of the checkpoint in the folder `name` but its manifest, until a visit fails. */
+/* Visits every object of the checkpoint in the folder `name`, except its manifest, until a visit fails. */
 typedef s3ckpt_status object_visitor(void *user, const char *key, uint64_t size);
 s3ckpt_status catalog_objects(const struct catalog *catalog, const struct manifest *manifest,
                               const char *name, object_visitor *visit, void *user);

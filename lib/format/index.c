@@ -54,7 +54,7 @@ static s3ckpt_status close_block(struct index_builder *builder, s3ckpt_error *er
 {
     struct frame frame;
     TRY(frame_pack(&builder->block, &builder->blocks, &frame, error));
-    wire_put_string(&builder->directory, builder->block.data); /* a block starts with its first name */
+    wire_put_string(&builder->directory, builder->block.data); /* A block starts with its first name. */
     wire_put_frame(&builder->directory, frame);
     builder->block_count++;
     buffer_truncate(&builder->block, 0);

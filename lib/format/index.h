@@ -1,6 +1,6 @@
 /*
- * One writer's index: a head frame, then blocks of records sorted by name, each a frame that can be fetched
- * alone. A record tells, for one entry, the pieces (boxes) that the writer stored and their chunks.
+ * Each writer stores an index: a head frame, then blocks of records sorted by name. Each block is a frame
+ * that can be fetched alone. A record lists the boxes of one entry that the writer stored, and their chunks.
  */
 #ifndef FORMAT_INDEX_H
 #define FORMAT_INDEX_H
@@ -10,15 +10,15 @@
 #include "format/feature.h"
 #include "format/wire.h"
 
-/* The next `raw_size` bytes of a piece in row-major order. */
+/* A chunk holds the next `raw_size` bytes of a piece, in row-major order. */
 struct chunk {
     uint64_t offset;
     uint32_t object, stored_size, raw_size;
-    uint32_t crc32c; /* of the raw bytes */
+    uint32_t crc32c; /* The checksum covers the raw bytes, not the stored ones. */
     enum codec codec;
 };
 
-/* A stored box, with its chunks that are yet to be read. */
+/* A piece is a stored box. `chunks` holds those of its chunk records that are yet to be read. */
 struct piece {
     struct box box;
     uint64_t bytes_left, chunk_end;
@@ -26,25 +26,25 @@ struct piece {
     struct wire chunks;
 };
 
-/* What becomes of copies of a box that differ. The numbers are stored, and each is stricter than the last. */
+/* Terms say what happens to copies of a box that differ. The numbers are stored; higher is stricter. */
 enum terms {
-    TERMS_KEEP = 2,  /* each is kept; 0 and 1 mark the claims of the first release, which say no more */
-    TERMS_FIRST,     /* only replica 0 is kept */
-    TERMS_FAIL,      /* the save fails, which a setting can change */
-    TERMS_MUST_MATCH /* the save fails */
+    TERMS_KEEP = 2,  /* Every copy is kept. The first release wrote 0 or 1, and ended the claim there. */
+    TERMS_FIRST,     /* Only replica 0 is kept. */
+    TERMS_FAIL,      /* The save fails, unless a setting allows the difference. */
+    TERMS_MUST_MATCH /* The save fails, whatever the settings. */
 };
 
-/* A writer's word that it holds a copy of a box that other ranks may hold too. */
+/* A claim states that a writer holds a copy of a replicated box. The commit compares the claims. */
 struct claim {
-    uint64_t digest, samples; /* checksums of all its bytes and of samples of them, or 0 if not taken */
+    uint64_t digest, samples; /* These are checksums of all bytes and of samples, or 0 if not taken. */
     enum terms terms;
-    uint64_t stored_bytes; /* of the box, that lie in this writer's pieces */
-    struct piece copy;     /* the box, which has chunks only if the writer stored its copy with the claim */
+    uint64_t stored_bytes; /* So many of the box's bytes lie in this writer's pieces. */
+    struct piece copy;     /* This is the box. It has chunks only if the writer stored its copy here. */
 };
 
 enum {
     RECORD_PER_RANK = 1,
-    RECORD_LOOSE = 2 /* not a tensor, and copies may differ even in length: the catalog lists the first */
+    RECORD_LOOSE = 2 /* The entry is no tensor, and copies may differ even in length. */
 };
 
 struct record {
@@ -56,15 +56,15 @@ struct record {
 
 /* ---- Writing ---- */
 
-/* Empty when zeroed. */
+/* A zeroed builder is empty. */
 struct index_builder {
     struct buffer directory, blocks, block, claims, pieces, chunks;
     uint64_t block_count, chunk_end;
 };
 
 /*
- * Add chunks, then the piece or claim that they belong to; a record's claims and pieces, then the record.
- * Names must ascend.
+ * Build from the inside out: add chunks, then the piece or claim that owns them, and after all of an entry's
+ * claims and pieces add its record. Add records in ascending order of name.
  */
 void index_add_chunk(struct index_builder *builder, const struct chunk *chunk);
 void index_add_piece(struct index_builder *builder, int ndim, const struct box *box);
@@ -78,7 +78,7 @@ struct index_summary {
     uint64_t upload_micros;
     const uint64_t *object_sizes;
     size_t object_count;
-    unsigned features; /* that this writer's entries use */
+    unsigned features; /* This writer's entries use these features. */
 };
 
 s3ckpt_status index_finish(struct index_builder *builder, const struct index_summary *summary,
@@ -100,18 +100,18 @@ struct index_head {
     struct buffer content;
 };
 
-/* `stored` is the front of an index of `index_size` bytes. Free the head whatever happens. */
+/* `stored` is the start of an index of `index_size` bytes. Free the head even if this fails. */
 s3ckpt_status index_head_parse(const void *stored, struct frame frame, uint64_t index_size,
                                struct index_head *head, s3ckpt_error *error);
 void index_head_free(struct index_head *head);
-/* The only block that can hold the name, or NULL. */
+/* Returns the only block that can hold the name, or NULL. */
 const struct index_block *index_head_find(const struct index_head *head, const char *name);
 
-/* Each is false at the end of its input, and at a fault, which sets `bad` there. */
+/* Each of these returns false at the end of its input, or at a fault, which sets the input's `bad`. */
 bool index_next_record(struct wire *block, struct record *record);
 bool index_next_claim(struct record *record, struct claim *claim);
 bool index_next_piece(struct record *record, struct piece *piece);
-/* A piece's chunks hold whole elements and add up to its box, and each lies within its object. */
+/* This also checks that chunks hold whole elements, add up to the box, and lie within their objects. */
 bool index_next_chunk(struct piece *piece, const struct index_summary *summary, struct chunk *chunk);
 
 #endif

@@ -17,7 +17,7 @@ enum {
     STEP_DIGITS = 19
 };
 
-/* Each of these moves *at past what it matches. */
+/* Each of the next functions moves *at past what it matches. */
 
 static bool skip(const char **at, const char *text)
 {
@@ -36,7 +36,7 @@ static bool skip_hex(const char **at, size_t digits)
     return true;
 }
 
-/* A number as printf writes it when padding with zeros to `width`. */
+/* Reads a number only as printf would write it, padded with zeros to `width`. */
 static bool take_number(const char **at, size_t width, int64_t *number)
 {
     size_t digits = strspn(*at, "0123456789");
@@ -208,7 +208,7 @@ enum key_kind key_classify(const char *rest, struct commit_id *id)
     if (skip(at, "pin")) {
         kind = KEY_PIN;
     } else if (skip(at, "manifest-")) {
-        /* The bound leaves room to count on from either number. */
+        /* The bound leaves room to increment either number. */
         if (take_number(at, 1, &id->generation) && skip(at, "-") && take_number(at, 1, &id->timeline) &&
             skip(at, "-") && take_save(at, id->save) && skip(at, ".json") &&
             MAX(id->generation, id->timeline) < INT64_MAX / 2)

@@ -1,13 +1,13 @@
 /*
- * The names of checkpoints and the keys of their objects, relative to the root:
+ * This file makes and parses the names of checkpoints and the keys of their objects, relative to the root:
  *
  *     NAME/manifest-GENERATION-TIMELINE-SAVE.json
  *     NAME/SAVE/catalog-NONCE
  *     NAME/SAVE/index/RANK-NONCE
  *     NAME/SAVE/data/RANK-NONCE-NUMBER
  *     NAME/pin
- *     NAME/deleting-SAVE-NONCE
- *     NAME/damaged-SAVE
+ *     NAME/deleting-SAVE-NONCE     (a "mark": a deleter is about to remove this save)
+ *     NAME/damaged-SAVE            (a "flag": a reader found damage in this save)
  *     .s3ckpt/RUN/...
  *
  * A nonce is drawn by each writer, so that two processes that claim one rank still never share a key.
@@ -21,36 +21,36 @@
 #define SAVE_ID_SIZE 51
 #define DEFAULT_TEMPLATE "{step}steps"
 #define NOTES_FOLDER ".s3ckpt/"
-#define BOOKKEEPING ".s3ckpt/" /* starts the name of an entry that only describes others */
+#define BOOKKEEPING ".s3ckpt/" /* This starts the name of an entry that only describes others. */
 
-/* Every key fits. Returned by value, and good until the end of the expression unless assigned. */
+/* This holds any key. It is returned by value: assign it to keep it beyond the expression. */
 struct key {
     char text[400];
 };
 
-/* One path segment of UTF-8, without control characters or a leading dot. */
+/* A checkpoint's name must be one path segment of UTF-8, with no control character or leading dot. */
 s3ckpt_status name_check(const char *name, s3ckpt_error *error);
 s3ckpt_status template_check(const char *name_template, s3ckpt_error *error);
 void name_of_step(const char *name_template, int64_t step, char name[NAME_SIZE]);
-/* True only for what name_of_step gives, so not for "007steps". */
+/* Parses a name that name_of_step could have given, so it returns false for "007steps". */
 bool name_to_step(const char *name_template, const char *name, int64_t *step);
 
 bool run_id_valid(const char *run_id);
 void save_id_make(const char *run_id, uint32_t count, const char *root_url, const char *name,
                   char save[SAVE_ID_SIZE]);
-/* Whether the text starts with a save id. */
+/* True if the text starts with a save id. */
 bool save_id_starts(const char *text);
-/* Whether the save was written under this root and name, rather than copied there. */
+/* True if the save was written under this root and name, and false if it was copied there. */
 bool save_id_is_native(const char *save, const char *root_url, const char *name);
 
-/* What a manifest's key tells. The timeline is in it so that even a damaged checkpoint has its place. */
+/* A manifest's key holds these fields, so that even a damaged checkpoint has its place in the series. */
 struct commit_id {
     int64_t generation;
-    int64_t timeline; /* 0 for a named checkpoint */
+    int64_t timeline; /* The timeline is 0 for a named checkpoint. */
     char save[SAVE_ID_SIZE];
 };
 
-/* By generation, then save. The highest under a name is the checkpoint. */
+/* Compares by generation, and then by save. The highest manifest in a folder is its checkpoint. */
 int commit_id_compare(const struct commit_id *a, const struct commit_id *b);
 
 struct writer_id {
@@ -68,7 +68,7 @@ struct key key_format(const char *format, ...) PRINTF_LIKE(1);
 
 enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK, KEY_FLAG };
 
-/* Takes what follows "NAME/". A manifest fills in all of *id; an object, a mark or a flag, the save. */
+/* Parses what follows "NAME/" in a key. A manifest sets all of *id; an object, mark or flag sets its save. */
 enum key_kind key_classify(const char *rest, struct commit_id *id);
 
 #endif

@@ -42,7 +42,7 @@ bool layout_next(struct layout_cursor *cursor)
     return !cursor->in.bad;
 }
 
-/* Also notes the writers of the first two boxes that touch the region. */
+/* True if the boxes tile the region. It also notes the writers of the first two boxes that touch it. */
 static bool tiles_region(const struct layout_cursor *start, const struct box *region, int64_t writers[2])
 {
     struct tiling tiling;

@@ -1,6 +1,6 @@
 /*
- * Which writer stored which box of a tensor. Each box is coded as its difference from the one before, so a
- * regular layout repeats a few bytes and all but vanishes in the catalog's compression.
+ * A layout tells which writer stored which box of a tensor. Each box is coded as its difference from the one
+ * before, so a regular layout repeats a few bytes and compresses to almost nothing.
  */
 #ifndef FORMAT_LAYOUT_H
 #define FORMAT_LAYOUT_H
@@ -12,7 +12,7 @@ struct placed {
     struct box box;
 };
 
-/* `last` starts zeroed. */
+/* Appends `next`, and updates *last, which must be zeroed before the first box. */
 void layout_put(struct buffer *out, int ndim, struct placed *last, const struct placed *next);
 
 struct layout_cursor {
@@ -22,15 +22,15 @@ struct layout_cursor {
     struct placed at;
 };
 
-/* A per-rank entry lists only writers, and takes NULL for the form. */
+/* The layout of a per-rank entry lists only writers. Pass NULL for its form. */
 struct layout_cursor layout_begin(struct wire layout, const struct form *form, size_t writer_count);
-/* Moves `at` on. False at the end, and with in.bad set at a box or writer that is out of range. */
+/* Moves `at` to the next box. Returns false at the end, or at a box out of range, which also sets in.bad. */
 bool layout_next(struct layout_cursor *cursor);
 
-/* An element that is not covered exactly once. */
+/* A fault is an element that is not covered exactly once. */
 struct layout_fault {
     int64_t point[S3CKPT_MAX_DIMS];
-    int64_t writers[2]; /* two that both hold it, or -1 for a gap */
+    int64_t writers[2]; /* These two writers both hold the element, or they are -1 for a gap. */
 };
 
 bool layout_tiles(const struct layout_cursor *start, struct layout_fault *fault);

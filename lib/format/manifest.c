@@ -47,7 +47,6 @@ s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
-/* NULL if memory runs out. */
 static json_t *feature_list(unsigned features)
 {
     json_t *list = json_array();
@@ -180,7 +179,7 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
     size_t sealed = size - SEAL_SIZE;
     if (memcmp(text + sealed, key_format(SEAL_FORMAT, crc32c(0, text, sealed)).text, SEAL_SIZE) != 0)
         return fail(error, S3CKPT_DAMAGED, "its checksum does not match");
-    /* Jansson reports some failed allocations as bad syntax, and sealed text is not damaged text. */
+    /* The checksum matched, so this is not damage. Jansson reports some lack of memory as bad syntax. */
     json_error_t problem;
     json_t *record = json_loadb(text, size, JSON_REJECT_DUPLICATES, &problem);
     if (!record)

@@ -1,4 +1,4 @@
-/* The commit record: readable JSON whose last field is the checksum of everything before it. */
+/* The manifest is the commit record. It is JSON whose last field is the checksum of everything before it. */
 #ifndef FORMAT_MANIFEST_H
 #define FORMAT_MANIFEST_H
 
@@ -8,7 +8,7 @@
 
 struct manifest {
     char name[NAME_SIZE];
-    char name_template[NAME_SIZE]; /* empty for a named checkpoint */
+    char name_template[NAME_SIZE]; /* The template is empty for a named checkpoint. */
     struct commit_id id;
     int64_t step, committed_ms;
     int world_size;
@@ -16,17 +16,17 @@ struct manifest {
     s3ckpt_spread upload_seconds;
     uint32_t catalog_nonce;
     struct frame catalog;
-    unsigned features; /* those in `requires` */
-    char *metadata;    /* a JSON object; manifest_parse allocates it */
+    unsigned features; /* These are the features in `requires`. */
+    char *metadata;    /* This is a JSON object, which manifest_parse allocates. */
 };
 
 s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error);
 s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out, s3ckpt_error *error);
-/* Can fail with S3CKPT_DAMAGED or S3CKPT_TOO_NEW. */
+/* This can fail with S3CKPT_DAMAGED or S3CKPT_TOO_NEW. */
 s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *manifest, s3ckpt_error *error);
 void manifest_free(struct manifest *manifest);
 
-/* Its strings point into the manifest. */
+/* The strings of the result point into the manifest. */
 s3ckpt_info manifest_info(const struct manifest *manifest);
 
 #endif

@@ -1,5 +1,5 @@
 /*
- * Whether boxes cover a region exactly once, in one pass and constant memory.
+ * A tiling checks that boxes cover a region exactly once, in one pass and constant memory.
  *
  * Give every coordinate of every dimension a random number h, and a box the weight that is the product of
  * h(end) - h(start) over its dimensions. Weights add up as volumes do, so a tiling weighs what its region
@@ -18,7 +18,7 @@ struct tiling {
 };
 
 void tiling_begin(struct tiling *tiling, int ndim, const struct box *region);
-/* Counts the part of the box that lies in the region, and tells whether there is one. */
+/* Counts the part of the box that lies in the region. Returns false if no part does. */
 bool tiling_add(struct tiling *tiling, const struct box *box);
 bool tiling_exact(const struct tiling *tiling);
 

@@ -1,4 +1,4 @@
-/* Collectives that the trainer supplies. */
+/* This group runs the collectives that the trainer supplies as callbacks. */
 #include <stdlib.h>
 
 #include "base/size.h"

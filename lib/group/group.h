@@ -1,7 +1,7 @@
 /*
- * Collectives on host memory among a root's ranks. They are used only on the trainer's thread, inside calls
- * that every rank makes, and each has a deadline. After one has failed the ranks may be out of step, so all
- * later ones fail at once.
+ * A group runs collectives on host memory among a root's ranks. They run only on the trainer's thread, inside
+ * calls that every rank makes, and each has a deadline. After one has failed the ranks may be out of step, so
+ * all later ones fail at once.
  */
 #ifndef GROUP_GROUP_H
 #define GROUP_GROUP_H
@@ -12,7 +12,7 @@ struct group;
 
 struct group_ops {
     s3ckpt_status (*broadcast)(struct group *, void *data, size_t size, int from_rank, const struct call *);
-    /* `all` takes `size` bytes from each rank, in rank order. NULL where the group cannot gather. */
+    /* `all` receives `size` bytes from each rank, in rank order. This is NULL if the group cannot gather. */
     s3ckpt_status (*all_gather)(struct group *, const void *mine, void *all, size_t size,
                                 const struct call *);
     void (*close)(struct group *);

@@ -1,4 +1,4 @@
-/* Collectives over a borrowed NCCL communicator, which is never aborted or destroyed. */
+/* This group runs collectives on a borrowed NCCL communicator, which it never aborts or destroys. */
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,9 +11,9 @@
 #include "group/nccl_calls.h"
 #include "group/nccl_types.h"
 
-/* Fixed, and allocated at open: ranks must cut a message alike, and none may drop out for want of memory. */
+/* The buffers are allocated at open, so that all ranks cut a message alike and none runs out of memory. */
 #define BUFFER_SIZE (8 * MIB)
-/* A collective that is given up spoils the group, so a cancelled call still gives its peers this long. */
+/* Abandoning a collective breaks the group, so a cancelled call still waits this long for its peers. */
 #define CANCEL_GRACE_SECONDS 1.0
 
 struct nccl_group {
@@ -25,7 +25,7 @@ struct nccl_group {
     double timeout;
     struct lane lane;
     CUdeviceptr on_device;
-    char *on_host; /* pinned, since a copy to pageable memory would block for as long as a dead peer does */
+    char *on_host; /* This is pinned, because a copy to pageable memory would block on a dead peer. */
     bool pinned, broken;
 };
 
@@ -38,7 +38,7 @@ static s3ckpt_status check(const struct nccl_group *self, ncclResult_t result, c
                 self->ncclGetErrorString(result), (int)result);
 }
 
-/* Waits until NCCL has queued the collective, or with `finished` until the lane has run dry. */
+/* Waits until NCCL has queued the collective or, with `finished`, until the lane is idle. */
 static s3ckpt_status await(struct nccl_group *self, const char *name, bool finished, const struct call *call)
 {
     double start = clock_now();
@@ -70,7 +70,7 @@ static s3ckpt_status copy(struct nccl_group *self, enum device_direction directi
     return lane_copy(&self->lane, direction, &transfer, error);
 }
 
-/* Sees a collective through, and brings the first `size` bytes of its result to the host buffer. */
+/* Waits for a collective to end, and copies the first `size` bytes of its result to the host buffer. */
 static s3ckpt_status finish(struct nccl_group *self, ncclResult_t result, const char *name, size_t size,
                             const struct call *call)
 {
@@ -117,36 +117,27 @@ static s3ckpt_status gather_pieces(struct nccl_group *self, const char *mine, ch
     return S3CKPT_OK;
 }
 
-static s3ckpt_status begin(struct nccl_group *self, CUstreamCaptureMode *saved, s3ckpt_error *error)
-{
-    if (self->broken)
-        return group_fail_broken(error);
-    self->broken = true;
-    return lane_enter(&self->lane, saved, error);
-}
-
-static s3ckpt_status end(struct nccl_group *self, CUstreamCaptureMode saved, s3ckpt_status status)
-{
-    self->broken = status != S3CKPT_OK;
-    return lane_leave(&self->lane, saved, status);
-}
-
 static s3ckpt_status broadcast(struct group *group, void *data, size_t size, int from_rank,
                                const struct call *call)
 {
     struct nccl_group *self = CONTAINER_OF(group, struct nccl_group, group);
-    CUstreamCaptureMode saved;
-    TRY(begin(self, &saved, call->error));
-    return end(self, saved, broadcast_pieces(self, data, size, from_rank, call));
+    if (self->broken)
+        return group_fail_broken(call->error);
+    s3ckpt_status status =
+        IN_LANE(&self->lane, call->error, broadcast_pieces(self, data, size, from_rank, call));
+    self->broken = status != S3CKPT_OK;
+    return status;
 }
 
 static s3ckpt_status all_gather(struct group *group, const void *mine, void *all, size_t size,
                                 const struct call *call)
 {
     struct nccl_group *self = CONTAINER_OF(group, struct nccl_group, group);
-    CUstreamCaptureMode saved;
-    TRY(begin(self, &saved, call->error));
-    return end(self, saved, gather_pieces(self, mine, all, size, call));
+    if (self->broken)
+        return group_fail_broken(call->error);
+    s3ckpt_status status = IN_LANE(&self->lane, call->error, gather_pieces(self, mine, all, size, call));
+    self->broken = status != S3CKPT_OK;
+    return status;
 }
 
 static void free_buffers(struct nccl_group *self)
@@ -166,7 +157,7 @@ static void free_buffers(struct nccl_group *self)
 static void close_group(struct group *group)
 {
     struct nccl_group *self = CONTAINER_OF(group, struct nccl_group, group);
-    /* Freeing would wait for a stuck collective, which may yet write to the buffers: they are left to it. */
+    /* A stuck collective may still write to the buffers, and freeing would wait for it, so they leak. */
     if (!self->broken || lane_settle(&self->lane, 0.1))
         free_buffers(self);
     lane_close(&self->lane);

@@ -1,4 +1,4 @@
-/* The NCCL calls that the library makes, each after its result type. A test compares the list with nccl.h. */
+/* The library makes these NCCL calls, each listed after its result type. A test checks them with nccl.h. */
 #ifndef GROUP_NCCL_CALLS_H
 #define GROUP_NCCL_CALLS_H
 

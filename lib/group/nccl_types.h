@@ -1,4 +1,4 @@
-/* The types and constants of NCCL that the library uses. A test compares them with nccl.h. */
+/* The library uses these types and constants of NCCL. A test compares them with nccl.h. */
 #ifndef GROUP_NCCL_TYPES_H
 #define GROUP_NCCL_TYPES_H
 

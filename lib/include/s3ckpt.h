@@ -26,7 +26,7 @@
  * - After fork, the child must open its own root. Inherited ones refuse work, and closing them does nothing.
  *   An inherited job counts as done, has no report, and fails its wait with S3CKPT_INVALID.
  * - If descriptor 0, 1 or 2 is closed, a placeholder takes its number, so that no file or socket does.
- * Reading and writing it still fail with EBADF.
+ *   Reading and writing it still fail with EBADF.
  */
 #ifndef S3CKPT_H
 #define S3CKPT_H
@@ -42,44 +42,44 @@ extern "C" {
 #define S3CKPT_API __attribute__((visibility("default")))
 #define S3CKPT_VERSION "0.1.0"
 
-/* The version of the library that is loaded. */
+/* Returns the version of the library that is loaded. */
 S3CKPT_API const char *s3ckpt_version(void);
 
 /* ---- Errors ---- */
 
 typedef enum s3ckpt_status {
     S3CKPT_OK = 0,
-    S3CKPT_INVALID = 1,     /* a wrong argument, option or setting */
-    S3CKPT_NOT_FOUND = 2,   /* no such checkpoint */
-    S3CKPT_EXISTS = 3,      /* the checkpoint or file is already there */
-    S3CKPT_MISMATCH = 4,    /* ranks disagree, or the state does not fit the checkpoint */
-    S3CKPT_DAMAGED = 5,     /* stored bytes are missing, malformed or fail their checksum */
-    S3CKPT_TOO_NEW = 6,     /* written by a newer s3ckpt: upgrade */
-    S3CKPT_DENIED = 7,      /* credentials are missing or wrong, or lack a permission */
-    S3CKPT_IO_ERROR = 8,    /* the store or the file system failed */
-    S3CKPT_DEVICE = 9,      /* the GPU driver or a collective failed */
-    S3CKPT_TIMEOUT = 10,    /* a deadline passed */
-    S3CKPT_CANCELLED = 11,  /* cancelled, interrupted or superseded */
-    S3CKPT_IN_DOUBT = 12,   /* the save may or may not be committed */
-    S3CKPT_NO_MEMORY = 13,  /* out of memory or threads */
-    S3CKPT_PRUNED = 14,     /* the checkpoint was deleted while it was being read */
-    S3CKPT_IN_PROGRESS = 15 /* the job has not ended yet */
+    S3CKPT_INVALID = 1,     /* An argument, option or setting is wrong. */
+    S3CKPT_NOT_FOUND = 2,   /* There is no such checkpoint. */
+    S3CKPT_EXISTS = 3,      /* The checkpoint or file is already there. */
+    S3CKPT_MISMATCH = 4,    /* The ranks disagree, or the state does not fit the checkpoint. */
+    S3CKPT_DAMAGED = 5,     /* Stored bytes are missing or malformed, or fail their checksum. */
+    S3CKPT_TOO_NEW = 6,     /* A newer s3ckpt wrote the checkpoint: upgrade. */
+    S3CKPT_DENIED = 7,      /* The credentials are missing or wrong, or lack a permission. */
+    S3CKPT_IO_ERROR = 8,    /* The store or the file system failed. */
+    S3CKPT_DEVICE = 9,      /* The GPU driver or a collective failed. */
+    S3CKPT_TIMEOUT = 10,    /* A deadline passed. */
+    S3CKPT_CANCELLED = 11,  /* The work was cancelled, interrupted or superseded. */
+    S3CKPT_IN_DOUBT = 12,   /* The save may or may not be committed. */
+    S3CKPT_NO_MEMORY = 13,  /* Memory or threads ran out. */
+    S3CKPT_PRUNED = 14,     /* The checkpoint was deleted while it was being read. */
+    S3CKPT_IN_PROGRESS = 15 /* The job has not ended yet. */
 } s3ckpt_status;
 
-/* Written only on failure. Details that do not apply are zero or empty. */
+/* A call writes its error only when it fails. Details that do not apply are zero or empty. */
 typedef struct s3ckpt_error {
     s3ckpt_status status;
-    int rank; /* the rank at fault, or -1 */
+    int rank; /* This is the rank at fault, or -1. */
     int http_status;
-    int system_error; /* errno; ENOSPC or EDQUOT if the store is full, also on S3 */
+    int system_error; /* This is an errno value. A full store gives ENOSPC or EDQUOT, even on S3. */
     char operation[32];
     char s3_code[64];
     char request_id[64];
     char key[1104];
-    char message[4096]; /* what failed, where, and what to do */
+    char message[4096]; /* The message says what failed, where, and what to do. */
 } s3ckpt_error;
 
-/* A status as a word or two, such as "not found". */
+/* Returns the status as a word or two, such as "not found". */
 S3CKPT_API const char *s3ckpt_status_name(s3ckpt_status status);
 
 /* ---- Opening a root ---- */
@@ -89,15 +89,15 @@ typedef struct s3ckpt_root s3ckpt_root;
 typedef enum s3ckpt_log_level { S3CKPT_LOG_WARNING = 1, S3CKPT_LOG_INFO, S3CKPT_LOG_DEBUG } s3ckpt_log_level;
 
 typedef enum s3ckpt_compression {
-    S3CKPT_COMPRESS_AUTO, /* while the network is the bottleneck */
+    S3CKPT_COMPRESS_AUTO, /* Compress while the network is the bottleneck. */
     S3CKPT_COMPRESS_ON,
     S3CKPT_COMPRESS_OFF
 } s3ckpt_compression;
 
-/* What a save does where replicas of a box of over 64 KiB differ. */
+/* This sets what a save does if the replicas of a box of over 64 KiB differ. */
 typedef enum s3ckpt_differing_replicas {
     S3CKPT_REPLICAS_FAIL,
-    S3CKPT_REPLICAS_FIRST /* warn; replica 0 writes such boxes whole, without the others' help */
+    S3CKPT_REPLICAS_FIRST /* The save warns. Replica 0 writes such boxes whole, without the others' help. */
 } s3ckpt_differing_replicas;
 
 typedef enum s3ckpt_addressing {
@@ -116,83 +116,84 @@ typedef struct s3ckpt_s3_options {
     const char *secret_access_key;
     const char *session_token;
     const char *ca_bundle;
-    const char *storage_class; /* of data objects, such as "STANDARD_IA" */
-    const char *encryption;    /* server-side: "AES256" or "aws:kms" */
+    const char *storage_class; /* This applies to data objects, and is a name such as "STANDARD_IA". */
+    const char *encryption;    /* Server-side encryption is "AES256" or "aws:kms". */
     const char *kms_key_id;
     s3ckpt_addressing addressing;
-    uint64_t max_bytes_per_second; /* default: no cap */
-    double stall_seconds;          /* a request that moves no byte for this long is sent again */
-    double retry_seconds;          /* how long a request is retried */
-    bool anonymous;                /* use no credentials, as for a public bucket */
-    bool requester_pays;           /* accept the charges of a Requester Pays bucket */
+    uint64_t max_bytes_per_second; /* By default there is no cap. */
+    double stall_seconds;          /* A request that moves no byte for this long is sent again. */
+    double retry_seconds;          /* A failing request is retried for this long. */
+    bool anonymous;                /* Use no credentials, as for a public bucket. */
+    bool requester_pays;           /* Accept the charges of a Requester Pays bucket. */
 } s3ckpt_s3_options;
 #define S3CKPT_S3_OPTIONS(...) ((s3ckpt_s3_options){.struct_size = sizeof(s3ckpt_s3_options), __VA_ARGS__})
 
-/* A checkpoint is kept if any rule keeps it. Pinned and named ones, and the last commit, always are. */
+/* A checkpoint is kept if any rule keeps it. Pinned and named ones, and the last commit, are always kept. */
 typedef struct s3ckpt_policy {
     size_t struct_size;
-    int64_t keep;       /* the N highest whole checkpoints; at least 1 */
-    int64_t keep_every; /* steps that are a multiple of this */
-    double keep_within; /* commits of the last so many seconds */
-    int64_t keep_best;  /* the N best by `metric` */
-    const char *metric; /* a number in the checkpoint's metadata */
-    bool maximize;      /* higher is better; default: lower */
+    int64_t keep;       /* Keep the N highest whole checkpoints. N must be at least 1. */
+    int64_t keep_every; /* Keep the steps that are a multiple of this. */
+    double keep_within; /* Keep what was committed within so many seconds. */
+    int64_t keep_best;  /* Keep the N best by `metric`. */
+    const char *metric; /* This names a number in the checkpoint's metadata. */
+    bool maximize;      /* A higher metric is better. By default a lower one is. */
     /* An unfinished save is swept once it has been idle for so long. Default: 24 h; negative: at once. */
     double grace_seconds;
 } s3ckpt_policy;
 #define S3CKPT_POLICY(...) ((s3ckpt_policy){.struct_size = sizeof(s3ckpt_policy), __VA_ARGS__})
 
 /*
- * The trainer's own collectives, on host memory, among the ranks of the root. They are called only on the
- * calling thread, inside calls that every rank makes. They return 0 on success and keep their own deadline.
+ * These are the trainer's own collectives, on host memory, among the ranks of the root. They are called only
+ * on the calling thread, inside calls that every rank makes. They return 0 on success, and must enforce their
+ * own deadline.
  */
 typedef struct s3ckpt_collective {
     size_t struct_size;
     void *user;
     int (*broadcast)(void *user, void *data, size_t bytes, int from_rank);
-    /* Optional. `all` takes `bytes` from each rank, in rank order. Without it, ranks gather in the store. */
+    /* `all` receives `bytes` from each rank, in rank order. If this is NULL, ranks gather in the store. */
     int (*all_gather)(void *user, const void *mine, void *all, size_t bytes);
 } s3ckpt_collective;
 #define S3CKPT_COLLECTIVE(...) ((s3ckpt_collective){.struct_size = sizeof(s3ckpt_collective), __VA_ARGS__})
 
 typedef struct s3ckpt_options {
     size_t struct_size;
-    const char *name_template;   /* default "{step}steps" */
-    int64_t keep;                /* prune to this many after each commit; default: never prune */
-    const s3ckpt_policy *policy; /* the long form of `keep` */
+    const char *name_template;   /* The default is "{step}steps". */
+    int64_t keep;                /* Prune to this many after each commit. By default nothing is pruned. */
+    const s3ckpt_policy *policy; /* Give this in place of `keep` for further rules. */
     const s3ckpt_s3_options *s3;
 
     /* With several ranks, give one of nccl_comm, collective and run_id. Ranks count within that group. */
     int rank;
-    int world_size; /* default 1; nccl_comm supplies both numbers */
+    int world_size; /* The default is 1. With nccl_comm, the rank and the world size come from it. */
     int coordinator;
-    void *nccl_comm; /* a borrowed ncclComm_t */
+    void *nccl_comm; /* This is an ncclComm_t, which the root borrows. */
     const s3ckpt_collective *collective;
-    const char *run_id; /* from s3ckpt_new_run_id on one rank, fresh for every open */
-    double
-        timeout_seconds; /* how long a stalled rank or GPU is waited for; default 600, equal on all ranks */
+    const char *run_id; /* Get it from s3ckpt_new_run_id on one rank, anew for every open. */
+    /* A stalled rank or GPU is waited for this long. It must be equal on all ranks. The default is 600. */
+    double timeout_seconds;
 
-    uint64_t memory_budget; /* most bytes of staging buffers; default: a quarter of this rank's memory */
-    uint64_t part_size;     /* default 8 to 64 MiB, by shard and world size */
-    int connections;        /* default 8 to 64, by ranks, processors and the store's latency */
-    int threads;            /* for checksums and compression; default: the CPU allowance, at most 16 */
+    uint64_t memory_budget; /* This caps the staging memory. The default is a quarter of the rank's. */
+    uint64_t part_size;     /* The default is 8 to 64 MiB, by the shard's size and the world size. */
+    int connections;        /* The default is 8 to 64, by ranks, processors and the store's latency. */
+    int threads;            /* These checksum and compress. The default is the rank's processors, up to 16. */
     s3ckpt_compression compression;
 
     /* `log` and `progress` run on any thread, one call at a time, and must not call the library. */
     void *user;
     void (*log)(void *user, s3ckpt_log_level level, const char *message);
-    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total); /* of one save or read */
+    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total); /* It counts one save or read. */
     /*
-     * Asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. A save that
-     * it was waiting for is cancelled too, unless the call was s3ckpt_job_wait or s3ckpt_flush.
+     * This is asked on the calling thread while a call waits. True ends that call with S3CKPT_CANCELLED. A
+     * save that it was waiting for is cancelled too, unless the call was s3ckpt_job_wait or s3ckpt_flush.
      */
     bool (*interrupted)(void *user);
 
-    s3ckpt_differing_replicas differing_replicas; /* equal on all ranks */
+    s3ckpt_differing_replicas differing_replicas; /* This must be equal on all ranks. */
 } s3ckpt_options;
 #define S3CKPT_OPTIONS(...) ((s3ckpt_options){.struct_size = sizeof(s3ckpt_options), __VA_ARGS__})
 
-/* `url` is s3://bucket/prefix or a directory. Every rank calls it. It does not contact the store. */
+/* Opens s3://bucket/prefix or a directory, without contacting the store. Every rank calls it. */
 S3CKPT_API s3ckpt_status s3ckpt_open(s3ckpt_root **root, const char *url, const s3ckpt_options *options,
                                      s3ckpt_error *error);
 
@@ -202,7 +203,7 @@ S3CKPT_API s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error);
 #define S3CKPT_RUN_ID_SIZE 33
 S3CKPT_API s3ckpt_status s3ckpt_new_run_id(char id[S3CKPT_RUN_ID_SIZE], s3ckpt_error *error);
 
-/* With several GPUs in one process: orders `device`'s memory by this stream, not the one given to calls. */
+/* For several GPUs in one process, this names a GPU's stream, in place of the one given to calls. */
 S3CKPT_API s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error);
 
 /* ---- Describing state ---- */
@@ -234,33 +235,33 @@ typedef enum s3ckpt_dtype {
     S3CKPT_F8_E5M2 = 0x080c,
     S3CKPT_F8_E5M2_FNUZ = 0x080d,
     S3CKPT_F8_E8M0 = 0x080e,
-    S3CKPT_F4_E2M1_X2 = 0x0811 /* an element is a byte that packs two values */
+    S3CKPT_F4_E2M1_X2 = 0x0811 /* An element is a byte that packs two values. */
 } s3ckpt_dtype;
 
-/* Such as "bf16"; NULL and 0 for a number that is no dtype. */
+/* These return a name such as "bf16" and an element's bytes, or NULL and 0 for an unknown dtype. */
 S3CKPT_API const char *s3ckpt_dtype_name(s3ckpt_dtype dtype);
 S3CKPT_API size_t s3ckpt_dtype_size(s3ckpt_dtype dtype);
 
 typedef enum s3ckpt_kind {
-    S3CKPT_KIND_BLOB,  /* bytes */
-    S3CKPT_KIND_VALUE, /* plain data, as tagged JSON */
-    S3CKPT_KIND_FILE,  /* bytes, whose name is a relative path */
+    S3CKPT_KIND_BLOB,  /* A blob is plain bytes. */
+    S3CKPT_KIND_VALUE, /* A value is plain data, as tagged JSON. */
+    S3CKPT_KIND_FILE,  /* A file is bytes whose name is a relative path. */
     S3CKPT_KIND_TENSOR
 } s3ckpt_kind;
 
 enum {
-    S3CKPT_PER_RANK = 1 << 0,    /* each rank has its own; restores only on the same world size */
-    S3CKPT_FROM_RANK = 1 << 1,   /* restore: take the copy of `from_rank`, on any world size */
-    S3CKPT_OPTIONAL = 1 << 2,    /* restore: left as it is when the checkpoint has no copy for this rank */
-    S3CKPT_CAPTURE_NOW = 1 << 3, /* GPU memory that changes before the fence, such as batch-norm statistics */
-    S3CKPT_MUST_MATCH = 1 << 4,  /* replicas that differ fail the save, however small */
-    S3CKPT_MAY_DIFFER = 1 << 5   /* large replicas that differ only warn, and replica 0 is saved whole */
+    S3CKPT_PER_RANK = 1 << 0,    /* Each rank has its own, which restores only on the same world size. */
+    S3CKPT_FROM_RANK = 1 << 1,   /* A restore takes the copy of `from_rank`, on any world size. */
+    S3CKPT_OPTIONAL = 1 << 2,    /* A restore skips it if the checkpoint has no copy for this rank. */
+    S3CKPT_CAPTURE_NOW = 1 << 3, /* This GPU memory changes before the fence, as batch-norm buffers do. */
+    S3CKPT_MUST_MATCH = 1 << 4,  /* Replicas that differ fail the save, however small they are. */
+    S3CKPT_MAY_DIFFER = 1 << 5   /* Large replicas that differ only warn, and replica 0 is saved whole. */
 };
 
 /*
- * Stands in for memory, for data in files or made on the fly. `offset` counts bytes from where `data` would
- * point. Calls come from several threads at once, in any order, until the fence or the end of the read; each
- * covers whole elements, and `write` sees only verified bytes. They return 0 or an errno value.
+ * These callbacks replace memory, for data in files or made on the fly. `offset` counts from where `data`
+ * would point. Calls come from several threads at once, in any order, until the fence or the end of the read;
+ * each covers whole elements, and `write` sees only verified bytes. They return 0 or an errno value.
  *
  * If calls are under way and none returns for `timeout_seconds`, a save fails with S3CKPT_TIMEOUT and ends
  * without them. They may still write to `data`, so keep what they use until they return, or
@@ -274,24 +275,24 @@ typedef struct s3ckpt_io {
 } s3ckpt_io;
 #define S3CKPT_IO_CALLBACKS(...) ((s3ckpt_io){.struct_size = sizeof(s3ckpt_io), __VA_ARGS__})
 
-/* A run of elements in row-major order, as ZeRO shards. What lies past the last element is padding. */
+/* A range is a run of elements in row-major order, as in a ZeRO shard. Any excess at the end is padding. */
 typedef struct s3ckpt_range {
     int64_t start, count;
 } s3ckpt_range;
 #define S3CKPT_RANGE(start, count) (&(const s3ckpt_range){start, count})
 
-/* One box of a tensor, in host or GPU memory. Add a name several times to hold several boxes of it. */
+/* This is one box of a tensor, in host or GPU memory. Add a name several times to hold several boxes. */
 typedef struct s3ckpt_tensor {
     size_t struct_size;
     void *data;
     const s3ckpt_io *io;
     s3ckpt_dtype dtype;
     int ndim;
-    int64_t shape[S3CKPT_MAX_DIMS]; /* of the whole tensor */
-    const int64_t *offset;          /* of the box; default: zeros */
-    const int64_t *extent;          /* of the box; default: from the offset to the end */
-    const int64_t *strides;         /* of the memory, in elements; default: row-major */
-    const s3ckpt_range *flat;       /* `data` holds only these elements of the box; default: all */
+    int64_t shape[S3CKPT_MAX_DIMS]; /* This is the shape of the whole tensor. */
+    const int64_t *offset;          /* The box starts here, by default at zeros. */
+    const int64_t *extent;          /* The box has this size. By default it reaches to the end. */
+    const int64_t *strides;         /* These count elements. By default the memory is row-major. */
+    const s3ckpt_range *flat;       /* If this is set, `data` holds only these elements of the box. */
     /*
      * This is copy `replica` of `replicas`, counted from the lowest rank. Copies of up to 64 KiB that differ
      * are all kept, with a warning. Larger ones share the writing, must match, and must be all in GPU memory
@@ -306,9 +307,8 @@ typedef struct s3ckpt_tensor {
 #define S3CKPT_DIMS(...) ((const int64_t[]){__VA_ARGS__})
 
 /*
- * A blob, value or file. Without `replicas`, every rank that holds it writes it, and copies that differ are
- * all kept, at any size, with a warning. A restore needs the stored length, which s3ckpt_checkpoint_find
- * tells.
+ * This is a blob, value or file. Without `replicas`, every rank that holds it writes it, and copies that
+ * differ are all kept, with a warning. A restore needs the stored length: ask s3ckpt_checkpoint_find.
  */
 typedef struct s3ckpt_blob {
     size_t struct_size;
@@ -324,13 +324,11 @@ typedef struct s3ckpt_blob {
 #define S3CKPT_BLOB(...) ((s3ckpt_blob){.struct_size = sizeof(s3ckpt_blob), __VA_ARGS__})
 
 /*
- * A state names memory once, for any number of saves and restores. It may be freed while a save is in flight.
+ * A state names memory once, for any number of saves and restores, and may be freed during a save. It
+ * remembers its first failed s3ckpt_add_*, and every save or restore of it then fails with the detail.
  *
  * A name is a path of keys joined by "/". In a string key, "%", "/", NUL and a leading "#" are written "%25",
  * "%2F", "%00" and "%23". An integer key is "#" and its digits.
- *
- * A state remembers its first failed s3ckpt_add_*, and every save or restore of it then fails with the
- * detail.
  */
 S3CKPT_API s3ckpt_status s3ckpt_state_new(s3ckpt_state **state);
 S3CKPT_API void s3ckpt_state_free(s3ckpt_state *state);
@@ -342,40 +340,40 @@ S3CKPT_API s3ckpt_status s3ckpt_add_bytes(s3ckpt_state *state, const char *name,
 S3CKPT_API s3ckpt_status s3ckpt_add_int(s3ckpt_state *state, const char *name, int64_t *value);
 S3CKPT_API s3ckpt_status s3ckpt_add_double(s3ckpt_state *state, const char *name, double *value);
 /*
- * For bindings: says that the state's entries use a feature of docs/format.md, such as "python-trees". The
- * checkpoint then lists it in `requires`, so a release without that feature asks for an upgrade. A feature
- * that this library does not know fails as a wrong s3ckpt_add_* does.
+ * A binding calls this to say that the entries use a feature of docs/format.md, such as "python-trees". The
+ * checkpoint lists it in `requires`, so a release without that feature asks for an upgrade. A feature that
+ * this library does not know fails as a wrong s3ckpt_add_* does.
  */
 S3CKPT_API s3ckpt_status s3ckpt_state_require(s3ckpt_state *state, const char *feature);
-/* For a rank that could not gather its state: saving this one gives the other ranks the message at once. */
+/* A rank that could not gather its state calls this. Saving the state then fails at once on all ranks. */
 S3CKPT_API void s3ckpt_state_fail(s3ckpt_state *state, const char *message);
 
 /* ---- Reports ---- */
 
-/* One figure across the ranks. */
+/* A spread summarises one figure across the ranks. */
 typedef struct s3ckpt_spread {
     double min, max, mean, median, deviation;
     int slowest_rank;
 } s3ckpt_spread;
 
-/* One save or restore, on this rank. The stages overlap, so their times do not add up. */
+/* A report describes one save or restore on this rank. The phases overlap, so their times do not add up. */
 typedef struct s3ckpt_report {
     const char *name;
     int64_t step;
-    bool skipped; /* the checkpoint existed, and the save was told to skip it */
+    bool skipped; /* The checkpoint existed, and the save was told to skip it. */
     uint64_t bytes;
     uint64_t stored_bytes;
-    uint64_t metadata_bytes; /* fetched by a restore */
+    uint64_t metadata_bytes; /* A restore fetched so many bytes of metadata. */
     uint64_t requests;
     uint64_t retries;
     double seconds;
-    double blocked_seconds; /* the caller spent in save, fence and wait */
-    double copy_seconds;    /* until memory was captured */
+    double blocked_seconds; /* The caller spent this long in save, fence and wait. */
+    double copy_seconds;    /* Capturing the memory took this long. */
     double transfer_seconds;
     double commit_seconds;
-    s3ckpt_spread ranks;  /* of transfer_seconds */
-    const char *warnings; /* one a line, or empty */
-    const char *receipt;  /* of an upload_only save, or empty */
+    s3ckpt_spread ranks;  /* This is the spread of transfer_seconds. */
+    const char *warnings; /* Each warning is a line. The text may be empty. */
+    const char *receipt;  /* The receipt is empty unless the save was upload_only. */
 } s3ckpt_report;
 
 /* ---- Saving ---- */
@@ -389,21 +387,21 @@ typedef enum s3ckpt_if_exists { S3CKPT_REFUSE, S3CKPT_SKIP, S3CKPT_REPLACE } s3c
 
 typedef struct s3ckpt_save_options {
     size_t struct_size;
-    const char *name;     /* a named checkpoint, never pruned; the step may then be S3CKPT_NO_STEP */
-    const char *metadata; /* a JSON object of metrics and tags, at most 64 KiB; the coordinator's counts */
+    const char *name;     /* A named checkpoint is never pruned. Its step may be S3CKPT_NO_STEP. */
+    const char *metadata; /* This is a JSON object of up to 64 KiB. Only the coordinator's is stored. */
     s3ckpt_if_exists if_exists;
-    bool blocking; /* return at the commit; host memory is then sent from where it lies */
-    bool rewind;   /* start a new timeline, abandoning higher steps */
-    bool urgent;   /* cancel the saves in flight first */
+    bool blocking; /* Return only after the commit. Host memory is then sent without a copy. */
+    bool rewind;   /* Start a new timeline, abandoning the higher steps. */
+    bool urgent;   /* Cancel the saves in flight first. */
     /*
-     * For callers that bring the ranks' results together themselves. An upload_only save ends, uncommitted,
+     * These are for callers that gather the ranks' results themselves. An upload_only save ends uncommitted,
      * with a receipt in its report. One rank then saves the same step with every rank's receipt, which adds
      * that call's state as further entries and commits.
      */
     bool upload_only;
     const char *const *receipts;
     size_t receipt_count;
-    double deadline_seconds; /* from the call, queueing included; default: none while it makes progress */
+    double deadline_seconds; /* This counts from the call. By default a save has no deadline. */
 } s3ckpt_save_options;
 #define S3CKPT_SAVE_OPTIONS(...)                                                                             \
     ((s3ckpt_save_options){.struct_size = sizeof(s3ckpt_save_options), __VA_ARGS__})
@@ -433,20 +431,20 @@ S3CKPT_API s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *s
 /* Waits for every save in flight, and returns a failure not yet reported. */
 S3CKPT_API s3ckpt_status s3ckpt_flush(s3ckpt_root *root, s3ckpt_error *error);
 
-/* For pre-emption. Every rank calls it at the same steps; *any is true on all if `signalled` is on one. */
+/* Sets *any on all ranks if one was `signalled`, as in pre-emption. All call it at the same steps. */
 S3CKPT_API s3ckpt_status s3ckpt_any_rank(s3ckpt_root *root, bool signalled, bool *any, s3ckpt_error *error);
 
-/* The save's result, or S3CKPT_IN_PROGRESS after `seconds`. Zero polls, and negative waits to the end. */
+/* Returns the save's result, or S3CKPT_IN_PROGRESS after `seconds`. Zero polls; negative waits to the end. */
 S3CKPT_API s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *error);
-/* Whether the save has ended. Unlike a wait, it does not count as reporting a failure. */
+/* True once the save has ended. Unlike a wait, this does not count as reporting a failure. */
 S3CKPT_API bool s3ckpt_job_done(s3ckpt_job *job);
-/* Whether the library has finished reading the state's memory, which may then be freed. */
+/* True once the library has finished reading the state's memory, which may then be freed. */
 S3CKPT_API bool s3ckpt_job_captured(s3ckpt_job *job);
-/* Asks the save to stop, on all ranks. It may commit all the same; the wait tells. */
+/* Asks the save to stop, on all ranks. It may still commit, which s3ckpt_job_wait tells. */
 S3CKPT_API void s3ckpt_job_cancel(s3ckpt_job *job);
-/* NULL until the save has ended. */
+/* Returns NULL until the save has ended. */
 S3CKPT_API const s3ckpt_report *s3ckpt_job_report(s3ckpt_job *job);
-/* The save goes on. A job may outlive its root. */
+/* Frees the job without stopping its save. A job may outlive its root. */
 S3CKPT_API void s3ckpt_job_free(s3ckpt_job *job);
 
 /* ---- Restoring ---- */
@@ -455,12 +453,12 @@ typedef struct s3ckpt_checkpoint s3ckpt_checkpoint;
 
 typedef struct s3ckpt_restore_options {
     size_t struct_size;
-    const char *name; /* a checkpoint by name; the step is then ignored */
-    bool rewind;      /* later saves go to a new timeline, above those of earlier rewinds */
-    bool fallback;    /* if the checkpoint is damaged, take the next older one, and rewind */
+    const char *name; /* Restore the checkpoint of this name, and ignore the step. */
+    bool rewind;      /* Send later saves to a new timeline, above those of earlier rewinds. */
+    bool fallback;    /* If the checkpoint is damaged, take the next older one, and rewind. */
     /*
-     * Called on the calling thread for each checkpoint tried, with an empty state to fill in place of the one
-     * passed. It may read from the checkpoint. S3CKPT_DAMAGED from it leads to the fallback.
+     * This runs on the calling thread for each checkpoint tried, and fills an empty state that replaces the
+     * one passed. It may read from the checkpoint. If it returns S3CKPT_DAMAGED, the fallback applies.
      */
     s3ckpt_status (*prepare)(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
                              s3ckpt_error *error);
@@ -485,42 +483,42 @@ S3CKPT_API s3ckpt_status s3ckpt_restore(s3ckpt_root *root, int64_t step, const s
                                         void *stream, const s3ckpt_restore_options *options,
                                         int64_t *restored, s3ckpt_error *error);
 
-/* Of the last restore or resume that succeeded, or NULL. Valid until the next one. */
+/* Returns the report of the last restore or resume that succeeded, or NULL. It is valid until the next. */
 S3CKPT_API const s3ckpt_report *s3ckpt_restore_report(const s3ckpt_root *root);
 
 /* ---- Looking into one checkpoint, on this rank alone ---- */
 
 typedef struct s3ckpt_info {
     const char *name;
-    const char *name_template; /* empty for a named checkpoint */
+    const char *name_template; /* The template is empty for a named checkpoint. */
     const char *save_id;
     int64_t step;
-    int64_t timeline; /* 1, or a higher number for each rewind; 0 for a named checkpoint */
+    int64_t timeline; /* This starts at 1 and rises with each rewind. A named checkpoint has 0. */
     int64_t committed_ms;
     int world_size;
     uint64_t bytes;
     uint64_t stored_bytes;
-    const char *metadata; /* a JSON object */
+    const char *metadata; /* The metadata is a JSON object. */
     s3ckpt_spread upload_seconds;
 } s3ckpt_info;
 
-/* What is not a tensor shows as one dimension of S3CKPT_U8. */
+/* An entry that is not a tensor shows as one dimension of S3CKPT_U8. */
 typedef struct s3ckpt_entry {
     const char *name;
     s3ckpt_kind kind;
-    bool per_rank; /* dtype, shape and bytes are then those of the lowest rank that has it */
+    bool per_rank; /* If this is set, dtype, shape and bytes are those of the lowest rank's copy. */
     s3ckpt_dtype dtype;
     int ndim;
     int64_t shape[S3CKPT_MAX_DIMS];
     uint64_t bytes;
-    uint64_t stored_bytes; /* of all ranks */
-    uint64_t boxes;        /* that it was saved in; for a per-rank entry, the ranks that have it */
+    uint64_t stored_bytes; /* This counts the bytes that all ranks stored. */
+    uint64_t boxes;        /* It was saved in so many boxes or, if it is per rank, by so many ranks. */
     /*
      * The ranks' copies differed, and each is kept. A root of the same world size reads its rank's copy, and
      * shape and bytes are that copy's. Any other root, or a rank that held none, gets the lowest rank's.
      */
     bool differs;
-    bool one_of_differing; /* the ranks' copies differed, and only the lowest rank's is kept */
+    bool one_of_differing; /* The ranks' copies differed, and only the lowest rank's is kept. */
 } s3ckpt_entry;
 
 /* Opens `name` if that is given, else `step` or S3CKPT_LATEST. Close it before its root. */
@@ -535,8 +533,8 @@ S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_entry(const s3ckpt_checkpoint *
 S3CKPT_API const s3ckpt_entry *s3ckpt_checkpoint_find(const s3ckpt_checkpoint *checkpoint, const char *name);
 
 /*
- * One rank's copy of an entry that is per rank or `differs`, or NULL if it has none. It is borrowed until the
- * next such call.
+ * Finds one rank's copy of an entry that is per rank or `differs`, or NULL if the rank has none. The result
+ * is borrowed until the next such call.
  */
 S3CKPT_API s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name,
                                                      int rank, const s3ckpt_entry **entry,
@@ -566,16 +564,16 @@ S3CKPT_API s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint,
 
 typedef enum s3ckpt_condition {
     S3CKPT_IS_COMMITTED,
-    S3CKPT_IS_INCOMPLETE, /* a save in flight, or the remains of one */
-    S3CKPT_IS_DAMAGED     /* a bad or newer manifest, or missing objects */
+    S3CKPT_IS_INCOMPLETE, /* It is a save in flight, or the remains of one. */
+    S3CKPT_IS_DAMAGED     /* Its manifest is bad or too new, or objects are missing. */
 } s3ckpt_condition;
 
 typedef struct s3ckpt_item {
-    const s3ckpt_info *info; /* without a readable manifest, only what the keys tell */
+    const s3ckpt_info *info; /* Without a readable manifest, this has only what the keys tell. */
     s3ckpt_condition condition;
     bool pinned;
-    bool deleted;       /* by this prune or removal; in a dry run, would be */
-    const char *reason; /* why it is kept, deleted or damaged; or empty */
+    bool deleted;       /* This prune or removal deleted it, or in a dry run would have. */
+    const char *reason; /* This says why it is kept, deleted or damaged. It may be empty. */
     uint64_t freed_bytes;
 } s3ckpt_item;
 
@@ -586,11 +584,11 @@ typedef struct s3ckpt_item {
 typedef struct s3ckpt_listing s3ckpt_listing;
 S3CKPT_API size_t s3ckpt_listing_count(const s3ckpt_listing *listing);
 S3CKPT_API const s3ckpt_item *s3ckpt_listing_item(const s3ckpt_listing *listing, size_t index);
-/* One a line, or empty. */
+/* Returns the warnings, one on each line, or "". */
 S3CKPT_API const char *s3ckpt_listing_warnings(const s3ckpt_listing *listing);
 S3CKPT_API void s3ckpt_listing_free(s3ckpt_listing *listing);
 
-/* Every checkpoint in the root, of any series or named. `quick` does not check that objects are there. */
+/* Lists every checkpoint, of any series or named. With `quick`, it does not check for missing objects. */
 S3CKPT_API s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listing,
                                      s3ckpt_error *error);
 
@@ -634,28 +632,28 @@ S3CKPT_API s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const ch
 
 typedef struct s3ckpt_export_options {
     size_t struct_size;
-    /* Globs on names; default: everything. Files come along with tensors, unless a glob matches a file. */
+    /* These globs choose entries, by default all. Files follow the tensors unless a glob names a file. */
     const char *const *select;
     size_t select_count;
     const char *strip_prefix;
-    s3ckpt_dtype dtype; /* converts floating-point tensors to S3CKPT_F32, S3CKPT_BF16 or S3CKPT_F16 */
+    s3ckpt_dtype dtype; /* Convert floating-point tensors to S3CKPT_F32, S3CKPT_BF16 or S3CKPT_F16. */
     bool overwrite;
-    /* With a world size, only this rank's slice along `dim`, cut as torch.chunk does. */
+    /* With a world size, only this rank's slice along `dim` is written, cut as torch.chunk does. */
     int rank;
     int world_size;
     int dim;
-    uint64_t max_shard_bytes; /* default: one file */
+    uint64_t max_shard_bytes; /* By default the tensors go into one file. */
     const char *const *exclude;
     size_t exclude_count;
-    bool no_sync; /* do not wait for the disk; a power cut may then leave partial files */
+    bool no_sync; /* Do not wait for the disk. A power cut may then leave partial files. */
 
     void *user;
     /*
-     * Of the whole export; the first call counts what an interrupted one left. It runs on any thread, one
-     * call at a time, and must not call the library.
+     * This counts the whole export, and its first call counts what an interrupted one left. It runs on any
+     * thread, one call at a time, and must not call the library.
      */
     void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total);
-    /* Called on the calling thread for each file, once all are in place. */
+    /* This runs on the calling thread for each file, once all are in place. */
     void (*written)(void *user, const char *path, uint64_t bytes);
 } s3ckpt_export_options;
 #define S3CKPT_EXPORT_OPTIONS(...)                                                                           \
@@ -688,7 +686,7 @@ typedef struct s3ckpt_check {
     const char *name;
     s3ckpt_verdict verdict;
     const char *detail;
-    const char *remedy; /* or empty */
+    const char *remedy; /* The remedy may be empty. */
 } s3ckpt_check;
 
 /* Tries everything that a run will need, reports each check, and cleans up. It fails if any check does. */

@@ -92,7 +92,7 @@ static s3ckpt_status describe_memory(const s3ckpt_tensor *tensor, struct item *i
             tensor->extent ? tensor->extent[d] : tensor->shape[d] - MAX(view->box.offset[d], 0);
         item->empty |= view->box.extent[d] == 0;
     }
-    /* Frameworks put an empty shard anywhere, even past the end. */
+    /* Frameworks give an empty shard any offset, even one past the end. */
     if (item->empty)
         view->box = (struct box){0};
     if (!form_holds(&item->form, &view->box))

@@ -1,4 +1,4 @@
-/* Where the elements of one box lie: in host memory, on a GPU, or behind an s3ckpt_io. */
+/* A view tells where the elements of one box lie: in host memory, on a GPU, or behind an s3ckpt_io. */
 #ifndef STATE_VIEW_H
 #define STATE_VIEW_H
 
@@ -7,15 +7,15 @@
 #include "format/box.h"
 
 struct view {
-    uint64_t address; /* of the box's first element; with callbacks, its offset */
-    s3ckpt_io io;     /* io.struct_size is 0 for memory */
+    uint64_t address; /* The box's first element lies here. With callbacks, this is an offset. */
+    s3ckpt_io io;     /* io.struct_size is 0 unless the view has callbacks. */
     int ndim;
     size_t item_size;
     struct box box;
-    int64_t strides[S3CKPT_MAX_DIMS]; /* in bytes */
+    int64_t strides[S3CKPT_MAX_DIMS]; /* The strides count bytes. */
 };
 
-/* The copies between a view and one packed chunk. */
+/* Moves are the copies that it takes to pack one chunk from a view, or to unpack it into one. */
 struct moves {
     struct transfer items[2 * S3CKPT_MAX_DIMS];
     size_t count;
@@ -23,26 +23,28 @@ struct moves {
 
 enum view_direction { VIEW_TO_CHUNK, CHUNK_TO_VIEW };
 
-/* The chunk at `packed` is `size` bytes of `piece` from its element `start`. What the view lacks is left out.
+/*
+ * Plans the moves for the chunk at `packed`, which is `size` bytes of `piece` from its element `start`.
+ * Elements that lie outside the view are left out.
  */
 void view_moves(const struct view *view, enum view_direction direction, const struct box *piece,
                 int64_t start, size_t size, const void *packed, struct moves *moves);
 
-/* The same bytes in the view's own memory, if it holds them all in one run; else NULL. */
+/* Returns where such a chunk lies in the view's own memory, or NULL unless it lies there in one run. */
 void *view_run(const struct view *view, const struct box *piece, int64_t start, size_t size);
 
-/* Whether the view's elements lie one after another in row-major order. */
+/* True if the view's elements lie one after another in row-major order. */
 bool view_is_dense(const struct view *view);
 
 /*
- * Does the moves, or for a GPU submits them. `uncached` suits a chunk that will not be read soon. No callback
- * is begun once `stop`, which may be NULL, has been requested.
+ * Performs the moves, or for a GPU submits them. Set `uncached` for a chunk that will not be read soon. No
+ * callback is begun once `stop`, which may be NULL, has been requested.
  */
 s3ckpt_status view_move(const struct view *view, enum view_direction direction, const struct moves *moves,
                         struct devices *devices, int device, bool uncached, struct watchdog *watchdog,
                         const struct cancel *stop, s3ckpt_error *error);
 
-/* The bytes from the view's first element to the end of its last. False if that overflows. */
+/* Measures the bytes from the view's first element to the end of its last. Returns false on overflow. */
 bool view_span(const struct view *view, uint64_t *span);
 s3ckpt_status view_locate(const struct view *view, struct devices *devices, int *device, s3ckpt_error *error);
 

@@ -1,4 +1,4 @@
-/* The directory store: opening, reading and deleting. */
+/* This file opens the directory store, and reads and deletes its objects. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "store/dir_internal.h"
+#include "store/dir.h"
 
 #define READ_BYTES (256 * KIB)
 #define CLOCK_TOLERANCE_MS 2000
@@ -18,7 +18,7 @@ struct open_object {
     const char *key;
     int file;
     uint64_t size;
-    struct watchdog *watchdog; /* NULL for whole loads, since polling a note is no progress. */
+    struct watchdog *watchdog; /* Whole loads have none, since polling a note is no progress. */
 };
 
 static s3ckpt_status open_object(struct open_object *object, const struct call *call)
@@ -27,7 +27,7 @@ static s3ckpt_status open_object(struct open_object *object, const struct call *
     TRY(cancel_check(call->cancel, call->error));
     TRY(dir_key_check(dir, object->key, strlen(object->key), call->error));
     struct stat about = {0};
-    int folder, number = dir_open_folder(dir, object->key, DIR_READ, &folder);
+    int folder, number = dir_open_folder(dir, object->key, WALK_FOLLOW, &folder);
     if (!number) {
         /* Without O_NONBLOCK, opening a named pipe would wait for its writer. */
         object->file =
@@ -59,18 +59,15 @@ static s3ckpt_status read_range(const struct open_object *object, uint64_t offse
     char *block = malloc(MIN(size + 1, READ_BYTES));
     s3ckpt_status status = block ? S3CKPT_OK : fail_memory(call->error);
     while (size && status == S3CKPT_OK && (status = cancel_check(call->cancel, call->error)) == S3CKPT_OK) {
+        size_t piece = MIN(size, READ_BYTES);
         watchdog_enter(object->watchdog, WATCHED_FILE);
-        ssize_t got = pread(object->file, block, MIN(size, READ_BYTES), (off_t)offset);
+        int number = disk_read(object->file, offset, block, piece);
         watchdog_leave(object->watchdog, WATCHED_FILE);
-        if (got > 0) {
-            status = sink(user, block, (size_t)got, call->error);
-            offset += (uint64_t)got;
-            size -= (uint64_t)got;
-        } else if (!got) {
-            status = too_short(object, call->error);
-        } else if (errno != EINTR) {
-            status = dir_fail(object->dir, "read", object->key, errno, call->error);
-        }
+        status = number == ENODATA ? too_short(object, call->error)
+                 : number          ? dir_fail(object->dir, "read", object->key, number, call->error)
+                                   : sink(user, block, piece, call->error);
+        offset += piece;
+        size -= piece;
     }
     free(block);
     return status;
@@ -86,13 +83,6 @@ static s3ckpt_status dir_get(struct store *store, const char *key, uint64_t offs
     return status;
 }
 
-static s3ckpt_status append(void *user, const void *data, size_t size, s3ckpt_error *error)
-{
-    struct buffer *buffer = user;
-    buffer_append(buffer, data, size);
-    return buffer->failed ? fail_memory(error) : S3CKPT_OK;
-}
-
 static s3ckpt_status dir_load(struct store *store, const char *key, size_t limit, struct buffer *buffer,
                               const struct call *call)
 {
@@ -103,7 +93,7 @@ static s3ckpt_status dir_load(struct store *store, const char *key, size_t limit
         object.size > limit
             ? fail(call->error, S3CKPT_DAMAGED, "%s/%s has %" PRIu64 " bytes, and should have at most %zu",
                    object.dir->root, key, object.size, limit)
-            : read_range(&object, 0, object.size, append, buffer, call);
+            : read_range(&object, 0, object.size, store_append, buffer, call);
     close(object.file);
     return status;
 }
@@ -111,7 +101,7 @@ static s3ckpt_status dir_load(struct store *store, const char *key, size_t limit
 /* Deletes the file `name` from the folder of `key`. A folder of that name is no object. */
 static int delete_beside(struct dir_store *dir, const char *key, const char *name)
 {
-    int folder, number = dir_open_folder(dir, key, DIR_DELETE, &folder);
+    int folder, number = dir_open_folder(dir, key, WALK_NO_LINKS, &folder);
     if (!number) {
         number = !unlinkat(folder, name, 0) || errno == EISDIR ? 0 : errno;
         close(folder);
@@ -152,7 +142,7 @@ static s3ckpt_status dir_abort_upload(struct store *store, const char *key, cons
     TRY(dir_key_check(dir, key, strlen(key) - folder, call->error));
     if (!folder && (strlen(upload_id) != DRAFT_ID_DIGITS || strchr(upload_id, '/') ||
                     dir_draft_name(draft, key, upload_id)))
-        return S3CKPT_OK; /* there is no such upload */
+        return S3CKPT_OK; /* No upload can have such an id. */
     int number = folder ? 0 : delete_beside(dir, key, draft);
     if (!number)
         number = dir_tidy_folders(dir, key);
@@ -173,11 +163,11 @@ void dir_read_clock(struct dir_store *dir, int file, int64_t before_ms)
     atomic_store(&dir->clock_offset_ms, agrees ? 0 : stamp - after_ms);
 }
 
-/* Touching the root needs no space and leaves nothing. If it is refused, the root's old stamp has to do. */
+/* Touches the root, which needs no space. If that is refused, the root's old timestamp is used. */
 static void dir_check_clock(struct store *store)
 {
     int root;
-    if (dir_open_folder(dir_of(store), "", DIR_READ, &root))
+    if (dir_open_folder(dir_of(store), "", WALK_FOLLOW, &root))
         return;
     int64_t before_ms = clock_wall_ms();
     futimens(root, NULL);
@@ -219,7 +209,7 @@ static const struct store_ops dir_ops = {
     .close = dir_close,
 };
 
-/* realpath for a path whose last parts may not exist yet. */
+/* This is realpath for a path whose last parts may not exist yet. */
 static int resolve(char root[PATH_MAX], const char *path)
 {
     if (!realpath(*path == '/' ? "/" : ".", root))

@@ -1,11 +1,11 @@
-/* Listing a directory's objects and drafts, while others add and delete them. */
+/* This file lists a directory's objects and drafts, while other processes add and delete them. */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "store/dir_internal.h"
+#include "store/dir.h"
 
 struct dir_listing {
     struct dir_store *dir;
@@ -13,10 +13,10 @@ struct dir_listing {
     store_visitor *visit;
     void *user;
     const struct call *call;
-    struct buffer key; /* of the folder or entry in hand */
+    struct buffer key; /* This is the key of the folder or entry that the walk is at. */
 };
 
-/* The folders that the walk is inside, so that a link back to one is not followed for ever. */
+/* A trail holds the folders that the walk is inside, so that a link back to one is not followed. */
 struct trail {
     const struct trail *above;
     struct stat folder;
@@ -32,7 +32,7 @@ static s3ckpt_status unless_absent(struct dir_listing *listing, int number)
     return dir_fail(listing->dir, "list", buffer_text(&listing->key), number, listing->call->error);
 }
 
-/* The name that a draft will take, or NULL for any other file. */
+/* Returns the name that a draft will take, or NULL for any other file. */
 static const char *draft_target(const char *name, char id[DRAFT_ID_DIGITS + 1])
 {
     if (strncmp(name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)))
@@ -66,10 +66,10 @@ static s3ckpt_status list_entry(struct dir_listing *listing, int folder, const s
         return fail_memory(listing->call->error);
 
     if (is_folder && !listing->shallow) {
-        int below = openat(folder, entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        int below = openat(folder, entry->d_name, FOLDER_FLAGS);
         if (below >= 0)
             return list_folder(listing, below, "", trail);
-        /* At the top of a volume, and closed to all but its administrator. */
+        /* The top of a volume has a lost+found, which only its administrator may read. */
         return errno == EACCES && !strcmp(name, "lost+found") ? S3CKPT_OK : unless_absent(listing, errno);
     }
     struct store_item item = {.key = listing->key.data, .folder = is_folder};
@@ -136,7 +136,7 @@ static s3ckpt_status list(struct dir_listing *listing, const char *prefix)
     TRY(cancel_check(listing->call->cancel, error));
     if (length)
         TRY(dir_key_check(listing->dir, prefix, length - 1, error));
-    int folder, number = dir_open_folder(listing->dir, prefix, DIR_READ, &folder);
+    int folder, number = dir_open_folder(listing->dir, prefix, WALK_FOLLOW, &folder);
     buffer_append(&listing->key, prefix, length);
     s3ckpt_status status =
         number ? unless_absent(listing, number) : list_folder(listing, folder, start, NULL);

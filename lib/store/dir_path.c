@@ -1,13 +1,11 @@
-/* Keys as paths: checking them, and making, syncing and removing their folders. */
+/* This file treats keys as paths: it checks them, and makes, syncs and removes their folders. */
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/descriptor.h"
-#include "store/dir_internal.h"
-
-#define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+#include "store/dir.h"
 
 const char *dir_key_name(const char *key)
 {
@@ -66,8 +64,7 @@ static const char *remedy(int number)
         return ". Raise the limit on file sizes (ulimit -f), or choose another file system";
     case ELOOP:
         return ". Nothing is written or deleted through a symbolic link below the root: move what it points "
-               "to "
-               "into its place";
+               "to into its place";
     case ENOTDIR:
     case EISDIR:
         return ". A file stands where a folder must be, or the reverse: move it, or choose another path";
@@ -90,56 +87,23 @@ s3ckpt_status dir_fail(const struct dir_store *dir, const char *verb, const char
     return status;
 }
 
-static int make_root(struct dir_store *dir)
+int dir_open_folder(struct dir_store *dir, const char *key, enum disk_walk walk, int *folder)
 {
-    char path[PATH_MAX];
-    atomic_store(&dir->root_synced, false);
-    for (size_t end = 1; dir->root[end - 1]; end++) {
-        if (dir->root[end] && dir->root[end] != '/')
-            continue;
-        memcpy(path, dir->root, end);
-        path[end] = '\0';
-        if (access(path, F_OK) && mkdir(path, 0777) && errno != EEXIST)
-            return errno;
-    }
-    return 0;
-}
-
-/* Replaces *folder by its subfolder, or closes it. */
-static int descend(int *folder, const char *name, enum dir_walk walk)
-{
-    int flags = FOLDER_FLAGS | (walk == DIR_READ ? 0 : O_NOFOLLOW);
-    int below = openat(*folder, name, flags);
-    if (below < 0 && errno == ENOENT && walk == DIR_CREATE &&
-        (!mkdirat(*folder, name, 0777) || errno == EEXIST))
-        below = openat(*folder, name, flags);
-    int number = below < 0 ? errno : 0;
-    struct stat link;
-    if (number == ENOTDIR && walk != DIR_READ && !fstatat(*folder, name, &link, AT_SYMLINK_NOFOLLOW) &&
-        S_ISLNK(link.st_mode))
-        number = ELOOP;
-    close(*folder);
-    *folder = below;
-    return number == ENOTDIR && walk != DIR_CREATE ? ENOENT : number;
-}
-
-int dir_open_folder(struct dir_store *dir, const char *key, enum dir_walk walk, int *folder)
-{
-    int number = 0;
     *folder = descriptor_open(AT_FDCWD, dir->root, FOLDER_FLAGS, 0);
-    if (*folder < 0 && errno == ENOENT && walk == DIR_CREATE && !(number = make_root(dir)))
+    if (*folder < 0 && errno == ENOENT && walk == WALK_CREATE) {
+        atomic_store(&dir->root_synced, false);
+        int number = disk_make_folders(dir->root, &(size_t){0});
+        if (number)
+            return number;
         *folder = descriptor_open(AT_FDCWD, dir->root, FOLDER_FLAGS, 0);
-    if (*folder < 0 && !number)
-        number = errno;
-    for (const char *slash; !number && (slash = strchr(key, '/')); key = slash + 1) {
-        char name[NAME_MAX + 1];
-        text_print(name, sizeof name, "%.*s", (int)(slash - key), key);
-        number = descend(folder, name, walk);
     }
-    return number;
+    if (*folder < 0)
+        return errno;
+    int number = disk_descend(folder, key, walk);
+    return number == ENOTDIR && walk != WALK_CREATE ? ENOENT : number;
 }
 
-/* Some file systems cannot sync a folder, and need not. One that has gone holds nothing of ours. */
+/* Some file systems cannot sync a folder, and need not. A folder that has gone holds nothing of ours. */
 static int sync_folder(int folder)
 {
     return !fsync(folder) || errno == EINVAL || errno == ENOTSUP || dir_absent(errno) ? 0 : errno;
@@ -162,7 +126,7 @@ static int sync_above_root(struct dir_store *dir)
     for (char *slash; (slash = strrchr(path, '/'));) {
         *slash = '\0';
         int number = sync_path(AT_FDCWD, *path ? path : "/");
-        /* A folder that we may not read or write is not one that we have added to. */
+        /* We cannot have added anything to a folder that we may not read or write. */
         if (number && number != EACCES && number != EPERM && number != EROFS)
             return number;
     }
@@ -170,7 +134,7 @@ static int sync_above_root(struct dir_store *dir)
     return 0;
 }
 
-/* Also folders that were there already: whoever made one may not have synced it yet. */
+/* Folders that were already there are synced too, since whoever made one may not have synced it yet. */
 int dir_sync_folders(struct dir_store *dir, const char *key, int folder)
 {
     struct buffer up = {0};
@@ -183,15 +147,14 @@ int dir_sync_folders(struct dir_store *dir, const char *key, int folder)
     return number || atomic_load(&dir->root_synced) ? number : sync_above_root(dir);
 }
 
-/* The kernel removes only an empty folder, and a writer whose folder goes before its draft is in tries again.
- */
+/* This is safe beside writers: only an empty folder goes, and a writer that loses its folder retries. */
 int dir_tidy_folders(struct dir_store *dir, const char *key)
 {
     char path[PATH_MAX];
     text_print(path, sizeof path, "%s", key);
     for (char *slash; (slash = strrchr(path, '/'));) {
         *slash = '\0';
-        int parent, number = dir_open_folder(dir, path, DIR_DELETE, &parent);
+        int parent, number = dir_open_folder(dir, path, WALK_NO_LINKS, &parent);
         if (dir_absent(number))
             continue;
         if (number)

@@ -1,4 +1,4 @@
-/* Writing objects into a directory. A put is an upload of one part. */
+/* This file writes objects into a directory. A put is an upload of one part. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -13,11 +13,11 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "codec/crc32c.h"
-#include "store/dir_internal.h"
+#include "store/dir.h"
 
 #define CREATE_ATTEMPTS 1000
 #define BATCH_SPANS 64
-#define BATCH_BYTES MIB /* so that what was just checksummed is still in the cache */
+#define BATCH_BYTES MIB /* A batch is small enough to stay in the cache after its checksum is taken. */
 #define PART_ABSENT UINT64_MAX
 
 struct store_upload {
@@ -27,10 +27,10 @@ struct store_upload {
     char draft[NAME_MAX + 1];
     char key[PATH_MAX];
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* The lock guards the members below. */
     ARRAY(uint64_t) part_sizes;
     bool renamed;
-    int sync_error; /* sticks, since a second fsync would not tell of the pages that the first lost */
+    int sync_error; /* This is kept, since a second fsync would not report the pages that the first lost. */
 };
 
 /* Creates a file beside `key`, and opens its folder too. */
@@ -39,7 +39,7 @@ static int create_beside(struct dir_store *dir, const char *key, const char *nam
     int number = ENOENT;
     /* A deleter may remove the folder while it is still empty. */
     for (int attempt = 0; dir_absent(number) && attempt < CREATE_ATTEMPTS; attempt++) {
-        if ((number = dir_open_folder(dir, key, DIR_CREATE, folder)))
+        if ((number = dir_open_folder(dir, key, WALK_CREATE, folder)))
             continue;
         int64_t before_ms = clock_wall_ms();
         *file = descriptor_open(*folder, name, O_WRONLY | O_CREAT | O_EXCL, 0666);
@@ -163,7 +163,7 @@ s3ckpt_status dir_upload_part(struct store_upload *upload, uint32_t number, cons
     if (!set_part_size(upload, number, PART_ABSENT))
         return fail_memory(call->error);
     TRY(write_body(upload, body, (uint64_t)start, call));
-    /* The disk works while the next parts are made, and the final sync is short. Errors show there. */
+    /* Start writing back now, so that the final sync is short. That sync reports any error. */
     sync_file_range(upload->file, start, end - start, SYNC_FILE_RANGE_WRITE);
     set_part_size(upload, number, body->size);
     return S3CKPT_OK;
@@ -211,8 +211,7 @@ void dir_upload_end(struct store_upload *upload)
     free(upload);
 }
 
-/* A new, empty file is whole as soon as it exists. So it needs no draft, which a killed writer would leave.
- */
+/* A new, empty file is whole at once, so it needs no draft that a killed writer would leave behind. */
 static int create_empty(struct dir_store *dir, const char *key)
 {
     int folder, file, number = create_beside(dir, key, dir_key_name(key), &folder, &file);

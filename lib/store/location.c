@@ -1,15 +1,13 @@
-#include "store/location.h"
-
 #include <string.h>
 #include <strings.h>
 
 #include "base/size.h"
 #include "s3/text.h"
+#include "store/store.h"
 
 #define AS_FOLDER "; for a folder of this name, start the path with ./"
 
-/* What pasting leaves behind: spaces, line ends, the no-break and zero-width spaces, and a byte order mark.
- */
+/* Pasted text often carries these: spaces, line ends, invisible spaces, and a byte order mark. */
 static const char *const BLANKS[] = {
     " ", "\t", "\r", "\n", "\xc2\xa0", "\xe2\x80\xaf", "\xe2\x80\x8b", "\xe3\x80\x80", "\xef\xbb\xbf"};
 
@@ -30,7 +28,7 @@ static s3ckpt_status check_ends(const char *location, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
-/* Whether it starts like a URL whose "://" was mistyped, or was shortened by a library for paths. */
+/* True if the path starts like a URL whose "://" was mistyped, or was shortened by a path library. */
 static bool has_broken_scheme(const char *path)
 {
     char scheme[8];

@@ -12,8 +12,8 @@ struct s3_store {
     struct store store;
     struct s3_client *client;
     struct buffer url;
-    char prefix[S3_MAX_KEY + 1]; /* empty, or ending in "/" */
-    atomic_bool unshadowed;      /* no object has the root's own name */
+    char prefix[S3_MAX_KEY + 1]; /* The prefix is empty, or ends in "/". */
+    atomic_bool unshadowed;      /* A listing has shown that no object has the root's own name. */
 };
 
 struct full_key {
@@ -263,8 +263,7 @@ static const struct store_ops OPS = {.put = put,
                                      .authenticate = authenticate,
                                      .describe = describe};
 
-/* Doubled and trailing slashes are dropped, as in a path. Stores disagree on what they and dots mean in a
- * key. */
+/* Drops doubled and trailing slashes, and refuses "." and "..". Stores disagree on what these mean. */
 static s3ckpt_status parse_prefix(struct s3_store *store, const char *path, s3ckpt_error *error)
 {
     if (text_has_control(path))

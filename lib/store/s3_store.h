@@ -1,4 +1,4 @@
-/* The store for s3://bucket/prefix. */
+/* This is the store for s3://bucket/prefix. */
 #ifndef STORE_S3_STORE_H
 #define STORE_S3_STORE_H
 

@@ -6,7 +6,6 @@
 
 #include "codec/crc32c.h"
 #include "store/dir.h"
-#include "store/location.h"
 #include "store/s3_store.h"
 
 #define DISTANT_SECONDS 0.005
@@ -37,6 +36,12 @@ bool store_is_full(const s3ckpt_error *error)
 {
     return error->status == S3CKPT_IO_ERROR &&
            (error->system_error == ENOSPC || error->system_error == EDQUOT);
+}
+
+s3ckpt_status store_append(void *buffer, const void *data, size_t size, s3ckpt_error *error)
+{
+    buffer_append(buffer, data, size);
+    return ((struct buffer *)buffer)->failed ? fail_memory(error) : S3CKPT_OK;
 }
 
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,

@@ -53,10 +53,10 @@ static void check_name(const char *outside)
 {
     struct buffer entry = {0}, plain = {0};
     name_append_plain(&plain, name_of_entry(&entry, "", outside));
-    REQUIRE(!strcmp(buffer_text(&plain), outside) && !name_after(buffer_text(&entry), NOTE_ANY));
+    REQUIRE(!strcmp(buffer_text(&plain), outside) && !name_after(buffer_text(&entry), ATTR_ANY));
     if (name_is_safe_path(outside))
         REQUIRE(*outside != '/' && !name_after(outside, "../") && !strstr(outside, "/../") &&
-                !name_ends_with(outside, "/.."));
+                !text_ends(outside, "/.."));
     name_append_plain(&plain, outside);
     buffer_free(&entry);
     buffer_free(&plain);
