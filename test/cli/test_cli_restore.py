@@ -19,7 +19,7 @@ from folders import (
     stored,
 )
 
-STAGE = ".s3ckpt-partial"
+PARTIAL = ".s3ckpt-partial"
 
 
 def wait_until(condition):
@@ -30,7 +30,7 @@ def wait_until(condition):
 
 
 def units_written(out):
-    journal = out / STAGE / "journal"
+    journal = out / PARTIAL / "journal"
     return sum(journal.read_bytes()[12::8]) if journal.exists() else 0
 
 
@@ -57,10 +57,10 @@ def test_an_interrupted_restore_resumes(cli_json, begin_restore, large, bucket, 
     process = begin_restore()
     process.send_signal(number)
     assert process.wait(30) == -number
-    assert os.listdir(out) == [STAGE]
+    assert os.listdir(out) == [PARTIAL]
     written = units_written(out)
-    staged = out / STAGE / "0"
-    flip_byte(staged, 8 * MIB * (out / STAGE / "journal").read_bytes()[12::8].index(1))
+    unfinished = out / PARTIAL / "0"
+    flip_byte(unfinished, 8 * MIB * (out / PARTIAL / "journal").read_bytes()[12::8].index(1))
 
     result = cli_json("restore", f"s3://{bucket}", out)
     assert -(-result["resumed_bytes"] // (8 * MIB)) == written - 1
@@ -161,7 +161,7 @@ def test_a_failed_write_gives_no_file_its_name(cli, save_steps, root, out):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)),
     )
     assert "File too large" in done.stderr
-    assert os.listdir(out) == [STAGE]
+    assert os.listdir(out) == [PARTIAL]
 
 
 def test_a_tensor_needs_far_less_memory_than_its_size(peak_memory, tmp_path, root, out):

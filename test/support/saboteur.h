@@ -1,8 +1,8 @@
 /*
  * Numbers the operations on the process's one store, and makes one of them go wrong.
  *
- * The numbers are the same from run to run: pulses are left out, and a poll counts the first time and, for a
- * note, again when it finds it.
+ * The numbers are the same from run to run: heartbeats are left out, and a poll counts the first time and,
+ * for a note, again when it finds it.
  */
 #ifndef SUPPORT_SABOTEUR_H
 #define SUPPORT_SABOTEUR_H
