@@ -95,9 +95,11 @@ static void check_tidy(void)
             (ledger_role(object->key) == ROLE_MARK || !save->manifest || !save->manifest->present))
             history_fail("a prune catches up", "%s is left", object->key);
     }
-    for (size_t i = 0; i < bucket.uploads.count; i++)
-        if (bucket.uploads.items[i]->open)
-            history_fail("a prune catches up", "the upload of %s is left", bucket.uploads.items[i]->key);
+    for (size_t i = 0; i < bucket.uploads.count; i++) {
+        const struct open_upload *upload = bucket.uploads.items[i];
+        if (upload->open && !ledger_is_pinned(upload->key))
+            history_fail("a prune catches up", "the upload of %s is left", upload->key);
+    }
 }
 
 static void check_pruning(bool full)

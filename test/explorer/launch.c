@@ -114,6 +114,33 @@ static int count_faults(const struct launch *launch)
     return faults;
 }
 
+static void save_ended(struct rank *rank, struct attempt *attempt, s3ckpt_status status,
+                       const s3ckpt_report *report, const s3ckpt_error *error)
+{
+    if (fiber_process()->dead)
+        return;
+    story_of_call(!status && report->skipped ? "skipped" : "saved", attempt->name, status, error);
+    if (!status && report->warnings[0])
+        story("is warned: %.*s", (int)strcspn(report->warnings, "\n"), report->warnings);
+    model_save_ended(attempt, status, report);
+    if (!status && !report->skipped && !rank->number)
+        eras_saved(&rank->launch->lineage, attempt, report->warnings[0]);
+}
+
+static void collect_jobs(struct rank *rank)
+{
+    for (int i = 0; i < MOST_MOVES; i++) {
+        s3ckpt_job *job = rank->jobs[i];
+        s3ckpt_error error;
+        if (!job || !s3ckpt_job_done(job))
+            continue;
+        s3ckpt_status status = s3ckpt_job_wait(job, 0, &error);
+        save_ended(rank, rank->launch->script->moves[i].attempt, status, s3ckpt_job_report(job), &error);
+        s3ckpt_job_free(job);
+        rank->jobs[i] = NULL;
+    }
+}
+
 static s3ckpt_status prepare(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
                              s3ckpt_error *error)
 {
@@ -163,6 +190,8 @@ static bool restore(struct rank *rank, struct move *move)
                        &step, &error);
     if (fiber_process()->dead)
         return false;
+    /* The restore has waited for the earlier saves, which may have put the launch on a timeline. */
+    collect_jobs(rank);
 
     const s3ckpt_report *report = status ? NULL : s3ckpt_restore_report(rank->root);
     bool fell_back = report && strstr(report->warnings, "falling back");
@@ -194,33 +223,6 @@ static void decide_save(const struct rank *rank, struct move *move)
     move->attempt = model_save_begins(move->options.name ? move->options.name : name, move->step,
                                       move->options.if_exists == S3CKPT_REPLACE);
     move->decided = true;
-}
-
-static void save_ended(struct rank *rank, struct attempt *attempt, s3ckpt_status status,
-                       const s3ckpt_report *report, const s3ckpt_error *error)
-{
-    if (fiber_process()->dead)
-        return;
-    story_of_call(!status && report->skipped ? "skipped" : "saved", attempt->name, status, error);
-    if (!status && report->warnings[0])
-        story("is warned: %.*s", (int)strcspn(report->warnings, "\n"), report->warnings);
-    model_save_ended(attempt, status, report);
-    if (!status && !report->skipped && !rank->number)
-        eras_saved(&rank->launch->lineage, attempt, report->warnings[0]);
-}
-
-static void collect_jobs(struct rank *rank)
-{
-    for (int i = 0; i < MOST_MOVES; i++) {
-        s3ckpt_job *job = rank->jobs[i];
-        s3ckpt_error error;
-        if (!job || !s3ckpt_job_done(job))
-            continue;
-        s3ckpt_status status = s3ckpt_job_wait(job, 0, &error);
-        save_ended(rank, rank->launch->script->moves[i].attempt, status, s3ckpt_job_report(job), &error);
-        s3ckpt_job_free(job);
-        rank->jobs[i] = NULL;
-    }
 }
 
 static void save(struct rank *rank, struct move *move, s3ckpt_job **job)

@@ -104,7 +104,7 @@ struct save *ledger_head(const char *name)
 bool ledger_is_pinned(const char *name)
 {
     char key[64];
-    memcpy(stpcpy(key, name), "/pin", sizeof "/pin");
+    memcpy(mempcpy(key, name, strcspn(name, "/")), "/pin", sizeof "/pin");
     return bucket_find(key) != NULL;
 }
 

@@ -51,6 +51,7 @@ void ledger_update(struct object *object);
 void ledger_rank(void);
 
 struct save *ledger_head(const char *name);
+/* It takes a name, or any key under that name. */
 bool ledger_is_pinned(const char *name);
 /* The place of the highest checkpoint that stands. */
 struct place ledger_top(void);

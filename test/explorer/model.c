@@ -18,11 +18,15 @@ enum { MOST_MARKS = 8 };
 static ARRAY(struct attempt *) attempts;
 static ARRAY(struct reading *) readings;
 static double last_unpinned_at;
+static struct place highest_success;
+static bool harmed; /* by `rm` or by damage, after which any checkpoint may rightly be gone */
 
 void model_reset(void)
 {
     attempts.count = readings.count = 0;
     last_unpinned_at = -1;
+    highest_success = (struct place){0};
+    harmed = false;
     ledger_reset();
     eras_reset();
 }
@@ -48,6 +52,20 @@ static void take_in(struct object *object)
     ledger_update(object);
     if (object->save && object->save->manifest)
         show_readers();
+}
+
+/* Each delete is also judged by its own policy, but deletes that are each right may be wrong together. */
+static void check_nothing_lost(void)
+{
+    bool kept = harmed || !highest_success.timeline;
+    for (size_t i = 0; i < ledger.saves.count && !kept; i++) {
+        const struct save *save = ledger.saves.items[i];
+        kept = save->manifest && save->manifest->present && !save->missing &&
+               !place_below(save->place, highest_success);
+    }
+    if (!kept)
+        history_fail("no progress is lost", "step %" PRId64 " was saved, but nothing as late is left",
+                     highest_success.step);
 }
 
 static void tell_change(const char *verb, const struct object *object, const struct sender *sender)
@@ -171,6 +189,8 @@ void model_deleted(struct object *object, const struct sender *sender)
         release_pin(object);
     if (!save || role == ROLE_MARK)
         return;
+    harmed |= sender->intent.errand == ERRAND_REMOVE;
+    check_nothing_lost();
     if (save->pinned)
         history_fail("a pin holds", "%s deleted %s, which is pinned", deleter, object->key);
     if (!stood || save->rotten)
@@ -188,6 +208,7 @@ void model_deleted(struct object *object, const struct sender *sender)
 
 void model_damaged(struct object *object)
 {
+    harmed = true;
     take_in(object);
 }
 
@@ -228,6 +249,9 @@ void model_save_ended(struct attempt *attempt, s3ckpt_status status, const s3ckp
     else if (!status && save->swept_by)
         history_fail("success is true", "save %d of %s succeeded, but %s has swept it", attempt->number,
                      attempt->name, save->swept_by);
+    if (!status && save && place_below(highest_success, save->place))
+        highest_success = save->place;
+    check_nothing_lost();
 }
 
 /* ---- Restores ---- */
