@@ -37,10 +37,21 @@ MUTATIONS = {
     "a sweep ignores a manifest that came after its plan": Mutation(
         "SAVE_UNFINISHED ? !has_manifest : commits_may_go",
         "SAVE_UNFINISHED || commits_may_go",
-        "success is true|pruning keeps enough",
+        "no progress is lost",
     ),
     "a prune counts damaged checkpoints": Mutation(
         "if (head->soundness != SAVE_WHOLE) return KEEP_UNSOUND;", "", "pruning keeps enough"
+    ),
+    "a reader does not flag damage": Mutation(
+        "damage_write(series, name, save, call);", ";", "pruning keeps enough"
+    ),
+    "a denied manifest has failed, even after a retry": Mutation(
+        "if (status == S3CKPT_DENIED && !traffic.retries)", "if (status == S3CKPT_DENIED)", "failure is true"
+    ),
+    "a bad chunk is not fetched again": Mutation(
+        "attempt < FETCH_ATTEMPTS; attempt++) { atomic_fetch_add(",
+        "false;) { atomic_fetch_add(",
+        "whole or absent",
     ),
     "a scan is believed at once": Mutation(
         "!may_have_missed(before, pass, after)", "true", "never older than the latest"
