@@ -623,8 +623,8 @@ S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
 /*
  * Saves a file or any folder, following symbolic links, as s3ckpt_save does. The tensors of a top-level
  * safetensors model become entries under their own names. The files have been read when it returns, so
- * deleting them does no harm. One that changes before then fails the save. So does a broken safetensors file
- * or a missing shard, at any depth. Among several ranks, one rank's failure fails that one save on them all.
+ * deleting them does no harm. One that changes before then fails the save. So does a truncated model or a
+ * missing shard, at any depth. Among several ranks, one rank's failure fails that one save on them all.
  */
 S3CKPT_API s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
                                        const s3ckpt_save_options *options, s3ckpt_job **job,
