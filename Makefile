@@ -3,7 +3,7 @@
 
 FLAVOUR ?=
 BUILD ?= build$(if $(FLAVOUR),/$(FLAVOUR))
-PACKAGES := libcurl libcrypto libxml-2.0 libzstd libisal jansson
+PACKAGES := libcurl libssl libcrypto libxml-2.0 libzstd libisal jansson
 
 CFLAGS ?= $(if $(FLAVOUR),-O1,-O2) -g
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \

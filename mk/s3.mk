@@ -9,5 +9,3 @@ PYTEST_COMMAND_s3-asan = $(call s3_sanitized,asan)
 PYTEST_COMMAND_s3-tsan = $(call s3_sanitized,tsan)
 
 UNTHREADED_TESTS += test_s3_parsers test_s3_retry
-
-$(BUILD)/test/rough_host: EXTRA_LIBS += -lssl

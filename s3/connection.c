@@ -73,8 +73,9 @@ static struct connection *create(void)
     return NULL;
 }
 
-static bool configure(const struct s3_settings *settings, struct connection *connection)
+static bool configure(struct connections *pool, struct connection *connection)
 {
+    const struct s3_settings *settings = pool->settings;
     CURL *easy = connection->easy;
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
@@ -95,9 +96,8 @@ static bool configure(const struct s3_settings *settings, struct connection *con
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETDATA, connection);
     if (settings->ca_bundle) {
-        /* With a CA folder set as well, the bundle would be parsed again for each connection. */
         curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-        if (curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_bundle) != CURLE_OK)
+        if (!tls_cache_attach(&pool->tls, settings->ca_bundle, easy) && curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_bundle) != CURLE_OK)
             return false;
     }
     return curl_easy_setopt(easy, CURLOPT_NOPROXY, settings->no_proxy ? settings->no_proxy : "") ==
@@ -114,7 +114,7 @@ struct connection *connection_take(struct connections *pool)
     pthread_mutex_unlock(&pool->lock);
     if (!connection)
         connection = create();
-    if (connection && !configure(pool->settings, connection)) {
+    if (connection && !configure(pool, connection)) {
         destroy(connection);
         return NULL;
     }
@@ -132,6 +132,14 @@ void connection_give(struct connections *pool, struct connection *connection, bo
     connection->next = pool->idle;
     pool->idle = connection;
     pthread_mutex_unlock(&pool->lock);
+}
+
+void connection_abort(const struct connection *connection)
+{
+    const struct linger reset = {.l_onoff = 1};
+    for (size_t i = 0; i < COUNT_OF(connection->sockets); i++)
+        if (connection->sockets[i] >= 0)
+            setsockopt(connection->sockets[i], SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
 }
 
 uint64_t connection_backlog(const struct connection *connection)
@@ -157,6 +165,7 @@ void connections_close(struct connections *pool)
         pool->idle = connection->next;
         destroy(connection);
     }
+    tls_cache_free(&pool->tls);
     fork_unblock();
     pipe_guard_end(&guard);
     runtime_leave();

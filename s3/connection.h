@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include "s3/settings.h"
+#include "s3/tls.h"
 
 #if LIBCURL_VERSION_NUM < 0x075000
 #error "s3ckpt needs libcurl 7.80 or newer, as in Debian 12 and Ubuntu 22.04"
@@ -23,6 +24,7 @@ struct connection {
 /* Set `settings`, and zero the other members. */
 struct connections {
     const struct s3_settings *settings;
+    struct tls_cache tls;
 
     pthread_mutex_t lock; /* It guards `idle`. */
     struct connection *idle;
@@ -32,6 +34,8 @@ struct connections {
 struct connection *connection_take(struct connections *pool);
 /* Without `reuse`, the connection is closed, so that the next one looks up the host again. */
 void connection_give(struct connections *pool, struct connection *connection, bool reuse);
+/* Makes closing the connection reset it, so that the kernel drops what it has yet to send. */
+void connection_abort(const struct connection *connection);
 /* Counts the bytes that the kernel has taken and the peer has not acknowledged. */
 uint64_t connection_backlog(const struct connection *connection);
 void connections_close(struct connections *pool);

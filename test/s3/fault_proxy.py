@@ -55,6 +55,7 @@ class Request:
         self.method, self.target, self.headers = method, target, headers
         self.connection = handler.client_address  # tells connections apart
         self.address = handler.connection.getsockname()[0]  # that the client chose
+        self.resumed = getattr(handler.connection, "session_reused", False)  # its TLS session
         self.time = time.monotonic()
         self.size = self._unread = int(headers.get("content-length", 0))
         self.status = None  # of the reply, once there is one

@@ -153,6 +153,24 @@ def test_certificates_are_verified(client, stand_in, certificate, tmp_path):
     assert len(server.requests) == 1
 
 
+def test_new_connections_reuse_the_bundle_and_the_session(client, stand_in, certificate, tmp_path):
+    server = stand_in(accept, tls=certificate)
+    bundle = tmp_path / "bundle.pem"
+    bundle.write_bytes(certificate[0].read_bytes())
+    store = client(server, ca_bundle=str(bundle))
+    server.on("*", error(500, "InternalError"), skip=1, times=3)
+    server.rules.reverse()
+    store.put("k", b"x")
+    bundle.write_text("no certificate")
+    store.put("k", b"x")
+    assert len({request.connection for request in server.requests}) == 4
+    assert [request.resumed for request in server.requests] == [False, False, True, True, True]
+    store.put("k", b"x", count=32, threads=16)
+    assert store.last.retries == 0
+    with pytest.raises(StoreError, match=r"invalid: .*AWS_CA_BUNDLE"):
+        client(server, ca_bundle=str(bundle)).put("k", b"x")
+
+
 def test_an_http_proxy_is_used_unless_excepted(client, stand_in):
     server, web_proxy = stand_in(accept), stand_in(accept)
     env = {"http_proxy": None, "HTTP_PROXY": web_proxy.endpoint, "no_proxy": None, "NO_PROXY": None}
