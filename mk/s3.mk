@@ -8,4 +8,4 @@ s3_sanitized = env S3CKPT_BUILD=$(BUILD)/$1 $$tools/bin/python -m pytest test/s3
 PYTEST_COMMAND_s3-asan = $(call s3_sanitized,asan)
 PYTEST_COMMAND_s3-tsan = $(call s3_sanitized,tsan)
 
-UNTHREADED_TESTS += test_s3_parsers test_s3_retry
+UNTHREADED_TESTS += test_s3_parsers test_s3_retry test_s3_meter

@@ -85,28 +85,33 @@ int64_t s3_now_ms(struct s3_client *client)
     return clock_wall_ms() + offset;
 }
 
-double s3_quickest_seconds(struct s3_client *client)
+double s3_latency_seconds(struct s3_client *client)
 {
-    pthread_mutex_lock(&client->lock);
-    double seconds = client->quickest_seconds;
-    pthread_mutex_unlock(&client->lock);
-    return seconds;
+    return meter_latency(&client->small_reads);
 }
 
-void client_note_timing(struct s3_client *client, const struct http_reply *reply)
+unsigned s3_useful_connections(struct s3_client *client, bool writing)
+{
+    return writing ? client->bulk_writes.connections : client->bulk_reads.connections;
+}
+
+void s3_limit_writes(struct s3_client *client, double per_second)
+{
+    client->throttle.write_interval = 1 / per_second;
+}
+
+void client_note_clock(struct s3_client *client, const struct http_reply *reply)
 {
     static const time_t YEAR_9999 = 253370764800;
     const char *date = http_header(reply, "date");
     time_t seconds = date ? curl_getdate(date, NULL) : -1;
+    if (seconds <= 0 || seconds > YEAR_9999)
+        return;
+    /* The store's clock showed that second during the exchange, so the offset moves just enough to agree. */
+    int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
+    int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
     pthread_mutex_lock(&client->lock);
-    if (client->quickest_seconds == 0 || reply->wait_seconds < client->quickest_seconds)
-        client->quickest_seconds = reply->wait_seconds;
-    if (seconds > 0 && seconds <= YEAR_9999) {
-        /* The store's clock showed that second during the exchange, so the offset moves just enough. */
-        int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
-        int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
-        client->clock_offset_ms = MAX(least, MIN(most, client->clock_offset_ms));
-    }
+    client->clock_offset_ms = MAX(least, MIN(most, client->clock_offset_ms));
     pthread_mutex_unlock(&client->lock);
 }
 

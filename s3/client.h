@@ -19,6 +19,7 @@ struct s3_client {
     struct connections connections;
     struct credentials credentials;
     struct throttle throttle;
+    struct meter bulk_reads, bulk_writes, small_reads;
 
     /* The client learns these from replies, and never clears them. */
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;
@@ -29,12 +30,11 @@ struct s3_client {
     pthread_mutex_t lock; /* It guards the members below. */
     struct route route;
     int64_t clock_offset_ms; /* This is the store's time minus ours. */
-    double quickest_seconds;
 };
 
 struct route client_route(struct s3_client *client);
-/* Updates the clock offset and the shortest wait from a reply. */
-void client_note_timing(struct s3_client *client, const struct http_reply *reply);
+/* Updates the clock offset from a reply. */
+void client_note_clock(struct s3_client *client, const struct http_reply *reply);
 /* Corrects the route after a refusal of `used`. Returns true if a new attempt would differ. */
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,
                     const struct error_reply *error_reply);

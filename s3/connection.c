@@ -97,7 +97,8 @@ static bool configure(struct connections *pool, struct connection *connection)
     curl_easy_setopt(easy, CURLOPT_CLOSESOCKETDATA, connection);
     if (settings->ca_bundle) {
         curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-        if (!tls_cache_attach(&pool->tls, settings->ca_bundle, easy) && curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_bundle) != CURLE_OK)
+        if (!tls_cache_attach(&pool->tls, settings->ca_bundle, easy) &&
+            curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_bundle) != CURLE_OK)
             return false;
     }
     return curl_easy_setopt(easy, CURLOPT_NOPROXY, settings->no_proxy ? settings->no_proxy : "") ==

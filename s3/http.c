@@ -26,7 +26,6 @@ struct exchange {
     size_t header_bytes;
     int starts;
     double started;
-    bool moved; /* Bytes have moved since the last check. */
 };
 
 static bool give_up(struct exchange *exchange, enum http_outcome outcome, const char *problem)
@@ -38,7 +37,7 @@ static bool give_up(struct exchange *exchange, enum http_outcome outcome, const 
 
 static bool pace(struct exchange *exchange, size_t bytes)
 {
-    exchange->moved = true;
+    exchange->reply->bytes_moved += bytes;
     fork_unblock();
     if (exchange->request->throttle)
         exchange->status = throttle_pace(exchange->request->throttle, bytes, exchange->call);
@@ -93,7 +92,7 @@ static size_t on_header(char *line, size_t unit, size_t count, void *user)
     struct exchange *exchange = user;
     struct http_reply *reply = exchange->reply;
     size_t size = unit * count;
-    exchange->moved = true;
+    reply->bytes_moved += size;
     exchange->header_bytes += size;
     if (exchange->header_bytes > HEADER_LIMIT)
         return give_up(exchange, HTTP_TOO_LONG, "the reply's headers are too long");
@@ -140,7 +139,7 @@ static int on_start(void *user, char *remote, char *local, int remote_port, int 
     struct exchange *exchange = user;
     exchange->started = clock_now();
     exchange->reply->resent = ++exchange->starts > 1;
-    exchange->moved = true;
+    exchange->reply->bytes_moved++; /* This stands for the handshake and the headers. */
     return CURL_PREREQFUNC_OK;
 }
 
@@ -223,25 +222,33 @@ static CURLcode drive(struct exchange *exchange)
     const struct http_request *request = exchange->request;
     struct http_reply *reply = exchange->reply;
     CURLM *multi = exchange->connection->multi;
-    double start = clock_now(), last_move = start;
+    double start = clock_now(), last_move = start, now = start;
     uint64_t backlog = 0;
     for (;;) {
         int running;
-        double woken = clock_now();
+        /* Time in which this thread did not run, or ran callbacks, is not the network's fault. */
+        double waited = MIN(clock_now() - now, 2 * CANCEL_POLL_SECONDS);
+        uint64_t before = reply->bytes_moved;
         if (curl_multi_perform(multi, &running) != CURLM_OK)
             return CURLE_OUT_OF_MEMORY;
-        reply->longest_silence = MAX(reply->longest_silence, woken - last_move);
         if (!running) {
             const CURLMsg *message = curl_multi_info_read(multi, &(int){0});
             return message ? message->data.result : CURLE_RECV_ERROR;
         }
-        double now = clock_now();
-        /* On a slow link, the kernel is still sending seconds after libcurl has handed it the body. */
-        uint64_t left = exchange->moved ? backlog : connection_backlog(exchange->connection);
-        if (exchange->moved || left != backlog)
+        now = clock_now();
+        uint64_t moved = reply->bytes_moved - before;
+        if (!moved) {
+            /* On a slow link, the kernel is still sending seconds after libcurl has handed it the body. */
+            uint64_t left = connection_backlog(exchange->connection);
+            moved = MAX(left, backlog) - MIN(left, backlog);
+            backlog = left;
+        }
+        if (moved)
             last_move = now;
-        exchange->moved = false;
-        backlog = left;
+        if (request->metered && meter_observe(request->metered, waited, moved)) {
+            give_up(exchange, HTTP_STRAGGLING, "it was much slower than others");
+            return CURLE_ABORTED_BY_CALLBACK;
+        }
         if (now - last_move > request->stall_seconds ||
             (request->total_seconds > 0 && now - start > request->total_seconds)) {
             reply->outcome = exchange->starts ? HTTP_STALLED : HTTP_UNREACHABLE;
@@ -251,8 +258,7 @@ static CURLcode drive(struct exchange *exchange)
                        now - (silent ? last_move : start));
             return CURLE_OPERATION_TIMEDOUT;
         }
-        /* libcurl's lookup thread takes locks of libc, so forks stay blocked for as long as a lookup should
-         * take. */
+        /* libcurl's lookup thread takes locks of libc, so forks stay blocked during a usual lookup. */
         bool looking_up = now - exchange->connection->lookup_began < LOOKUP_SECONDS;
         CURLcode code = looking_up ? await_sockets(multi) : pause_transfer(exchange);
         if (code != CURLE_OK)
@@ -290,6 +296,8 @@ static void perform(struct exchange *exchange, const char *proxy, struct curl_sl
     if (configure(exchange, proxy, headers) &&
         curl_multi_add_handle(connection->multi, connection->easy) == CURLM_OK) {
         code = drive(exchange);
+        if (code != CURLE_OK)
+            connection_abort(connection);
         curl_multi_remove_handle(connection->multi, connection->easy);
     }
     curl_easy_setopt(connection->easy, CURLOPT_ERRORBUFFER, NULL);

@@ -6,6 +6,7 @@
 
 #include "base/buffer.h"
 #include "s3/connection.h"
+#include "s3/meter.h"
 #include "s3/throttle.h"
 
 enum http_outcome {
@@ -13,6 +14,7 @@ enum http_outcome {
     HTTP_UNREACHABLE, /* No connection was made. */
     HTTP_BROKEN,
     HTTP_STALLED,
+    HTTP_STRAGGLING, /* It was dropped for being much slower than its peers. */
     HTTP_TOO_LONG,
     HTTP_STOPPED,   /* The receiver ended the exchange. */
     HTTP_UNTRUSTED, /* The certificate or the CA bundle is at fault. */
@@ -26,8 +28,8 @@ struct http_reply {
     struct buffer headers;        /* Names and values alternate, each ending in a NUL. */
     struct buffer body;           /* It stays empty if a receiver took the body. */
     int64_t sent_ms, answered_ms; /* These are by this machine's clock. */
-    double longest_silence;
-    double wait_seconds; /* This is the time to the status line, without the time to connect. */
+    uint64_t bytes_moved;         /* This counts both directions. */
+    double wait_seconds;          /* This is the time to the status line, without the time to connect. */
     bool timed_out;
     bool no_server; /* The host is unknown, or its port refused the connection or does not speak TLS. */
     bool resent;    /* libcurl found its connection dead, and may have delivered the request twice. */
@@ -52,6 +54,7 @@ struct http_request {
     double stall_seconds;
     double total_seconds;      /* Zero means no limit. */
     struct throttle *throttle; /* It may be NULL. */
+    struct metered *metered;   /* It may be NULL. */
 };
 
 /* Overwrites `reply`, which tells the outcome. The call fails only if cancelled or out of memory. */

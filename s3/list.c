@@ -92,6 +92,26 @@ s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow
     return walk(&pages);
 }
 
+static struct paginator part_pages(struct s3_client *client, const char *key, const char *upload_id,
+                                   s3_visitor *visit, void *user, const struct call *call)
+{
+    struct paginator pages = {
+        .request = request_new(client, "ListParts", "s3:ListMultipartUploadParts", "GET", key, call),
+        .parse = parse_parts,
+        .next_parameter = "part-number-marker",
+        .visit = visit,
+        .user = user};
+    fields_set(&pages.request.query, "uploadId", upload_id);
+    return pages;
+}
+
+s3ckpt_status s3_list_parts(struct s3_client *client, const char *key, const char *upload_id,
+                            s3_visitor *visit, void *user, const struct call *call)
+{
+    struct paginator pages = part_pages(client, key, upload_id, visit, user, call);
+    return walk(&pages);
+}
+
 struct upload_search {
     struct s3_client *client;
     const struct call *call;
@@ -119,14 +139,8 @@ static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_
         return S3CKPT_OK;
     search->prefix_works |= !exact;
     struct s3_item upload = *item;
-    struct paginator parts = {.request =
-                                  request_new(search->client, "ListParts", "s3:ListMultipartUploadParts",
-                                              "GET", item->key, search->call),
-                              .parse = parse_parts,
-                              .next_parameter = "part-number-marker",
-                              .visit = note_part,
-                              .user = &upload};
-    fields_set(&parts.request.query, "uploadId", item->upload_id);
+    struct paginator parts =
+        part_pages(search->client, item->key, item->upload_id, note_part, &upload, search->call);
     s3ckpt_status status = walk(&parts);
     if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
         return S3CKPT_OK;

@@ -20,6 +20,7 @@ struct uploaded_part {
     uint64_t size;
     uint32_t crc32c;
     bool with_crc;
+    bool in_doubt; /* An attempt that was given up on may have landed after the one that succeeded. */
 };
 
 struct s3_upload {
@@ -131,6 +132,7 @@ s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const st
                                  .with_crc = upload->with_crc && !upload->client->refuses_crc};
     s3ckpt_status status = put_checked(&request, &part.with_crc);
     if (status == S3CKPT_OK) {
+        part.in_doubt = request.in_doubt;
         part.etag = strdup(http_header(&request.reply, "etag"));
         if (!record_part(upload, number, part))
             status = fail_memory(call->error);
@@ -175,6 +177,19 @@ static s3ckpt_status send_parts(struct request *request, bool with_crc)
     return status;
 }
 
+/* A late copy of a part has the same bytes, but an encrypting store gives it another ETag. */
+static s3ckpt_status adopt_etag(void *user, const struct s3_item *listed, s3ckpt_error *error)
+{
+    struct s3_upload *upload = user;
+    if (!listed->etag || listed->part < 1 || listed->part > upload->parts.count)
+        return S3CKPT_OK;
+    struct uploaded_part part = upload->parts.items[listed->part - 1];
+    if (!part.in_doubt)
+        return S3CKPT_OK;
+    part.etag = strdup(listed->etag);
+    return record_part(upload, (uint32_t)listed->part, part) ? S3CKPT_OK : fail_memory(error);
+}
+
 /* Returns true if the key holds this upload's object. Checking again lets a slow Complete finish. */
 static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, const struct call *call)
 {
@@ -201,12 +216,13 @@ static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, c
 s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call)
 {
     uint64_t size = 0;
-    bool with_crc = true;
+    bool with_crc = true, parts_in_doubt = false;
     for (size_t i = 0; i < MAX(upload->parts.count, 1); i++) {
         if (i == upload->parts.count || !upload->parts.items[i].etag)
             return fail(call->error, S3CKPT_INVALID, "part %zu of %s was never stored", i + 1, upload->key);
         size += upload->parts.items[i].size;
         with_crc &= upload->parts.items[i].with_crc;
+        parts_in_doubt |= upload->parts.items[i].in_doubt;
     }
     struct request request = upload_request(upload, "CompleteMultipartUpload", "POST", call);
     request.slow_reply = true;
@@ -214,6 +230,10 @@ s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *ca
     request.accept = accept_completion;
     fields_set(&request.headers, "content-type", "application/xml");
     s3ckpt_status status = send_parts(&request, with_crc);
+    struct call quiet = {.cancel = call->cancel, .traffic = call->traffic};
+    if (parts_in_doubt && request_failed_with(&request, "InvalidPart") &&
+        s3_list_parts(upload->client, upload->key, upload->id, adopt_etag, upload, &quiet) == S3CKPT_OK)
+        status = send_parts(&request, with_crc);
     if (with_crc && (request_refused_checksum(&request) || request_failed_with(&request, "InvalidPart")))
         status = send_parts(&request, false);
     if ((request.fault == FAULT_FINAL || request.fault == FAULT_MALFORMED) &&

@@ -44,6 +44,7 @@ void page_free(struct page *page)
     for (size_t i = 0; i < page->items.count; i++) {
         free(page->items.items[i].key);
         free(page->items.items[i].upload_id);
+        free(page->items.items[i].etag);
     }
     free(page->items.items);
     free(page->next);
@@ -100,6 +101,7 @@ static void add(struct page_reader *reader, struct s3_item item)
         reader->flaw = NO_MEMORY;
         free(item.key);
         free(item.upload_id);
+        free(item.etag);
     }
 }
 
@@ -174,8 +176,12 @@ const char *parse_uploads(struct page *page, const char *prefix, const char *dat
 const char *parse_parts(struct page *page, const char *prefix, const char *data, size_t size)
 {
     struct page_reader reader = reader_open(page, prefix, xml_parse(data, size, "ListPartsResult"));
-    for (const xmlNode *node = xml_child(reader.root, "Part"); node; node = xml_next(node))
-        add(&reader, (struct s3_item){.modified_ms = time_of(node, "LastModified")});
+    for (const xmlNode *node = xml_child(reader.root, "Part"); node; node = xml_next(node)) {
+        struct s3_item item = {.modified_ms = time_of(node, "LastModified"),
+                               .etag = copy_text(&reader, xml_text(node, "ETag"))};
+        text_number(xml_text(node, "PartNumber"), &item.part);
+        add(&reader, item);
+    }
     page->next = copy_text(&reader, xml_text(reader.root, "NextPartNumberMarker"));
     read_truncation(&reader);
     return reader_close(&reader);

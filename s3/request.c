@@ -1,5 +1,6 @@
 #include "s3/request.h"
 
+#include <math.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -10,6 +11,8 @@
 
 static const double MISTYPED_RETRY_SECONDS = 2;
 static const double SLOW_REPLY_FACTOR = 4;
+/* No request is a straggler before it lags by so many seconds. AWS advises 2 where nothing else is known. */
+static const double BULK_PATIENCE = 0.5, SMALL_PATIENCE = 1, FIRST_READ_PATIENCE = 2;
 /* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
 enum { SIGNED_BODY_LIMIT = 1 << 20, EXPECT_CONTINUE_ABOVE = 64 << 10 };
 
@@ -19,6 +22,7 @@ struct attempts {
     struct route route;
     struct retries retries;
     unsigned stalls;
+    bool straggled; /* An attempt was dropped for being slow, which happens only once. */
     char last_failure[S3_MAX_KEY + 640];
     bool broke;        /* A connection broke, perhaps because the store refused a body in mid-upload. */
     bool without_keys; /* The last attempt found no credentials, and said so in the call's error. */
@@ -62,17 +66,16 @@ struct request request_new(struct s3_client *client, const char *operation, cons
                             .key = key};
 }
 
+static bool is_read(const struct request *request)
+{
+    return text_among(request->method, "GET HEAD");
+}
+
 /* A stall doubles the wait, so that a store that is only slow still succeeds. */
 static double stall_seconds(const struct attempts *run)
 {
-    const struct request *request = run->request;
-    struct s3_client *client = request->client;
-    double seconds = client->settings.options.stall_seconds;
-    if (request->slow_reply)
-        seconds *= SLOW_REPLY_FACTOR;
-    else if (request->part && !run->stalls)
-        seconds = throttle_straggler_seconds(&client->throttle, seconds);
-    return seconds * (1U << MIN(run->stalls, 2));
+    double seconds = run->request->client->settings.options.stall_seconds * (1U << MIN(run->stalls, 2));
+    return run->request->slow_reply ? seconds * SLOW_REPLY_FACTOR : seconds;
 }
 
 static bool sign(const struct attempts *run, struct url *url, struct buffer *headers)
@@ -100,6 +103,32 @@ static bool sign(const struct attempts *run, struct url *url, struct buffer *hea
                                                    .service = "s3",
                                                    .keys = &run->keys,
                                                    .now_ms = clock_wall_ms() + run->route.signing_offset_ms});
+}
+
+/*
+ * Small writes have no meter, and so are never dropped for being slow. The dropped one might still land, and
+ * undo a later write or delete of its key.
+ */
+static s3ckpt_status send_metered(const struct attempts *run, struct http_request http)
+{
+    struct request *request = run->request;
+    struct s3_client *client = request->client;
+    struct http_reply *reply = &request->reply;
+    bool read = is_read(request);
+    if (!read && !request->bulk)
+        return http_send(&client->connections, &http, reply, request->call);
+    double patience = request->bulk ? BULK_PATIENCE : SMALL_PATIENCE;
+    struct metered metered = {.meter = !request->bulk ? &client->small_reads
+                                       : read         ? &client->bulk_reads
+                                                      : &client->bulk_writes,
+                              .least_patience = run->straggled ? INFINITY : patience,
+                              .first_patience = read && request->key ? FIRST_READ_PATIENCE : INFINITY};
+    http.metered = &metered;
+    meter_begin(&metered, clock_now());
+    s3ckpt_status status = http_send(&client->connections, &http, reply, request->call);
+    bool succeeded = status == S3CKPT_OK && http_succeeded(reply);
+    meter_end(&metered, clock_now(), succeeded ? reply->bytes_moved : 0, reply->wait_seconds);
+    return status;
 }
 
 static s3ckpt_status transmit(struct attempts *run)
@@ -132,7 +161,7 @@ static s3ckpt_status transmit(struct attempts *run)
             request->call->traffic->retries += request->attempts > 0;
         }
         request->attempts++;
-        status = http_send(&client->connections, &http, &request->reply, request->call);
+        status = send_metered(run, http);
     }
     url_free(&url);
     buffer_free(&headers);
@@ -158,7 +187,7 @@ static enum fault classify(struct attempts *run)
     struct s3_client *client = request->client;
     const struct http_reply *reply = &request->reply;
     bool has_error = read_error_reply(run);
-    if (reply->outcome != HTTP_UNREACHABLE)
+    if (reply->bytes_moved)
         client->reached = true;
     const char *version = http_header(reply, "x-amz-version-id");
     if (version && *version)
@@ -166,7 +195,7 @@ static enum fault classify(struct attempts *run)
     /* A bare 5xx may come from a gateway with nothing behind it. */
     if (reply->status && (reply->status < 500 || has_error)) {
         client->answered = true;
-        client_note_timing(client, reply);
+        client_note_clock(client, reply);
     }
     if (!has_error && (http_succeeded(reply) || reply->outcome == HTTP_STOPPED))
         return request->accept ? request->accept(request) : FAULT_NONE;
@@ -199,8 +228,7 @@ static s3ckpt_status attempt(struct attempts *run)
                           (reply->status < 300 || reply->status >= 500 || reply->status == 408));
     run->stalls += reply->outcome == HTTP_STALLED;
     run->broke |= reply->outcome == HTTP_BROKEN;
-    if (request->part && request->fault == FAULT_NONE)
-        throttle_note_silence(&client->throttle, reply->longest_silence);
+    run->straggled |= reply->outcome == HTTP_STRAGGLING;
     if (request->fault == FAULT_CREDENTIALS) {
         status =
             credentials_renew(&client->credentials, s3_now_ms(client), &run->keys, &transient, request->call);
@@ -221,6 +249,8 @@ static s3ckpt_status attempt_in_turn(struct attempts *run)
     request->progressed = false;
     request->fault = FAULT_TRANSIENT;
     unsigned round = 0;
+    if (!is_read(request))
+        TRY(throttle_write(throttle, request->bulk, request->call));
     if (request->bulk)
         TRY(throttle_enter(throttle, &round, request->call));
     s3ckpt_status status = runtime_enter(request->call->error);

@@ -11,6 +11,8 @@ enum fault fault_of(enum http_outcome outcome, int status, const char *code)
 {
     if (outcome == HTTP_UNTRUSTED || outcome == HTTP_BAD_SETTING)
         return FAULT_FINAL;
+    if (outcome == HTTP_STRAGGLING && status < 300)
+        return FAULT_CORRECTED;
     if (status == 429 ||
         text_among(code, "SlowDown SlowDownRead SlowDownWrite Throttling ThrottlingException "
                          "RequestLimitExceeded TooManyRequests KMS.ThrottlingException"))
@@ -28,7 +30,8 @@ enum fault fault_of(enum http_outcome outcome, int status, const char *code)
     /* A 507 means a full disk, which waiting does not cure. */
     if (status == 408 || status == 499 || (status >= 500 && status != 501 && status != 507))
         return status == 503 && !*code ? FAULT_SLOW_DOWN : FAULT_TRANSIENT;
-    if (!*code && (outcome == HTTP_UNREACHABLE || outcome == HTTP_BROKEN || outcome == HTTP_STALLED))
+    if (!*code && (outcome == HTTP_UNREACHABLE || outcome == HTTP_BROKEN || outcome == HTTP_STALLED ||
+                   outcome == HTTP_STRAGGLING))
         return FAULT_TRANSIENT;
     return status < 300 && !text_among(code, "AccessDenied InvalidPart InvalidPartOrder EntityTooSmall "
                                              "NoSuchUpload NoSuchBucket")

@@ -12,7 +12,7 @@ enum fault {
     FAULT_MALFORMED,   /* A malformed reply is retried a few times. */
     FAULT_CHECKSUM,    /* Bytes that changed on the way are retried a few times. */
     FAULT_CREDENTIALS, /* It is retried if the source has newer keys. */
-    FAULT_CORRECTED    /* The client has corrected its request, and retries at once. */
+    FAULT_CORRECTED    /* The client has corrected its request or dropped a straggler, and retries at once. */
 };
 
 /* Classifies an exchange that did not end in a good 2xx reply. `code` is S3's error code, or empty. */

@@ -24,8 +24,12 @@ void s3_close(struct s3_client *client);
 
 /* Estimates the store's time from its replies, in milliseconds since 1970. */
 int64_t s3_now_ms(struct s3_client *client);
-/* Returns the shortest wait for a reply so far, without the time to connect, or 0 before the first. */
-double s3_quickest_seconds(struct s3_client *client);
+/* Returns the shortest wait among the latest small reads that succeeded, or 0 before the first. */
+double s3_latency_seconds(struct s3_client *client);
+/* Returns how many connections the measured rate of bulk data calls for, or 0 before any is measured. */
+unsigned s3_useful_connections(struct s3_client *client, bool writing);
+/* Limits how many requests other than reads begin in a second. Call it before the first request. */
+void s3_limit_writes(struct s3_client *client, double per_second);
 
 /* ---- Objects ---- */
 
@@ -72,6 +76,8 @@ s3ckpt_status s3_abort(struct s3_client *client, const char *key, const char *up
 struct s3_item {
     char *key;
     char *upload_id; /* Only an open upload has one. */
+    char *etag;      /* Only a part has one, and a number. */
+    uint64_t part;
     bool folder;
     uint64_t size;
     int64_t modified_ms; /* It is 0 if unknown. */
@@ -82,6 +88,8 @@ typedef s3ckpt_status s3_visitor(void *user, const struct s3_item *item, s3ckpt_
 
 s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow, s3_visitor *visit,
                       void *user, const struct call *call);
+s3ckpt_status s3_list_parts(struct s3_client *client, const char *key, const char *upload_id,
+                            s3_visitor *visit, void *user, const struct call *call);
 /* An upload's time is that of its start or its newest part. */
 s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_visitor *visit, void *user,
                               const struct call *call);

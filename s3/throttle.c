@@ -1,6 +1,7 @@
 #include "s3/throttle.h"
 
 #include "base/clock.h"
+#include "base/random.h"
 #include "base/size.h"
 
 static const double CUT = 0.7;
@@ -9,8 +10,6 @@ static const double CUT = 0.7;
  */
 static const double ENTRY_SECONDS = 5;
 static const double BURST_SECONDS = 0.05;
-static const double STRAGGLER_FLOOR_SECONDS = 3, STRAGGLER_FACTOR = 8, SILENCE_FADE = 0.99;
-enum { SILENCES_NEEDED = 16 };
 
 s3ckpt_status throttle_enter(struct throttle *throttle, unsigned *round, const struct call *call)
 {
@@ -62,19 +61,22 @@ s3ckpt_status throttle_pace(struct throttle *throttle, size_t bytes, const struc
     return cancel_sleep(call->cancel, wait, call->error);
 }
 
-void throttle_note_silence(struct throttle *throttle, double seconds)
+/* A small write reserves the next free turn. Bulk data takes a turn only when it is due, and so yields. */
+s3ckpt_status throttle_write(struct throttle *throttle, bool bulk, const struct call *call)
 {
-    pthread_mutex_lock(&throttle->lock);
-    throttle->typical_silence = MAX(throttle->typical_silence * SILENCE_FADE, seconds);
-    throttle->silences += throttle->silences < SILENCES_NEEDED;
-    pthread_mutex_unlock(&throttle->lock);
-}
-
-double throttle_straggler_seconds(struct throttle *throttle, double most)
-{
-    pthread_mutex_lock(&throttle->lock);
-    double seconds = MAX(STRAGGLER_FLOOR_SECONDS, throttle->typical_silence * STRAGGLER_FACTOR);
-    bool known = throttle->silences == SILENCES_NEEDED;
-    pthread_mutex_unlock(&throttle->lock);
-    return known ? MIN(seconds, most) : most;
+    bool taken = throttle->write_interval <= 0;
+    while (!taken) {
+        pthread_mutex_lock(&throttle->lock);
+        double now = clock_now();
+        /* Ranks begin a save together, so the first write after a pause waits for a random time. */
+        bool paused = now > throttle->next_write + throttle->write_interval;
+        double turn =
+            paused ? now + random_unit() * throttle->write_interval : MAX(throttle->next_write, now);
+        taken = !bulk || throttle->next_write <= now;
+        if (taken)
+            throttle->next_write = turn + throttle->write_interval;
+        pthread_mutex_unlock(&throttle->lock);
+        TRY(cancel_sleep(call->cancel, turn - now, call->error));
+    }
+    return S3CKPT_OK;
 }

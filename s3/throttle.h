@@ -1,4 +1,4 @@
-/* A throttle limits a client's requests in flight and its bandwidth, and detects straggling parts. */
+/* A throttle limits a client's requests in flight, its bandwidth and its rate of writes. */
 #ifndef S3_THROTTLE_H
 #define S3_THROTTLE_H
 
@@ -6,7 +6,9 @@
 
 /* A zeroed throttle limits nothing. */
 struct throttle {
-    double bytes_per_second; /* Set it before use. Zero means no cap. */
+    /* Set these before use. Zero means no limit. */
+    double bytes_per_second;
+    double write_interval; /* Writes begin at least this many seconds apart. */
 
     pthread_mutex_t lock; /* It guards the members below. */
     pthread_cond_t vacancy;
@@ -14,9 +16,8 @@ struct throttle {
     double limit;   /* It bounds in_flight, and is 0 until the store first asks to slow down. */
     unsigned round; /* It counts cuts of the limit, so that a burst of refusals makes one cut. */
     double last_entry;
-    double paid_until;      /* The bytes admitted so far use up the cap until this time. */
-    double typical_silence; /* This is a decaying maximum over the parts that succeeded. */
-    unsigned silences;
+    double paid_until; /* The bytes admitted so far use up the cap until this time. */
+    double next_write; /* The next write may begin at this time. */
 };
 
 enum pressure { PRESSURE_UNKNOWN, PRESSURE_ACCEPTED, PRESSURE_REFUSED };
@@ -30,9 +31,7 @@ size_t throttle_portion(const struct throttle *throttle, size_t bytes);
 /* Sleeps until `bytes` more are within the cap. */
 s3ckpt_status throttle_pace(struct throttle *throttle, size_t bytes, const struct call *call);
 
-/* Records the longest silence within a part that succeeded. */
-void throttle_note_silence(struct throttle *throttle, double seconds);
-/* Returns the silence, at most `most`, after which a part counts as a straggler. */
-double throttle_straggler_seconds(struct throttle *throttle, double most);
+/* Waits until one more write is within the limit on their rate. */
+s3ckpt_status throttle_write(struct throttle *throttle, bool bulk, const struct call *call);
 
 #endif

@@ -218,9 +218,21 @@ static bool keeps_versions(struct store *store, const struct call *call)
     return false;
 }
 
-static double quickest_seconds(struct store *store)
+static double latency_seconds(struct store *store)
 {
-    return s3_quickest_seconds(self(store)->client);
+    return s3_latency_seconds(self(store)->client);
+}
+
+static unsigned useful_connections(struct store *store, bool writing)
+{
+    return s3_useful_connections(self(store)->client, writing);
+}
+
+/* S3 takes 3,500 writes a second under one prefix. Rank 0 gets more than its share, to commit and prune. */
+static void share_writes(struct store *store, int rank, int world_size)
+{
+    double share = 3000.0 / world_size;
+    s3_limit_writes(self(store)->client, rank ? share : share + 400);
 }
 
 static s3ckpt_status authenticate(struct store *store, const struct call *call)
@@ -259,7 +271,9 @@ static const struct store_ops OPS = {.put = put,
                                      .now_ms = now_ms,
                                      .keeps_versions = keeps_versions,
                                      .close = close_store,
-                                     .quickest_seconds = quickest_seconds,
+                                     .latency_seconds = latency_seconds,
+                                     .useful_connections = useful_connections,
+                                     .share_writes = share_writes,
                                      .authenticate = authenticate,
                                      .describe = describe};
 

@@ -23,7 +23,7 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
 
 bool store_is_distant(struct store *store)
 {
-    return store->ops->quickest_seconds && store->ops->quickest_seconds(store) > DISTANT_SECONDS;
+    return store->ops->latency_seconds && store->ops->latency_seconds(store) > DISTANT_SECONDS;
 }
 
 void store_check_clock(struct store *store)

@@ -99,8 +99,11 @@ struct store_ops {
 
     /* Only a store that is reached over a network has the rest. */
 
-    /* Returns the shortest wait for a reply so far, or 0 before the first. It makes no request. */
-    double (*quickest_seconds)(struct store *);
+    /* These two make no request. They tell what recent replies showed, or 0 if there were too few. */
+    double (*latency_seconds)(struct store *);
+    unsigned (*useful_connections)(struct store *, bool writing);
+    /* Limits the rate of writes to this rank's share of what the store takes. Call it before any request. */
+    void (*share_writes)(struct store *, int rank, int world_size);
     /* Finds credentials now, which the first request otherwise does. */
     s3ckpt_status (*authenticate)(struct store *, const struct call *);
     void (*describe)(struct store *, struct store_facts *);

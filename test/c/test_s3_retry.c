@@ -78,19 +78,6 @@ static void one_burst_of_refusals_makes_one_cut(void **state)
     assert_int_equal(admitted, 14);
 }
 
-static void a_straggler_is_judged_by_the_other_parts(void **state)
-{
-    (void)state;
-    struct throttle throttle = {0};
-    assert_true(throttle_straggler_seconds(&throttle, 20) == 20);
-    for (int i = 0; i < 16; i++)
-        throttle_note_silence(&throttle, 0.01);
-    assert_true(throttle_straggler_seconds(&throttle, 20) == 3);
-    throttle_note_silence(&throttle, 2);
-    assert_true(throttle_straggler_seconds(&throttle, 20) == 16);
-    assert_true(throttle_straggler_seconds(&throttle, 1) == 1);
-}
-
 static void a_broken_pipe_raises_no_signal(void **state)
 {
     (void)state;
@@ -116,7 +103,6 @@ int main(void)
         cmocka_unit_test(faults_are_told_apart),
         cmocka_unit_test(one_burst_of_refusals_makes_one_cut),
         cmocka_unit_test(a_broken_pipe_raises_no_signal),
-        cmocka_unit_test(a_straggler_is_judged_by_the_other_parts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -97,7 +97,10 @@ static s3ckpt_status do_open(const struct call *call)
                           .addressing = (s3ckpt_addressing)number("addressing"),
                           .max_bytes_per_second = number("max_bytes_per_second"),
                           .stall_seconds = real("stall_seconds"), .retry_seconds = real("retry_seconds"));
-    return store_open(&store, string("url"), &options, &logger, call->error);
+    TRY(store_open(&store, string("url"), &options, &logger, call->error));
+    if (number("world_size"))
+        store->ops->share_writes(store, (int)number("rank"), (int)number("world_size"));
+    return S3CKPT_OK;
 }
 
 static struct buffer read_data(void)

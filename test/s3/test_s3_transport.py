@@ -94,17 +94,13 @@ def test_an_address_that_is_down_is_passed_over(client, stand_in):
     assert store.last.retries == 0
 
 
-@pytest.mark.real_s3
-def test_a_straggling_part_is_resent_on_a_new_connection(connect, proxy, stored):
-    store = connect(stall_seconds=1000)
-    for _ in range(16):
-        store.upload("usual", b"x")
-    proxy.clear()
-    proxy.on("UploadPart", stall)
-    store.upload("k", noise(MIB))
-    first, second = proxy.seen("UploadPart")
-    assert first.connection != second.connection
-    assert stored("k") == noise(MIB)
+def test_ranks_share_the_rate_of_writes(client, stand_in):
+    server = stand_in(accept)
+    store = client(server, rank=7, world_size=150)
+    start = time.monotonic()
+    store.put("data", b"x", bulk=True, count=8, threads=8)
+    store.put("note", b"x", count=8, threads=8)
+    assert time.monotonic() - start > 15 * 150 / 3500
 
 
 def test_a_slow_link_is_no_stall(client, stand_in):
