@@ -8,6 +8,8 @@
 SCALE ?= 1
 BENCH_NEEDS_connector += python
 BENCH_NEEDS_s3fs += python
+BENCH_NEEDS_aws_connector += python
+BENCH_NEEDS_streamer += python
 
 BENCH_SECTIONS += torch ranks prune
 BENCH_NEEDS_torch += python

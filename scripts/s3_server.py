@@ -91,6 +91,15 @@ def client_variables(endpoint: str, access_key: str, secret_key: str) -> dict[st
     }
 
 
+def make_certificate(folder: Path) -> tuple[Path, Path]:
+    """Writes a self-signed certificate for loopback and its key, under the names that MinIO looks for."""
+    request = f"""openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 365
+        -subj /CN=localhost -addext subjectAltName=IP:{HOST},DNS:localhost
+        -keyout private.key -out public.crt"""
+    subprocess.run(request.split(), cwd=folder, capture_output=True, check=True)
+    return folder / "public.crt", folder / "private.key"
+
+
 def free_ports(count: int) -> list[int]:
     """From below the ephemeral range, so that no outgoing connection takes one during a restart."""
     ports: list[int] = []
@@ -238,10 +247,7 @@ class Server:
         certs = self.ca_bundle.parent if self.tls else self.folder / "no-certs"
         if self.tls and not self.ca_bundle.exists():
             certs.mkdir(exist_ok=True)
-            request = f"""openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 365
-                -subj /CN=localhost -addext subjectAltName=IP:{HOST},DNS:localhost
-                -keyout private.key -out public.crt"""
-            subprocess.run(request.split(), cwd=certs, capture_output=True, check=True)
+            make_certificate(certs)
         return ["server", "--quiet", "--address", f"{HOST}:{self.port}", "--certs-dir", str(certs), "data"], {
             "MINIO_ROOT_USER": self.access_key,
             "MINIO_ROOT_PASSWORD": self.secret_key,

@@ -1,8 +1,10 @@
-/* The floor: bare libcurl moving 16 MiB objects from and to memory, with no checksum, retry or metadata. */
+/* The floor: bare libcurl moving 16 MiB objects from and to memory, each sent with its CRC32C, and no more.
+ */
 #include <curl/curl.h>
 #include <stdatomic.h>
 
 #include "base/buffer.h"
+#include "codec/crc32c.h"
 #include "s3/sign.h"
 #include "scripts/bench/workload.h"
 
@@ -29,10 +31,15 @@ static size_t move_bytes(char *bytes, size_t one, size_t size, void *user)
 }
 
 /* libcurl's own signing cannot leave out Expect, nor in older releases the payload's hash. */
-static struct curl_slist *signed_headers(const char *path)
+static struct curl_slist *signed_headers(const char *path, struct piece piece)
 {
     struct buffer lines = {0};
     struct fields fields = {0};
+    char crc[CRC32C_BASE64_SIZE];
+    if (uploading) {
+        crc32c_base64(crc, crc32c_uncached(load.data + piece.offset, piece.size));
+        fields_set(&fields, "x-amz-checksum-crc32c", crc);
+    }
     struct signing signing = {uploading ? "PUT" : "GET",
                               strstr(endpoint, "//") + 2,
                               path,
@@ -59,7 +66,7 @@ static void *transfer(void *handle)
         char path[64], url[1024];
         text_print(path, sizeof path, "/s3ckpt/%zu", object);
         text_print(url, sizeof url, "%s%s", endpoint, path);
-        struct curl_slist *headers = signed_headers(path);
+        struct curl_slist *headers = signed_headers(path, left);
         curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
         curl_easy_setopt(handle, CURLOPT_URL, url);
         curl_easy_setopt(handle, CURLOPT_UPLOAD, (long)uploading);

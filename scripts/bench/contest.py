@@ -9,14 +9,18 @@ from places import Place
 
 # The settings to try of one contestant, by name.
 Settings = dict[str, Run]
+PHASES = ("save", "restore")
 
 
 @dataclass
 class Row:
     name: str
     samples: dict[str, list[float]] = field(default_factory=dict)
+    by_total_time: bool = False  # A median would hide a stall that hits under half of the runs.
 
     def __getitem__(self, figure: str) -> float:
+        if self.by_total_time and figure in PHASES:
+            return statistics.harmonic_mean(self.samples[figure])
         return statistics.median(self.samples[figure])
 
     def add(self, figures: Figures) -> None:
@@ -45,7 +49,7 @@ class Table:
     def best(self, contestant: str, phase: str) -> Row:
         """Its fastest setting for this phase."""
         rows = [row for row in self.rows if row.name.partition(" (")[0] == contestant]
-        return max(rows, key=lambda row: row[phase])
+        return max(rows, key=lambda row: row[phase] if phase in row.samples else 0)
 
     def faster(self, ours: str, peer: str, **bounds: float) -> None:
         for phase, bound in bounds.items():
@@ -58,8 +62,13 @@ class Table:
             self.targets.append(Target(f"{phase} CPU against {peer}", ratio, bound, at_most=True))
 
 
-def contest(title: str, place: Place, contestants: dict[str, Run | Settings], rounds: int) -> Table:
-    """Every setting runs once. Only a contestant's fastest to save and to restore run again."""
+def contest(
+    title: str, place: Place | list[Place], contestants: dict[str, Run | Settings], rounds: int
+) -> Table:
+    """Every setting runs once. Only a contestant's fastest to save and to restore run again.
+
+    A list has a place for each round.
+    """
     entries: list[tuple[Row, Run]] = []
     for name, settings in contestants.items():
         if isinstance(settings, dict):
@@ -75,10 +84,12 @@ def contest(title: str, place: Place, contestants: dict[str, Run | Settings], ro
                 print(
                     f"\r\033[Kround {number + 1} of {rounds}: {row.name}", end="", file=sys.stderr, flush=True
                 )
-            with place() as variables:
+            with (place[number] if isinstance(place, list) else place)() as variables:
                 row.add(run(variables))
-        phases = [phase for phase in ("save", "restore") if phase in entries[0][0].samples]
-        winners = {table.best(name, phase).name for name in contestants for phase in phases}
+        phases = [phase for phase in PHASES if phase in entries[0][0].samples]
+        winners = {
+            table.best(name.partition(" (")[0], phase).name for name in contestants for phase in phases
+        }
         if number == 0:
             entries = [(row, run) for row, run in entries if row.name in winners]
             table.rows = [row for row, _ in entries]

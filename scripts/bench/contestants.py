@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from filecmp import cmp
 from pathlib import Path
 
-from places import Variables
+from places import ONE_CERTIFICATE, Variables
 from s3_server import BUCKET, setup
 
 Figures = dict[str, float]
@@ -100,6 +100,11 @@ class Contestants:
 
     def curl(self, file: Path, both: bool, threads: int) -> Run:
         return self.program("bare_curl", file, "both" if both else "save", threads)
+
+    def curl_without_bundle(self, file: Path, threads: int) -> Run:
+        """Trusts only the AWS-like server's certificate, since each of its handles parses all that it trusts."""
+        run = self.curl(file, True, threads)
+        return lambda variables: run(variables | {"AWS_CA_BUNDLE": variables[ONE_CERTIFICATE]})
 
     def library(self, file: Path, both: bool, compression: str) -> Run:
         return self.program("save_restore", file, ROOT, "both" if both else "save", compression)

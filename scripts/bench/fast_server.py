@@ -1,7 +1,7 @@
 """Just enough S3 to benchmark a client, in memory and with no checks.
 
 It either throws large bodies away, which leaves the client as the only limit, or keeps them and behaves as
-AWS is reported to: a delay before each reply, and a limit to what one connection carries.
+AWS is reported to: TLS, a delay before each reply, a limit to what one connection carries, and a rare stall.
 """
 
 import argparse
@@ -13,12 +13,16 @@ import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
+import tls_stream
+
 ALWAYS_KEPT_BYTES = 4 << 20  # metadata, which a save reads back
 STEP_BYTES = 1 << 20
+STALL_ONE_IN, STALL_SECONDS = 200, 5
 CHECKSUM = "x-amz-checksum-crc32c"
 
 
@@ -86,6 +90,8 @@ class Server(ThreadingHTTPServer):
         self.objects: dict[str, Object] = {}
         self.uploads: dict[str, Object] = {}
         self.upload_ids = itertools.count(1)
+        self.replies = itertools.count()
+        self.tls = options.tls and tls_stream.new_context(*options.tls)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -102,6 +108,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def setup(self) -> None:
         super().setup()
+        if self.server.tls:
+            self.rfile.close()
+            self.rfile = self.wfile = tls_stream.TlsStream(self.server.tls, self.connection)  # type: ignore[assignment]
         time.sleep(self.server.options.latency)  # the handshake
 
     def handle_expect_100(self) -> bool:
@@ -134,7 +143,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status: int, body: str | list[memoryview] = "", **headers: object) -> None:
         views = [memoryview(body.encode())] if isinstance(body, str) else body
-        time.sleep(self.server.options.latency)
+        stalls = next(self.server.replies) % STALL_ONE_IN == self.server.options.first_stall
+        time.sleep(self.server.options.latency + stalls * STALL_SECONDS)
         self.send_response(status)
         for name, value in ({"Content_Length": sum(map(len, views)), "ETag": '"0"'} | headers).items():
             self.send_header(name.replace("_", "-"), str(value))
@@ -219,8 +229,10 @@ def main() -> None:
     parser.add_argument("--latency", type=float, default=0, help="seconds")
     parser.add_argument("--rate", type=float, default=0, help="bytes a second on one connection")
     parser.add_argument("--reserve", type=int, default=0, help="bytes of memory to have ready for bodies")
+    parser.add_argument("--tls", type=Path, nargs=2, metavar=("CERTIFICATE", "KEY"))
+    parser.add_argument("--first-stall", type=int, help="the number of the first reply that stalls")
     server = Server(parser.parse_args())
-    print(f"http://127.0.0.1:{server.server_port}", flush=True)
+    print(f"{'https' if server.tls else 'http'}://127.0.0.1:{server.server_port}", flush=True)
     server.serve_forever()
 
 

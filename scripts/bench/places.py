@@ -11,11 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import s3_server
+from fast_server import STALL_ONE_IN
 
 Variables = dict[str, str]
 Place = Callable[[], AbstractContextManager[Variables]]
 
 LINK_BYTES_PER_SECOND = 125e6
+SYSTEM_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
+ONE_CERTIFICATE = "S3CKPT_BENCH_CERTIFICATE"
 OUTER_NAMESPACE = "S3CKPT_BENCH_OUTER_NAMESPACE"
 
 
@@ -76,6 +79,21 @@ tls: Place = partial(minio, tls=True)
 discarding: Place = partial(fast_server, "--discard")
 
 
-def like_aws(size: int) -> Place:
-    """For a contestant that stores about `size` bytes."""
-    return partial(fast_server, "--latency", "0.030", "--rate", "85e6", "--reserve", str(size))
+@contextlib.contextmanager
+def like_aws(size: int, first_stall: int | None = None) -> Iterator[Variables]:
+    """Has room for about `size` bytes. Clients trust the system's bundle, with the server's certificate added."""
+    with tempfile.TemporaryDirectory() as folder:
+        certificate, key = s3_server.make_certificate(Path(folder))
+        bundle = Path(folder, "bundle.pem")
+        bundle.write_bytes(SYSTEM_BUNDLE.read_bytes() + certificate.read_bytes())
+        options = ["--latency", "0.030", "--rate", "85e6", "--reserve", str(size)]
+        options += ["--tls", str(certificate), str(key)]
+        options += [] if first_stall is None else ["--first-stall", str(first_stall)]
+        with fast_server(*options) as variables:
+            trust = {"AWS_CA_BUNDLE": bundle, "SSL_CERT_FILE": bundle, ONE_CERTIFICATE: certificate}
+            yield variables | {name: str(path) for name, path in trust.items()}
+
+
+def stalling(size: int, rounds: int) -> list[Place]:
+    """One server for each round. Their first stalls are spread evenly, so that no contestant is lucky."""
+    return [partial(like_aws, size, (2 * n + 1) * STALL_ONE_IN // (2 * rounds)) for n in range(rounds)]

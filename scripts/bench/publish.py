@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from contest import PHASES
 from report import COLUMNS, grid
 from sections import NAMES
 
-PHASES = ("save", "restore")
 OUR_COLOUR, PEER_COLOUR = "#0b6bcb", "#a4acb5"
 HEADLINE = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
 INTRODUCTION = """# Performance tables

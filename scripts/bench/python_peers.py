@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from s3_server import BUCKET, REGION
@@ -122,6 +123,36 @@ def checkpoint(file: Path, both: bool, peer: str, *settings: int) -> dict[str, f
         restore("warm-up", {"x": torch.ones(1000)})
         figures |= timed("restore", size, lambda: restore("run", back))
         assert all(torch.equal(back[name], state[name]) for name in state), "the restore differs"
+    return figures
+
+
+def streamer(file: Path, threads: int, chunk_mib: int, buffer_mib: int) -> dict[str, float]:
+    """Run:ai's model streamer, which only reads.
+
+    With no buffer it returns new tensors. With one, its tensors are copied into a state that already exists.
+    """
+    import boto3
+    from runai_model_streamer import SafetensorsStreamer
+
+    settings = {"CONCURRENCY": threads, "CHUNK_BYTESIZE": chunk_mib * MIB, "S3_USE_VIRTUAL_ADDRESSING": 0}
+    settings["MEMORY_LIMIT"] = buffer_mib * MIB or -1
+    os.environ.update({f"RUNAI_STREAMER_{name}": str(value) for name, value in settings.items()})
+    client = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    client.put_object(Bucket=BUCKET, Key="warm-up", Body=safetensors.torch.save({"x": torch.ones(1000)}))
+    client.upload_file(str(file), BUCKET, "run")
+    state = load_file(file)
+    back = {name: torch.ones_like(tensor) for name, tensor in state.items()} if buffer_mib else {}
+
+    def restore(key: str, into: State) -> None:
+        reader.stream_file(f"s3://{BUCKET}/{key}", owned=not buffer_mib)
+        for name, tensor in reader.get_tensors():
+            into[name] = into[name].copy_(tensor) if buffer_mib else tensor
+
+    with SafetensorsStreamer() as reader:
+        restore("warm-up", {"x": torch.ones(1000)})
+        size = sum(tensor.nbytes for tensor in state.values())
+        figures = timed("restore", size, lambda: restore("run", back))
+    assert all(torch.equal(back[name], state[name]) for name in state), "the restore differs"
     return figures
 
 

@@ -2,14 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import places
 from contest import Settings, Table, Target, contest
 from contestants import Contestants, Run, in_python
 
-NAMES = ("minio", "memory", "tls", "discard", "capped", "aws", "connector", "s3fs", "s5cmd", "codec")
-OURS, CURL = "s3ckpt", "bare libcurl"
+NAMES = (
+    "minio",
+    "memory",
+    "tls",
+    "discard",
+    "capped",
+    "aws",
+    "aws_stalls",
+    "aws_connector",
+    "connector",
+    "s3fs",
+    "streamer",
+    "s5cmd",
+    "codec",
+)
+OURS, CURL, LEAN_CURL = "s3ckpt", "bare libcurl", "libcurl, no CA bundle"
 STATES = {"bf16": "bf16 weights", "adam": "Adam state"}
 
 
@@ -86,10 +101,58 @@ class Sections:
             yield table
 
     def aws(self) -> Iterator[Table]:
-        title, file = "30 ms and 85 MB/s a connection", self.of.state("adam", 1.5)
-        table = self._from_c(title, places.like_aws(file.stat().st_size), file, [32, 64, 96], 7)
-        table.faster(OURS, CURL, save=0.85, restore=0.85)
+        file = self.of.state("adam", 1.5)
+        contestants: dict[str, Run | Settings] = {
+            OURS: self.of.library(file, True, "auto"),
+            CURL: {f"{n} threads": self.of.curl(file, True, n) for n in (16, 32)},
+            LEAN_CURL: {f"{n} threads": self.of.curl_without_bundle(file, n) for n in (32, 64, 96)},
+        }
+        place = partial(places.like_aws, file.stat().st_size)
+        table = contest(f"AWS-like, {size_of(file)} from C", place, contestants, self.rounds(5))
+        for peer in (CURL, LEAN_CURL):
+            table.faster(OURS, peer, save=0.9, restore=0.9)
         yield table
+
+    def aws_stalls(self) -> Iterator[Table]:
+        file, rounds = self.of.state("adam", 1.5), self.rounds(9)
+        contestants: dict[str, Run | Settings] = {
+            OURS: self.of.library(file, True, "auto"),
+            f"{LEAN_CURL} (32 threads)": self.of.curl_without_bundle(file, 32),
+        }
+        title = f"AWS-like with stalls, {size_of(file)} from C"
+        table = contest(title, places.stalling(file.stat().st_size, rounds), contestants, rounds)
+        for row in table.rows:
+            row.by_total_time = True
+        table.faster(OURS, LEAN_CURL, save=1.5, restore=1.5)
+        yield table
+
+    def aws_connector(self) -> Iterator[Table]:
+        file, peer = self.of.state("adam", 1.5), "s3torchconnector"
+        contestants = {
+            OURS: from_torch(file, True, "ours"),
+            peer: from_torch(file, True, "connector", (1, 16), (4, 8), (8, 16), (4, 64)),
+        }
+        place = partial(places.like_aws, file.stat().st_size)
+        table = contest(f"AWS-like, {size_of(file)} from PyTorch", place, contestants, self.rounds(3))
+        table.faster(OURS, peer, save=3, restore=3)
+        yield table
+
+    def streamer(self) -> Iterator[Table]:
+        peer = "Run:ai model streamer"
+        cases = [("MinIO", places.minio, self.of.state("adam", 1), 1.0)]
+        if places.in_own_namespace():
+            cases += [("MinIO at 1 Gbit/s, bf16 weights", places.capped, self.of.state("bf16", 0.35), 1.4)]
+        for title, place, file, bound in cases:
+            contestants: dict[str, Run | Settings] = {
+                OURS: from_torch(file, True, "ours"),
+                peer: {
+                    f"{n} × {mib} MiB{', copied' * bool(buffer)}": in_python("streamer", file, n, mib, buffer)
+                    for n, mib, buffer in ((8, 8, 0), (2, 16, 0), (2, 16, 256))
+                },
+            }
+            table = contest(f"{title}, {size_of(file)} into memory", place, contestants, self.rounds(3))
+            table.faster(OURS, peer, restore=bound)
+            yield table
 
     def connector(self) -> Iterator[Table]:
         file, peer = self.of.state("adam", 1), "s3torchconnector"
