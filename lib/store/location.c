@@ -5,19 +5,31 @@
 #include "s3/text.h"
 #include "store/store.h"
 
+#define ALPHANUMERIC "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 #define AS_FOLDER "; for a folder of this name, start the path with ./"
 
-/* Pasted text often carries these: spaces, line ends, invisible spaces, and a byte order mark. */
-static const char *const BLANKS[] = {
-    " ", "\t", "\r", "\n", "\xc2\xa0", "\xe2\x80\xaf", "\xe2\x80\x8b", "\xe3\x80\x80", "\xef\xbb\xbf"};
+/* Pasting leaves such characters behind: Unicode's spaces, direction marks and byte order mark. */
+static bool is_blank(const char *text, size_t size)
+{
+    static const char *const RANGES[][2] = {{"\t", "\r"},         {" ", " "},           {"\xc2\x85", "\xc2\x85"},
+                                            {"\u00a0", "\u00a0"}, {"\u2000", "\u200f"}, {"\u2028", "\u202f"},
+                                            {"\u205f", "\u2069"}, {"\u3000", "\u3000"}, {"\ufeff", "\ufeff"}};
+    for (size_t i = 0; i < COUNT_OF(RANGES); i++)
+        if (size == strlen(RANGES[i][0]) && memcmp(text, RANGES[i][0], size) >= 0 &&
+            memcmp(text, RANGES[i][1], size) <= 0)
+            return true;
+    return false;
+}
 
 static s3ckpt_status check_ends(const char *location, s3ckpt_error *error)
 {
-    for (size_t i = 0; i < COUNT_OF(BLANKS); i++) {
-        if (text_starts(location, BLANKS[i]))
+    enum { LONGEST_BLANK = 3 };
+    size_t length = strlen(location);
+    for (size_t size = 1; size <= MIN(length, LONGEST_BLANK); size++) {
+        if (is_blank(location, size))
             return fail(error, S3CKPT_INVALID,
                         "the location starts with a space or an invisible character; remove it");
-        if (text_ends(location, BLANKS[i]))
+        if (is_blank(location + length - size, size))
             return fail(
                 error, S3CKPT_INVALID,
                 "the location ends in a space or a control character; remove it, or add a slash if it is "
@@ -25,6 +37,9 @@ static s3ckpt_status check_ends(const char *location, s3ckpt_error *error)
     }
     if (*location == '"' || *location == '\'')
         return fail(error, S3CKPT_INVALID, "the location starts with a quote; remove the quotes" AS_FOLDER);
+    if (text_ends(location, "\""))
+        return fail(error, S3CKPT_INVALID,
+                    "the location ends in a quote; remove it, or add a slash if it is part of the name");
     return S3CKPT_OK;
 }
 
@@ -32,14 +47,15 @@ static s3ckpt_status check_ends(const char *location, s3ckpt_error *error)
 static bool has_broken_scheme(const char *path)
 {
     char scheme[8];
-    size_t length = strcspn(path, ":;/\\");
+    size_t length = strspn(path, ALPHANUMERIC);
     const char *rest = path + length;
     if (!text_print(scheme, sizeof scheme, "%.*s", (int)length, path))
         return false;
     for (char *c = scheme; *c; c++)
         *c = (char)(*c >= 'A' && *c <= 'Z' ? *c | 32 : *c);
-    return text_among(scheme, "s3 s3a s3n gs gcs r2 b2 az abfs hdfs file http https") && *rest &&
-           (*rest != '/' || rest[1] == '/' || rest[1] == ':');
+    return text_among(scheme, "s3 s3a s3n gs gcs r2 b2 az abfs hdfs file http https") &&
+           (strspn(rest, ":;\\") || text_starts(rest, "/:") ||
+            text_starts(rest + strcspn(rest, ALPHANUMERIC "/"), "//"));
 }
 
 static s3ckpt_status check_path(const char *path, s3ckpt_error *error)
@@ -51,6 +67,8 @@ static s3ckpt_status check_path(const char *path, s3ckpt_error *error)
             "%.*s:// roots are not supported; give a directory's plain path, or s3://bucket/prefix with "
             "the store's address in AWS_ENDPOINT_URL",
             (int)scheme, path);
+    if (*path == '$')
+        return fail(error, S3CKPT_INVALID, "%s starts with a variable that nothing has expanded" AS_FOLDER, path);
     if (strncasecmp(path, "arn:", 4) == 0)
         return fail(error, S3CKPT_INVALID,
                     "%s is an ARN; write s3://bucket/prefix, with the name of the bucket or the alias of an "

@@ -23,7 +23,12 @@ MISTYPED = {
     "run\r": "ends in a space",
     " s3://bucket/run": "starts with a space",
     "\ufeffs3://bucket/run": "starts with a space",
+    "s3://bucket/run\u200e": "ends in a space",
+    "\u202as3://bucket/run": "starts with a space",
+    "s3\uff1a//bucket/run": "mistyped URL",
+    "s3 //bucket/run": "mistyped URL",
     '"s3://bucket/run"': "quote",
+    's3://bucket/run"': "quote",
 }
 
 
@@ -35,7 +40,7 @@ def test_a_mistyped_url_never_becomes_a_folder(cli, model, root, save_steps, out
             done = cli(*command, cwd=out, status=None)
             assert (done.returncode != 0, words in done.stderr) == (True, True), done
     assert list(out.iterdir()) == []
-    for path in ("s3/run", "./s3//other", "./arn:x", "space /", "12:30/run"):
+    for path in ("s3/run", "./s3//other", "./arn:x", "space /", "12:30/run", "s3-runs//a", "\u2010run\u2030"):
         cli("save", model, path, "--step", 1, cwd=out)
         assert (out / path / "1steps").is_dir()
 

@@ -170,6 +170,7 @@ def test_root_spellings(shell, given, canonical):
     ("url", "options", "words"),
     [
         ("", {}, "root is empty"),
+        ("${CHECKPOINTS}/run", {}, "nothing has expanded"),
         ("s3://", {}, "bucket name"),
         ("s3:///run", {}, "bucket name"),
         ("s3://key:hunter2@bucket/run", {}, "bucket name"),
