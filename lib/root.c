@@ -77,6 +77,9 @@ static s3ckpt_status open_series(s3ckpt_root *root, const char *url, s3ckpt_erro
     options->name_template = series->name_template;
     TRY(store_open(&series->store, url, options->s3, series->log, error));
     series->store->watchdog = &root->engine.watchdog;
+    if (series->store->ops->limit_writes)
+        series->store->ops->limit_writes(
+            series->store, store_write_share(options->world_size, options->rank == options->coordinator));
     return S3CKPT_OK;
 }
 

@@ -87,7 +87,7 @@ int64_t s3_now_ms(struct s3_client *client)
 
 double s3_latency_seconds(struct s3_client *client)
 {
-    return meter_latency(&client->small_reads);
+    return meter_latency(&client->small_requests);
 }
 
 unsigned s3_useful_connections(struct s3_client *client, bool writing)

@@ -19,7 +19,7 @@ struct s3_client {
     struct connections connections;
     struct credentials credentials;
     struct throttle throttle;
-    struct meter bulk_reads, bulk_writes, small_reads;
+    struct meter bulk_reads, bulk_writes, small_requests;
 
     /* The client learns these from replies, and never clears them. */
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;

@@ -39,9 +39,16 @@ static curl_socket_t open_socket(void *user, curlsocktype purpose, struct curl_s
 {
     struct connection *connection = user;
     (void)purpose;
+    connection->lookup_began = 0;
+    if (connection->collecting) {
+        address_list_add(&connection->addresses, &address->addr);
+        if (!address_list_is_empty(&connection->addresses))
+            return CURL_SOCKET_BAD;
+        connection->collecting = false;
+    }
+    address_cache_count(&connection->pool->addresses);
     int fd = descriptor_socket(address->family, address->socktype, address->protocol);
     replace_socket(connection, -1, fd);
-    connection->lookup_began = 0;
     return fd;
 }
 
@@ -57,16 +64,17 @@ static void destroy(struct connection *connection)
 {
     curl_easy_cleanup(connection->easy);
     curl_multi_cleanup(connection->multi);
+    curl_slist_free_all(connection->resolve);
     free(connection);
 }
 
-static struct connection *create(void)
+static struct connection *create(struct connections *pool)
 {
     struct connection *connection = malloc(sizeof *connection);
     if (!connection)
         return NULL;
     *connection = (struct connection){
-        .multi = curl_multi_init(), .easy = curl_easy_init(), .sockets = {-1, -1, -1, -1}};
+        .multi = curl_multi_init(), .easy = curl_easy_init(), .sockets = {-1, -1, -1, -1}, .pool = pool};
     if (connection->multi && connection->easy)
         return connection;
     destroy(connection);
@@ -84,7 +92,7 @@ static bool configure(struct connections *pool, struct connection *connection)
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, BUFFER_BYTES);
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, BUFFER_BYTES);
     curl_easy_setopt(easy, CURLOPT_MAXAGE_CONN, IDLE_SECONDS);
-    /* Each handle has its own DNS cache, so this spreads connections over the endpoint's addresses. */
+    /* Each handle shuffles its own copy of the endpoint's addresses, which spreads the connections. */
     curl_easy_setopt(easy, CURLOPT_DNS_SHUFFLE_ADDRESSES, 1L);
 #if LIBCURL_VERSION_NUM >= 0x075700
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* Do not wait for a name lookup that hangs. */
@@ -114,12 +122,42 @@ struct connection *connection_take(struct connections *pool)
         pool->idle = connection->next;
     pthread_mutex_unlock(&pool->lock);
     if (!connection)
-        connection = create();
+        connection = create(pool);
     if (connection && !configure(pool, connection)) {
         destroy(connection);
         return NULL;
     }
     return connection;
+}
+
+/* If memory is short, libcurl is left to look up the host. */
+static void set_resolve(struct connection *connection, const char *entry)
+{
+    struct curl_slist *old = connection->resolve;
+    connection->resolve = curl_slist_append(NULL, entry);
+    curl_easy_setopt(connection->easy, CURLOPT_RESOLVE, connection->resolve);
+    curl_slist_free_all(old);
+}
+
+void connection_aim(struct connection *connection, const char *url)
+{
+    char forget[1 + HOST_PORT_SIZE] = "-", *host_port = forget + 1;
+    if (!url_host_port(url, host_port))
+        return;
+    address_list_begin(&connection->addresses, host_port);
+    connection->collecting = !address_cache_get(&connection->pool->addresses, &connection->addresses);
+    set_resolve(connection, connection->collecting ? forget : connection->addresses.text);
+}
+
+bool connection_looked_up(struct connection *connection)
+{
+    bool found = connection->collecting && !address_list_is_empty(&connection->addresses);
+    connection->collecting = false;
+    if (found) {
+        address_cache_put(&connection->pool->addresses, &connection->addresses);
+        set_resolve(connection, connection->addresses.text);
+    }
+    return found;
 }
 
 void connection_give(struct connections *pool, struct connection *connection, bool reuse)

@@ -5,6 +5,7 @@
 #include <curl/curl.h>
 #include <pthread.h>
 
+#include "s3/addresses.h"
 #include "s3/settings.h"
 #include "s3/tls.h"
 
@@ -18,6 +19,10 @@ struct connection {
     CURL *easy;
     int sockets[4];      /* Unused places hold -1. */
     double lookup_began; /* It is 0 unless libcurl is looking up a name. */
+    struct connections *pool;
+    struct address_list addresses;
+    bool collecting;             /* Every address that libcurl tries is noted and declined. */
+    struct curl_slist *resolve; /* This is the value of CURLOPT_RESOLVE. */
     struct connection *next;
 };
 
@@ -25,6 +30,7 @@ struct connection {
 struct connections {
     const struct s3_settings *settings;
     struct tls_cache tls;
+    struct address_cache addresses;
 
     pthread_mutex_t lock; /* It guards `idle`. */
     struct connection *idle;
@@ -32,7 +38,13 @@ struct connections {
 
 /* Returns an idle or new connection with the common options set, or NULL if memory ran out. */
 struct connection *connection_take(struct connections *pool);
-/* Without `reuse`, the connection is closed, so that the next one looks up the host again. */
+/*
+ * Gives the connection the pool's addresses for the URL's host. If there are none, a transfer that needs a new
+ * socket only looks them up, and fails. connection_looked_up then returns true, and the transfer must be run again.
+ */
+void connection_aim(struct connection *connection, const char *url);
+bool connection_looked_up(struct connection *connection);
+/* Without `reuse`, the connection is closed, so that the next one may go to another address. */
 void connection_give(struct connections *pool, struct connection *connection, bool reuse);
 /* Makes closing the connection reset it, so that the kernel drops what it has yet to send. */
 void connection_abort(const struct connection *connection);

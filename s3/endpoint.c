@@ -135,19 +135,25 @@ static bool is_within(const char *host, const char *domain, size_t length)
            (length == size || host[size - length - 1] == '.');
 }
 
-bool no_proxy_names(const char *list, const char *url)
+bool url_host_port(const char *url, char host_port[HOST_PORT_SIZE])
 {
     const char *host = strstr(url, "://");
-    if (!list || !host)
-        return false;
-    host += strlen("://");
+    host = host ? host + strlen("://") : "";
     size_t name_size = name_length(host);
     uint64_t port = text_starts(url, "https:") ? 443 : 80;
     if (host[name_size] == ':')
         text_number(host + name_size + 1, &port);
-    char name[264], with_port[288];
-    text_print(name, sizeof name, "%.*s", (int)name_size, host);
-    text_print(with_port, sizeof with_port, "%s:%u", name, (unsigned)port);
+    text_print(host_port, HOST_PORT_SIZE, "%.*s:%u", (int)name_size, host, (unsigned)port);
+    return name_size && *host != '[' && !parse_ipv4(host, &(struct in_addr){0});
+}
+
+bool no_proxy_names(const char *list, const char *url)
+{
+    if (!list)
+        return false;
+    char name[HOST_PORT_SIZE], with_port[HOST_PORT_SIZE];
+    url_host_port(url, with_port);
+    text_print(name, sizeof name, "%.*s", (int)name_length(with_port), with_port);
     for (size_t length; *(list += strspn(list, ", \t.")); list += length) {
         length = strcspn(list, ", \t");
         if (is_within(name, list, length) || is_within(with_port, list, length))

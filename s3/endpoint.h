@@ -4,7 +4,7 @@
 
 #include "s3/sign.h"
 
-enum { REGION_SIZE = 64 };
+enum { REGION_SIZE = 64, HOST_PORT_SIZE = 336 };
 
 struct endpoint {
     bool tls;
@@ -29,6 +29,8 @@ bool bucket_is_valid(const char *bucket);
  */
 const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char *bucket);
 
+/* Writes a URL's HOST:PORT, also if the port is the default. Returns false if the host is an address. */
+bool url_host_port(const char *url, char host_port[HOST_PORT_SIZE]);
 /* Returns true if the list, which may be NULL, names the URL's host or domain, with or without its port. */
 bool no_proxy_names(const char *list, const char *url);
 

@@ -286,6 +286,18 @@ static bool found_no_server(CURL *easy, CURLcode code, const char *detail)
            (code == CURLE_SSL_CONNECT_ERROR && strstr(detail, "wrong version number"));
 }
 
+static CURLcode transfer(struct exchange *exchange)
+{
+    struct connection *connection = exchange->connection;
+    if (curl_multi_add_handle(connection->multi, connection->easy) != CURLM_OK)
+        return CURLE_OUT_OF_MEMORY;
+    CURLcode code = drive(exchange);
+    if (code != CURLE_OK)
+        connection_abort(connection);
+    curl_multi_remove_handle(connection->multi, connection->easy);
+    return code;
+}
+
 static void perform(struct exchange *exchange, const char *proxy, struct curl_slist *headers)
 {
     struct connection *connection = exchange->connection;
@@ -293,12 +305,13 @@ static void perform(struct exchange *exchange, const char *proxy, struct curl_sl
     char detail[CURL_ERROR_SIZE] = "";
     CURLcode code = CURLE_OUT_OF_MEMORY;
     curl_easy_setopt(connection->easy, CURLOPT_ERRORBUFFER, detail);
-    if (configure(exchange, proxy, headers) &&
-        curl_multi_add_handle(connection->multi, connection->easy) == CURLM_OK) {
-        code = drive(exchange);
-        if (code != CURLE_OK)
-            connection_abort(connection);
-        curl_multi_remove_handle(connection->multi, connection->easy);
+    if (!*proxy)
+        connection_aim(connection, exchange->request->url);
+    if (configure(exchange, proxy, headers))
+        code = transfer(exchange);
+    if (connection_looked_up(connection) && code == CURLE_COULDNT_CONNECT) {
+        exchange->span = exchange->span_offset = 0;
+        code = transfer(exchange);
     }
     curl_easy_setopt(connection->easy, CURLOPT_ERRORBUFFER, NULL);
     reply->timed_out = code == CURLE_OPERATION_TIMEDOUT;

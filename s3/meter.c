@@ -12,9 +12,8 @@ enum { FEWEST_PEERS = 8, FEWEST_IN_ROUND = 4 };
 
 /* Twice the connections that the measured rate needs are used, so that a higher rate can show itself. */
 static const double HEADROOM = 2;
-/* A connection's own rate shows only while the link has room, so this fraction is used to measure it again.
- */
-static const double REMEASURING_FRACTION = 0.4, REMEASURE_SECONDS = 10;
+/* A connection's own rate shows only while the link has room, so one round uses only this fraction. */
+static const double REMEASURING_FRACTION = 0.35, REMEASURE_SECONDS = 10;
 /* The time that a shorter transfer takes says little about the link's rate. */
 static const uint64_t LEAST_MEASURED_BYTES = MIB;
 

@@ -63,6 +63,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
 {
     struct request request = upload_request(upload, "CreateMultipartUpload", "POST", call);
     request.accept = accept_creation;
+    request.repeatable = true;
     put_describe_object(&request, true);
     fields_set(&request.query, "uploads", "");
     fields_set(&request.headers, TOKEN_HEADER, upload->token);

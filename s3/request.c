@@ -12,7 +12,7 @@
 static const double MISTYPED_RETRY_SECONDS = 2;
 static const double SLOW_REPLY_FACTOR = 4;
 /* No request is a straggler before it lags by so many seconds. AWS advises 2 where nothing else is known. */
-static const double BULK_PATIENCE = 0.5, SMALL_PATIENCE = 1, FIRST_READ_PATIENCE = 2;
+static const double BULK_PATIENCE = 0.5, SMALL_PATIENCE = 1, FIRST_PATIENCE = 2;
 /* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
 enum { SIGNED_BODY_LIMIT = 1 << 20, EXPECT_CONTINUE_ABOVE = 64 << 10 };
 
@@ -106,8 +106,8 @@ static bool sign(const struct attempts *run, struct url *url, struct buffer *hea
 }
 
 /*
- * Small writes have no meter, and so are never dropped for being slow. The dropped one might still land, and
- * undo a later write or delete of its key.
+ * Most small writes have no meter, and so are never dropped for being slow. The dropped one might still land,
+ * and undo a later write or delete of its key.
  */
 static s3ckpt_status send_metered(const struct attempts *run, struct http_request http)
 {
@@ -115,14 +115,14 @@ static s3ckpt_status send_metered(const struct attempts *run, struct http_reques
     struct s3_client *client = request->client;
     struct http_reply *reply = &request->reply;
     bool read = is_read(request);
-    if (!read && !request->bulk)
+    if (!read && !request->bulk && !request->repeatable)
         return http_send(&client->connections, &http, reply, request->call);
     double patience = request->bulk ? BULK_PATIENCE : SMALL_PATIENCE;
-    struct metered metered = {.meter = !request->bulk ? &client->small_reads
+    struct metered metered = {.meter = !request->bulk ? &client->small_requests
                                        : read         ? &client->bulk_reads
                                                       : &client->bulk_writes,
                               .least_patience = run->straggled ? INFINITY : patience,
-                              .first_patience = read && request->key ? FIRST_READ_PATIENCE : INFINITY};
+                              .first_patience = request->key && !request->body ? FIRST_PATIENCE : INFINITY};
     http.metered = &metered;
     meter_begin(&metered, clock_now());
     s3ckpt_status status = http_send(&client->connections, &http, reply, request->call);

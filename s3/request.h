@@ -19,6 +19,7 @@ struct request {
     const struct s3_body *body;
     bool bulk;       /* The request is throttled. */
     bool slow_reply; /* The store may take long to begin its answer. */
+    bool repeatable; /* This small write does no harm if it lands late or twice. */
     size_t limit;    /* It bounds the reply's body. The default is 64 KiB. */
 
     /*

@@ -24,7 +24,7 @@ void s3_close(struct s3_client *client);
 
 /* Estimates the store's time from its replies, in milliseconds since 1970. */
 int64_t s3_now_ms(struct s3_client *client);
-/* Returns the shortest wait among the latest small reads that succeeded, or 0 before the first. */
+/* Returns the shortest wait among the latest small requests that succeeded, or 0 before the first. */
 double s3_latency_seconds(struct s3_client *client);
 /* Returns how many connections the measured rate of bulk data calls for, or 0 before any is measured. */
 unsigned s3_useful_connections(struct s3_client *client, bool writing);

@@ -42,7 +42,6 @@ static void unlock_share(CURL *easy, curl_lock_data kind, void *user)
     pthread_mutex_unlock(&((struct tls_cache *)user)->share_locks[kind]);
 }
 
-/* libcurl shuffles addresses only once for each lookup, so sharing them would send all connections to one. */
 static CURLSH *share_sessions(struct tls_cache *cache)
 {
     CURLSH *share = curl_share_init();

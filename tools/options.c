@@ -27,7 +27,7 @@ const struct option store_options[] = {
     {"retry-for", "DURATION", OPTION_DURATION, SETTING(s3.retry_seconds), "how long a request is retried", 0},
     {"stall-timeout", "DURATION", OPTION_DURATION, SETTING(s3.stall_seconds), "resend a request this idle",
      0},
-    {"connections", "N", OPTION_COUNT, SETTING(connections), "requests at once (default 8 to 64)", 0},
+    {"connections", "N", OPTION_COUNT, SETTING(connections), "requests at once (default: by the measured rate)", 0},
     {"threads", "N", OPTION_COUNT, SETTING(threads), "for checksums and compression", 0},
     {"memory", "SIZE", OPTION_SIZE, SETTING(memory), "most memory for buffers", 0},
     {"part-size", "SIZE", OPTION_SIZE, SETTING(part_size), "of multipart uploads", 0},

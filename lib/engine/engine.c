@@ -50,10 +50,11 @@ static s3ckpt_status choose_limits(struct engine *engine, s3ckpt_options *option
             most, options->connections, descriptors);
         options->connections = most;
     }
-    engine->nearby_connections = options->connections;
+    engine->nearby_connections = engine->distant_connections = options->connections;
     if (!options->connections) {
-        options->connections = MIN(machine_connections(options->memory_budget, options->world_size), most);
-        engine->nearby_connections = machine_nearby_connections(engine->cpus, options->connections);
+        options->connections = MIN(machine_most_connections(options->memory_budget, engine->cpus), most);
+        engine->distant_connections = machine_distant_connections(options->world_size, options->connections);
+        engine->nearby_connections = machine_nearby_connections(engine->cpus, engine->distant_connections);
     }
     return S3CKPT_OK;
 }
@@ -65,7 +66,10 @@ s3ckpt_status engine_start(struct engine *engine, s3ckpt_options *options, s3ckp
     engine->pool = engine->devices ? pool_new(options->memory_budget, engine->devices, &engine->log) : NULL;
     engine->network = workers_new("s3ckpt-network", options->connections, true);
     engine->compute = workers_new("s3ckpt-encode", options->threads, true);
-    return engine->pool && engine->network && engine->compute ? S3CKPT_OK : fail_threads(error);
+    if (!engine->pool || !engine->network || !engine->compute)
+        return fail_threads(error);
+    workers_set_width(engine->network, engine->distant_connections);
+    return S3CKPT_OK;
 }
 
 void engine_stop(struct engine *engine)
@@ -92,7 +96,16 @@ s3ckpt_status engine_enter(const struct engine *engine, struct cancel *cancel, s
     return S3CKPT_OK;
 }
 
-size_t engine_connections(const struct engine *engine, struct store *store)
+size_t engine_connections(const struct engine *engine, struct store *store, bool writing)
 {
-    return (size_t)(store_is_distant(store) ? engine->options->connections : engine->nearby_connections);
+    size_t first = (size_t)(store_is_distant(store) ? engine->distant_connections : engine->nearby_connections);
+    size_t useful = store->ops->useful_connections ? store->ops->useful_connections(store, writing) : 0;
+    return MIN(MAX(first, useful), (size_t)engine->options->connections);
+}
+
+/* Another connection pays for its memory only if it has several requests to make. */
+size_t engine_peak_connections(const struct engine *engine, uint64_t bytes)
+{
+    return MIN(MAX(bytes / (128 * MIB), (size_t)engine->distant_connections),
+               (size_t)engine->options->connections);
 }

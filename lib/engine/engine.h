@@ -19,7 +19,8 @@ struct engine {
     const s3ckpt_options *options; /* These have their defaults filled in. */
     uint64_t process;              /* This is the process_identity of the process that opened it. */
     int cpus;                      /* This is the rank's share of the processors. */
-    int nearby_connections;        /* A nearby store is fastest with only this many connections. */
+    /* A transfer starts with one of these numbers of connections, and may grow to those in the options. */
+    int nearby_connections, distant_connections;
     struct log log;
     struct watchdog watchdog;
     struct devices *devices;
@@ -42,6 +43,8 @@ void engine_free(struct engine *engine);
 s3ckpt_status engine_enter(const struct engine *engine, struct cancel *cancel, s3ckpt_error *error);
 
 /* Returns how many connections should carry data, judging by the store's replies so far. */
-size_t engine_connections(const struct engine *engine, struct store *store);
+size_t engine_connections(const struct engine *engine, struct store *store, bool writing);
+/* Returns how many connections a transfer of this size may grow to, for reserving their staging memory. */
+size_t engine_peak_connections(const struct engine *engine, uint64_t bytes);
 
 #endif

@@ -99,14 +99,21 @@ int machine_cpus(void)
 }
 
 /*
- * A cloud store carries some 85 MB/s on a connection, and each connection needs buffers of its own. A job
- * with many ranks fills its links with few connections for each.
+ * A cloud store carries some 85 MB/s on a connection, so 400 Gbit/s takes 600 of them. One processor can feed
+ * about 20, and each has buffers of its own.
  */
-int machine_connections(uint64_t budget, int world_size)
+int machine_most_connections(uint64_t budget, int cpus)
+{
+    enum { FEWEST = 16, MOST = 1024, FOR_EACH_CPU = 32 };
+    uint64_t affordable = MIN(budget / (16 * MIB), (uint64_t)MAX(cpus, 2) * FOR_EACH_CPU);
+    return (int)MAX(MIN(affordable, MOST), FEWEST);
+}
+
+/* Many ranks fill their links with few connections each. */
+int machine_distant_connections(int world_size, int most)
 {
     enum { FEWEST = 16, MOST = 64, FOR_ALL_RANKS = 128 };
-    int affordable = (int)MIN(budget / (16 * MIB), MOST);
-    return MAX(MIN(FOR_ALL_RANKS / world_size, affordable), FEWEST);
+    return MIN(MAX(MIN(FOR_ALL_RANKS / world_size, MOST), FEWEST), most);
 }
 
 /*

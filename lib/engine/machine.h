@@ -16,11 +16,10 @@ uint64_t machine_limit(const char *groups, const char *membership, const char *c
 uint64_t machine_memory(void);
 /* The result is at least 1. */
 int machine_cpus(void);
-/*
- * These give the default number of connections to a distant store, and how many of those to use for a nearby
- * one.
- */
-int machine_connections(uint64_t budget, int world_size);
+/* Returns how far the connections may grow by default, if the measured rate calls for it. */
+int machine_most_connections(uint64_t budget, int cpus);
+/* These return how many connections a transfer starts with, for a distant store and for a nearby one. */
+int machine_distant_connections(int world_size, int most);
 int machine_nearby_connections(int cpus, int most);
 /* Returns the most connections that a root may use with this many file descriptors, and at least 1. */
 int machine_connection_limit(size_t descriptors);

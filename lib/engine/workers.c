@@ -12,7 +12,7 @@ enum { YIELDING_NICENESS = 5 };
 
 struct workers {
     const char *name;
-    int limit;
+    int limit, width;
     bool yielding;
     /* This is fixed at the start, since a thread inherits the niceness of the worker that starts it. */
     int niceness;
@@ -86,6 +86,7 @@ struct workers *workers_new(const char *name, int limit, bool yielding)
         return NULL;
     *workers = (struct workers){.name = name,
                                 .limit = limit,
+                                .width = limit,
                                 .yielding = yielding,
                                 .niceness = getpriority(PRIO_PROCESS, (id_t)gettid()) + YIELDING_NICENESS,
                                 .last = &workers->first,
@@ -115,6 +116,11 @@ void workers_free(struct workers *workers)
     free(workers);
 }
 
+void workers_set_width(struct workers *workers, int width)
+{
+    workers->width = width;
+}
+
 void workers_submit(struct workers *workers, struct task *task)
 {
     pthread_mutex_lock(&workers->lock);
@@ -129,16 +135,18 @@ void workers_submit(struct workers *workers, struct task *task)
 
 /* This is the shared state of one call of workers_each. */
 struct parallel_loop {
+    struct workers *workers;
+    work_width *width;
     indexed_work *work;
     void *user;
     size_t count;
     struct traffic *traffic;
     struct cancel cancel;
-    atomic_size_t next;
 
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* It guards the members below. */
     pthread_cond_t ended;
-    size_t helping;
+    size_t next, helping;
+    struct task *spare; /* These helpers are neither queued nor running. */
     s3ckpt_error error;
 };
 
@@ -147,33 +155,46 @@ struct helper {
     struct parallel_loop *loop;
 };
 
-static void take_turns(struct parallel_loop *loop)
+/*
+ * Works until nothing is left, and calls in more helpers as the width allows. A helper also stops once there
+ * are too many. Hold the loop's lock.
+ */
+static void take_turns(struct parallel_loop *loop, bool helper)
 {
     s3ckpt_error error;
     struct call call = {&loop->cancel, loop->traffic, &error};
-    for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;) {
+    while (loop->next < loop->count && !loop->error.status) {
+        size_t width = loop->width ? loop->width(loop->user) : (size_t)loop->workers->width;
+        if (helper && loop->helping >= width)
+            return;
+        size_t index = loop->next++;
+        for (size_t left = loop->count - loop->next; left && loop->spare && loop->helping + 1 < width; left--) {
+            loop->helping++;
+            struct task *task = loop->spare;
+            loop->spare = task->next;
+            workers_submit(loop->workers, task);
+        }
+        pthread_mutex_unlock(&loop->lock);
         s3ckpt_status status = cancel_check(&loop->cancel, &error);
         if (!status)
             status = loop->work(loop->user, index, &call);
-        if (!status)
-            continue;
         pthread_mutex_lock(&loop->lock);
-        if (!loop->error.status) {
+        if (status && !loop->error.status) {
             loop->error = error;
             loop->error.status = status;
+            cancel_request(&loop->cancel);
         }
-        pthread_mutex_unlock(&loop->lock);
-        cancel_request(&loop->cancel);
-        return;
     }
 }
 
 static void help(struct task *task)
 {
     struct parallel_loop *loop = CONTAINER_OF(task, struct helper, task)->loop;
-    take_turns(loop);
     pthread_mutex_lock(&loop->lock);
+    take_turns(loop, true);
     loop->helping--;
+    task->next = loop->spare;
+    loop->spare = task;
     pthread_cond_signal(&loop->ended);
     pthread_mutex_unlock(&loop->lock);
 }
@@ -201,33 +222,31 @@ static size_t withdraw(struct workers *workers, const struct parallel_loop *loop
 s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
                            const struct call *call)
 {
-    return workers_each_within(workers, (size_t)workers->limit, count, work, user, call);
+    return workers_each_within(workers, NULL, count, work, user, call);
 }
 
-s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count, indexed_work *work,
                                   void *user, const struct call *call)
 {
-    size_t helper_count = MAX(MIN(count, width), 1) - 1;
+    struct parallel_loop loop = {.workers = workers,
+                          .width = width,
+                          .work = work,
+                          .user = user,
+                          .count = count,
+                          .traffic = call->traffic,
+                          .cancel = {.parent = call->cancel},
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .ended = PTHREAD_COND_INITIALIZER};
+    size_t helper_count = MAX(MIN(count, (size_t)workers->limit), 1) - 1;
     struct helper *helpers = helper_count ? calloc(helper_count, sizeof *helpers) : NULL;
-    if (!helpers)
-        helper_count = 0;
-    struct parallel_loop loop = {.work = work,
-                                 .user = user,
-                                 .count = count,
-                                 .traffic = call->traffic,
-                                 .cancel = {.parent = call->cancel},
-                                 .helping = helper_count,
-                                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                                 .ended = PTHREAD_COND_INITIALIZER};
-    for (size_t i = 0; i < helper_count; i++) {
-        helpers[i] = (struct helper){.task.run = help, .loop = &loop};
-        workers_submit(workers, &helpers[i].task);
+    for (size_t i = 0; helpers && i < helper_count; i++) {
+        helpers[i] = (struct helper){.task = {.run = help, .next = loop.spare}, .loop = &loop};
+        loop.spare = &helpers[i].task;
     }
-    take_turns(&loop);
-    size_t withdrawn = helper_count ? withdraw(workers, &loop) : 0;
-
     pthread_mutex_lock(&loop.lock);
-    loop.helping -= withdrawn;
+    take_turns(&loop, false);
+    if (loop.helping)
+        loop.helping -= withdraw(workers, &loop);
     while (loop.helping)
         cancel_wait(&loop.cancel, &loop.ended, &loop.lock,
                     NULL); /* This wait passes an interrupt on to the helpers. */

@@ -21,6 +21,8 @@ struct task {
 struct workers *workers_new(const char *name, int limit, bool yielding);
 /* Runs the tasks that are still queued, and then ends the threads. It accepts NULL. */
 void workers_free(struct workers *workers);
+/* Makes workers_each use fewer threads than the limit. Call it before any work. */
+void workers_set_width(struct workers *workers, int width);
 void workers_submit(struct workers *workers, struct task *task);
 /* Runs a function on a thread that nobody waits for. If no thread can be started, it does not run. */
 void workers_run_detached(void *(*run)(void *), void *argument);
@@ -32,8 +34,9 @@ void workers_run_detached(void *(*run)(void *), void *argument);
 typedef s3ckpt_status indexed_work(void *user, size_t index, const struct call *call);
 s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *work, void *user,
                            const struct call *call);
-/* Does the same with at most `width` runs at a time. */
-s3ckpt_status workers_each_within(struct workers *workers, size_t width, size_t count, indexed_work *work,
+/* Does the same with as many at a time as `width` returns. It is asked again whenever one has ended. */
+typedef size_t work_width(void *user);
+s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count, indexed_work *work,
                                   void *user, const struct call *call);
 
 #endif

@@ -174,8 +174,8 @@ typedef struct s3ckpt_options {
     double timeout_seconds;
 
     uint64_t memory_budget; /* This caps the staging memory. The default is a quarter of the rank's. */
-    uint64_t part_size;     /* The default is 8 to 64 MiB, by the shard's size and the world size. */
-    int connections;        /* The default is 8 to 64, by ranks, processors and the store's latency. */
+    uint64_t part_size;     /* The default is 8 MiB to 1 GiB, by the shard's size and the world size. */
+    int connections;        /* The default is 8 to 1,024, by ranks, processors and the measured rate. */
     int threads;            /* These checksum and compress. The default is the rank's processors, up to 16. */
     s3ckpt_compression compression;
 

@@ -276,15 +276,20 @@ static bool cut_runs(struct chunk_fetch *fetch, size_t connections)
     return array_push(&fetch->runs, fetch->plan->reads.count);
 }
 
+static size_t fetch_width(void *user)
+{
+    const s3ckpt_checkpoint *checkpoint = ((const struct chunk_fetch *)user)->checkpoint;
+    return engine_connections(checkpoint->engine, checkpoint->series->store, false);
+}
+
 s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
                            struct fetch_progress *progress, const struct call *call)
 {
     struct chunk_fetch fetch = {
         .checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
     sort_items(plan->reads.items, plan->reads.count, sizeof *plan->reads.items, compare_reads);
-    size_t connections = engine_connections(checkpoint->engine, checkpoint->series->store);
-    s3ckpt_status status = cut_runs(&fetch, connections)
-                               ? workers_each_within(checkpoint->engine->network, connections,
+    s3ckpt_status status = cut_runs(&fetch, fetch_width(&fetch))
+                               ? workers_each_within(checkpoint->engine->network, fetch_width,
                                                      fetch.runs.count - 1, fetch_run, &fetch, call)
                                : fail_memory(call->error);
     free(fetch.runs.items);
@@ -295,7 +300,7 @@ static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct
                                      void *stream, const struct call *call)
 {
     struct engine *engine = checkpoint->engine;
-    size_t blocks, wanted = MIN(engine_connections(engine, checkpoint->series->store), plan->reads.count);
+    size_t blocks, wanted = MIN(engine_peak_connections(engine, plan->bytes), plan->reads.count);
     TRY(pool_reserve(engine->pool, wanted, __builtin_ctzll(plan->devices), &blocks, &checkpoint->warnings,
                      call->error));
     for (uint64_t left = plan->devices; left; left &= left - 1)

@@ -106,10 +106,7 @@ static struct offer make_offer(struct share *share)
     if (!packets_pack(packets, share->plan, pool_block_size(engine->pool)) || !packets->ends.count)
         return (struct offer){0};
     size_t window = MIN(WINDOW_LIMIT, packets->ends.count / 2 + 1), blocks;
-    size_t spare =
-        MAX(SPARE_BLOCKS, devices ? MIN(engine_connections(engine, share->checkpoint->series->store),
-                                        share->plan->reads.count)
-                                  : 0);
+    size_t spare = MAX(SPARE_BLOCKS, devices ? MIN(engine_peak_connections(engine, share->plan->bytes), share->plan->reads.count) : 0);
     if (pool_reserve(engine->pool, 2 * window + spare, devices ? __builtin_ctzll(devices) : DEVICE_HOST,
                      &blocks, &share->checkpoint->warnings, NULL) != S3CKPT_OK ||
         blocks < 2 + SPARE_BLOCKS)

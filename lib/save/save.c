@@ -90,7 +90,7 @@ static s3ckpt_status reserve(struct engine *engine, const struct save_plan *plan
                              size_t *blocks, struct buffer *warnings, s3ckpt_error *error)
 {
     size_t window =
-        window_for(engine->pool, stream_part_size(engine, plan->bytes), (size_t)engine->options->connections);
+        window_for(engine->pool, stream_part_size(engine, plan->bytes), engine_peak_connections(engine, plan->bytes));
     size_t wanted = blocking ? MIN(plan->batches.count, window) : plan->batches.count;
     int device = plan->devices ? __builtin_ctzll(plan->devices) : DEVICE_HOST;
     return pool_reserve(engine->pool, wanted, device, blocks, warnings, error);

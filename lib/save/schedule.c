@@ -75,7 +75,7 @@ static bool may_upload(const s3ckpt_job *job)
 static void follow_store(s3ckpt_job *job)
 {
     const struct stream *stream = &job->stream;
-    size_t connections = engine_connections(job->engine, job->commit.series->store);
+    size_t connections = engine_connections(job->engine, job->commit.series->store, true);
     if (connections == job->connections)
         return;
     job->connections = connections;

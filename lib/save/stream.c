@@ -28,16 +28,19 @@ struct stream_part {
     uint32_t crc32c;
 };
 
+/*
+ * Small parts let a small shard use every connection. But a rank may begin only its share of the store's
+ * writes, so parts grow until all that fit in memory can begin within the time that eight take to send.
+ */
 uint64_t stream_part_size(const struct engine *engine, uint64_t bytes)
 {
+    static const double CONNECTION_BYTES_PER_SECOND = 85e6;
     const s3ckpt_options *options = engine->options;
-    /* Large parts keep many ranks under the request rate. Small ones let a small shard use every connection.
-     */
-    uint64_t small = (uint64_t)MAX(engine->nearby_connections, 16) * 32 * MIB;
-    uint64_t size = options->world_size >= 1024  ? 64 * MIB
-                    : options->world_size >= 128 ? 32 * MIB
-                    : bytes < small              ? 8 * MIB
-                                                 : 16 * MIB;
+    uint64_t size = bytes < (uint64_t)MAX(engine->nearby_connections, 16) * 32 * MIB ? 8 * MIB : 16 * MIB;
+    double seconds_per_write = 1 / store_write_share(options->world_size, false);
+    double staged = (double)MIN(bytes, options->memory_budget);
+    while (size < GIB && 8 * (double)size / CONNECTION_BYTES_PER_SECOND < staged / (double)size * seconds_per_write)
+        size *= 2;
     if (options->part_size)
         size = options->part_size;
     return MAX(MIN(size, options->memory_budget / 4), STORE_MIN_PART);

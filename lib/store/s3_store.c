@@ -228,11 +228,9 @@ static unsigned useful_connections(struct store *store, bool writing)
     return s3_useful_connections(self(store)->client, writing);
 }
 
-/* S3 takes 3,500 writes a second under one prefix. Rank 0 gets more than its share, to commit and prune. */
-static void share_writes(struct store *store, int rank, int world_size)
+static void limit_writes(struct store *store, double per_second)
 {
-    double share = 3000.0 / world_size;
-    s3_limit_writes(self(store)->client, rank ? share : share + 400);
+    s3_limit_writes(self(store)->client, per_second);
 }
 
 static s3ckpt_status authenticate(struct store *store, const struct call *call)
@@ -273,7 +271,7 @@ static const struct store_ops OPS = {.put = put,
                                      .close = close_store,
                                      .latency_seconds = latency_seconds,
                                      .useful_connections = useful_connections,
-                                     .share_writes = share_writes,
+                                     .limit_writes = limit_writes,
                                      .authenticate = authenticate,
                                      .describe = describe};
 

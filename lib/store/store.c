@@ -21,6 +21,12 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
                                              : dir_store_open(store, url, error);
 }
 
+/* S3 takes 3,500 writes a second under one prefix. The coordinator needs more than others, to commit and prune. */
+double store_write_share(int world_size, bool coordinator)
+{
+    return 3000.0 / world_size + (coordinator ? 400 : 0);
+}
+
 bool store_is_distant(struct store *store)
 {
     return store->ops->latency_seconds && store->ops->latency_seconds(store) > DISTANT_SECONDS;

@@ -102,8 +102,8 @@ struct store_ops {
     /* These two make no request. They tell what recent replies showed, or 0 if there were too few. */
     double (*latency_seconds)(struct store *);
     unsigned (*useful_connections)(struct store *, bool writing);
-    /* Limits the rate of writes to this rank's share of what the store takes. Call it before any request. */
-    void (*share_writes)(struct store *, int rank, int world_size);
+    /* Limits how many requests other than reads begin in a second. Call it before any request. */
+    void (*limit_writes)(struct store *, double per_second);
     /* Finds credentials now, which the first request otherwise does. */
     s3ckpt_status (*authenticate)(struct store *, const struct call *);
     void (*describe)(struct store *, struct store_facts *);
@@ -126,7 +126,10 @@ s3ckpt_status location_check(const char *location, s3ckpt_error *error);
 s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_options *options,
                          struct log *log, s3ckpt_error *error);
 
-/* True if every reply so far has been as slow as a cloud store's. It makes no request. */
+/* Returns how many writes a second one rank may make, so that all together stay within what S3 takes. */
+double store_write_share(int world_size, bool coordinator);
+
+/* True if its latest small requests have all been as slow as a cloud store's. It makes no request. */
 bool store_is_distant(struct store *store);
 
 /* Call this before judging ages by now_ms. If the store's time is unknown, now_ms errs on the early side. */

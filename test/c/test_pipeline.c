@@ -11,6 +11,7 @@
 #include "format/keys.h"
 #include "root.h"
 #include "save/stream.h"
+#include "store/store.h"
 #include "test/support/scene.h"
 
 enum { LINKS = 3 };
@@ -69,23 +70,77 @@ static void the_default_budget_is_a_quarter_of_this_ranks_memory(void **state)
 static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
 {
     (void)state;
-    const int cases[][4] = {/* processors, ranks, and connections to a distant and a nearby store */
-                            {1, 1, 64, 8},    {4, 1, 64, 16},   {192, 1, 64, 64},      {192, 2, 64, 64},
-                            {192, 4, 32, 32}, {192, 8, 16, 16}, {192, 1 << 20, 16, 16}};
+    /* Each case has processors and ranks, the first connections to a distant and a nearby store, and the most. */
+    const int cases[][5] = {{1, 1, 64, 8, 64},      {4, 1, 64, 16, 128},    {192, 1, 64, 64, 1024},      {192, 2, 64, 64, 1024},
+                            {192, 4, 32, 32, 1024}, {24, 8, 16, 16, 768}, {192, 1 << 20, 16, 16, 1024}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        int most = machine_connections(8 * GIB, cases[i][1]);
-        assert_int_equal(most, cases[i][2]);
-        assert_int_equal(machine_nearby_connections(cases[i][0], most), cases[i][3]);
+        int most = machine_most_connections(64 * GIB, cases[i][0]);
+        int distant = machine_distant_connections(cases[i][1], most);
+        assert_int_equal(distant, cases[i][2]);
+        assert_int_equal(machine_nearby_connections(cases[i][0], distant), cases[i][3]);
+        assert_int_equal(most, cases[i][4]);
     }
-    assert_int_equal(machine_connections(64 * MIB, 1), 16);
+    assert_int_equal(machine_distant_connections(1, machine_most_connections(64 * MIB, 192)), 16);
+    assert_int_equal(machine_most_connections(8 * GIB, 192), 512);
+}
+
+static void all_ranks_together_stay_under_the_rate_of_a_prefix(void **state)
+{
+    (void)state;
+    for (int ranks = 1; ranks <= 1 << 20; ranks *= 2)
+        assert_in_range(store_write_share(ranks, true) + (ranks - 1) * store_write_share(ranks, false), 3000, 3500);
+}
+
+/* The first width lasts for one index, and each later one for this many. */
+enum { STAGE_LENGTH = 24 };
+static const size_t WIDTHS[] = {1, 6, 2};
+static atomic_size_t loop_ended, loop_running;
+static pthread_barrier_t all_six;
+
+static size_t staged_width(void *user)
+{
+    (void)user;
+    return WIDTHS[!loop_ended ? 0 : loop_ended <= STAGE_LENGTH ? 1 : 2];
+}
+
+static s3ckpt_status note_company(void *user, size_t index, const struct call *call)
+{
+    ((size_t *)user)[index] = ++loop_running;
+    if (index && index <= STAGE_LENGTH)
+        pthread_barrier_wait(&all_six);
+    cancel_sleep(call->cancel, 0.001, NULL);
+    loop_running--;
+    /* No thread goes on before it can see the next width. */
+    loop_ended++;
+    if (index && index <= STAGE_LENGTH)
+        pthread_barrier_wait(&all_six);
+    return S3CKPT_OK;
+}
+
+static void a_loop_follows_a_width_that_changes(void **state)
+{
+    (void)state;
+    size_t company[1 + 2 * STAGE_LENGTH] = {0}, most[COUNT_OF(WIDTHS)] = {0};
+    pthread_barrier_init(&all_six, NULL, 6);
+    workers = workers_new("loop", 16, false);
+    assert_int_equal(workers_each_within(workers, staged_width, COUNT_OF(company), note_company, company,
+                                         &(struct call){0}),
+                     S3CKPT_OK);
+    workers_free(workers);
+    for (size_t i = 0; i < COUNT_OF(company); i++) {
+        size_t stage = (i + STAGE_LENGTH - 1) / STAGE_LENGTH;
+        most[stage] = MAX(most[stage], company[i]);
+        assert_in_range(company[i], 1, WIDTHS[stage]);
+    }
+    assert_int_equal(most[1], 6);
 }
 
 static void parts_grow_with_ranks_and_fit_the_budget(void **state)
 {
     (void)state;
     const uint64_t cases[][4] = {/* ranks, and then in MiB the shard, the budget and a part */
-                                 {1, 100, 4096, 8},     {127, 1000, 4096, 16}, {128, 1000, 4096, 32},
-                                 {1024, 100, 4096, 64}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
+                                 {1, 100, 4096, 8},     {8, 1000, 4096, 16}, {128, 1000, 4096, 32},
+                                 {1024, 1000, 4096, 64}, {16384, 100, 4096, 128}, {4096, 50000, 60000, 1024}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct engine engine = {
             .options = &S3CKPT_OPTIONS(.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB)};
@@ -143,6 +198,8 @@ int main(void)
         cmocka_unit_test(workers_that_start_one_another_yield_alike),
         scene_test(the_default_budget_is_a_quarter_of_this_ranks_memory),
         cmocka_unit_test(connections_grow_with_processors_and_shrink_with_ranks),
+        cmocka_unit_test(all_ranks_together_stay_under_the_rate_of_a_prefix),
+        cmocka_unit_test(a_loop_follows_a_width_that_changes),
         cmocka_unit_test(parts_grow_with_ranks_and_fit_the_budget),
         scene_test(the_tightest_control_group_sets_the_limit),
         cmocka_unit_test(the_pool_grows_to_what_is_wanted_within_its_budget),

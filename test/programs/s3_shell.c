@@ -23,6 +23,7 @@
 static struct store *store;
 static json_t *request, *result, *logged;
 static struct log logger;
+static atomic_int lookups;
 
 static const char *string(const char *name)
 {
@@ -66,6 +67,7 @@ __attribute__((visibility("default"))) int getaddrinfo(const char *name, const c
     __typeof__(getaddrinfo) *resolve = (__typeof__(getaddrinfo) *)dlsym(RTLD_NEXT, "getaddrinfo");
     if (!name || !text_ends(name, ".test"))
         return resolve(name, service, req, pai);
+    lookups++;
     if (strcmp(name, "unknown.test") == 0)
         return EAI_NONAME;
     for (int i = 1; i <= (strcmp(name, "spread.test") == 0 ? 4 : 1); i++) {
@@ -99,7 +101,7 @@ static s3ckpt_status do_open(const struct call *call)
                           .stall_seconds = real("stall_seconds"), .retry_seconds = real("retry_seconds"));
     TRY(store_open(&store, string("url"), &options, &logger, call->error));
     if (number("world_size"))
-        store->ops->share_writes(store, (int)number("rank"), (int)number("world_size"));
+        store->ops->limit_writes(store, store_write_share((int)number("world_size"), false));
     return S3CKPT_OK;
 }
 
@@ -390,6 +392,13 @@ static s3ckpt_status do_sts_url(const struct call *call)
     return S3CKPT_OK;
 }
 
+static s3ckpt_status do_lookups(const struct call *call)
+{
+    (void)call;
+    result = json_integer(lookups);
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status dispatch(const struct call *call)
 {
     static const struct {
@@ -402,7 +411,7 @@ static s3ckpt_status dispatch(const struct call *call)
                       {"facts", do_facts},    {"keys", do_keys},
                       {"sign", do_sign},      {"fork", do_fork},
                       {"exit", do_exit},      {"metadata_urls", do_metadata_urls},
-                      {"sts_url", do_sts_url}};
+                      {"sts_url", do_sts_url}, {"lookups", do_lookups}};
     for (size_t i = 0; i < COUNT_OF(operations); i++)
         if (strcmp(operations[i].name, string("op")) == 0 && (store || i == 0))
             return operations[i].run(call);

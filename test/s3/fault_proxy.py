@@ -186,6 +186,10 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 256
 
 
+class _Server6(_Server):
+    address_family = socket.AF_INET6
+
+
 class FaultProxy:
     """With no upstream, it is a stand-in server whose rules give every reply. `tls` is (certificate, key)."""
 
@@ -200,7 +204,7 @@ class FaultProxy:
             self.tls.load_cert_chain(*tls)
         self._servers = []
         for host in hosts:
-            server = _Server((host, port), _Handler)
+            server = (_Server6 if ":" in host else _Server)((host, port), _Handler)
             if receive_buffer:
                 server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
             server.proxy, port = self, server.server_address[1]

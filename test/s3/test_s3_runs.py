@@ -221,6 +221,27 @@ def test_a_distant_store_gets_more_connections(cli, proxy, bucket, model, restor
     assert len(met) == together.parties
 
 
+@pytest.mark.usefixtures("one_processor")
+@pytest.mark.parametrize("operation", ["UploadPart", "GetObject"])
+def test_connections_grow_once_their_rate_is_measured(cli, proxy, bucket, model, restores, operation):
+    """A transfer starts on 8. Half of those may end, and the rest are held until 10 are in flight."""
+    arrived, changed, met = [], threading.Condition(), []
+
+    def hold(request):
+        name = (request.target, request.headers.get("range"))
+        with changed:
+            arrived.extend({name} - set(arrived))
+            changed.notify_all()
+            wanted = 8 if name in arrived[:4] else 4 + 10
+            met.append(changed.wait_for(lambda: len(arrived) >= wanted, 15))
+
+    proxy.on(operation, hold, key="/data/", times=None)
+    root, env = f"s3://{bucket}/run", {"AWS_ENDPOINT_URL": proxy.endpoint}
+    cli("save", model(90), root, "--step", 1, *PARTS, env=env)
+    assert restores(root, env)
+    assert all(met)
+
+
 @pytest.mark.full
 def test_a_real_outage_with_the_default_settings(cli, proxy, bucket, model, restores):
     """S3CKPT_TEST_OUTAGE=300 plays the full five minutes, which test_s3_retry.c covers on its own clock."""

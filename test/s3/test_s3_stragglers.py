@@ -4,7 +4,7 @@ import dataclasses
 import threading
 
 import pytest
-from fault_proxy import CutError, cut, delay, stall, stall_midway
+from fault_proxy import CutError, FaultProxy, cut, delay, stall, stall_midway
 from store_shell import MIB, noise
 
 pytestmark = pytest.mark.real_s3
@@ -60,7 +60,10 @@ def test_a_slow_listing_is_sent_again_only_once(store, proxy):
     assert store.last.requests == 2
 
 
-def test_a_slow_part_is_aborted_before_it_is_sent_again(store, proxy, stored):
+def test_a_slow_part_is_aborted_before_it_is_sent_again(connect, minio, stack, stored):
+    # The server's kernel must not take the whole part, which it could then read even after a reset.
+    proxy = stack.enter_context(FaultProxy(minio.endpoint, receive_buffer=65536))
+    store = connect(endpoint=proxy.endpoint, stall_seconds=1000)
     resent, aborted = threading.Event(), threading.Event()
 
     def read_late(request):
@@ -79,8 +82,19 @@ def test_a_slow_part_is_aborted_before_it_is_sent_again(store, proxy, stored):
     store.upload("k", noise(5 * MIB))
     first, second = proxy.seen("UploadPart")
     assert first.connection != second.connection
-    assert aborted.wait(60)
+    assert aborted.wait(20)
     assert stored("k") == noise(5 * MIB)
+
+
+def test_a_slow_start_of_an_upload_is_sent_again_and_leaves_nothing_open(store, proxy, stored, open_uploads):
+    def land_unheard(request):
+        request.forward()
+        return stall(request)
+
+    proxy.on("CreateMultipartUpload", land_unheard)
+    store.upload("k", DATA)
+    assert stored("k") == DATA
+    assert open_uploads() == []
 
 
 def test_a_small_write_is_never_dropped_for_being_slow(store, proxy):

@@ -87,6 +87,29 @@ def test_connections_are_kept_and_spread_over_the_addresses(client, stand_in):
     assert len({request.address for request in server.requests}) >= 3
 
 
+def test_new_connections_share_a_lookup_and_still_spread(client, stand_in):
+    server = stand_in(
+        lambda _: Reply(headers={"etag": '"e"'}, close=True), hosts=[f"127.0.0.{i}" for i in range(1, 5)]
+    )
+    store = client(server, {"no_proxy": "*"}, endpoint=f"http://spread.test:{server.port}")
+    start = time.monotonic()
+    store.put("k", b"x", count=150, threads=1)
+    assert store.last.retries == 0
+    # An answer serves 64 connections or 5 seconds.
+    assert 3 <= store.call("lookups") <= 3 + (time.monotonic() - start) // 5
+    assert len({request.address for request in server.requests[1:64]}) == 4
+
+
+def test_shared_addresses_keep_both_families(client, stand_in):
+    try:
+        server = stand_in(lambda _: Reply(headers={"etag": '"e"'}, close=True), hosts=["127.0.0.1", "::1"])
+    except OSError:
+        pytest.skip("this machine has no IPv6 on loopback")
+    store = client(server, {"no_proxy": "*"}, endpoint=f"http://localhost:{server.port}")
+    store.put("k", b"x", count=40, threads=1)
+    assert ({request.address for request in server.requests}, store.last.retries) == ({"127.0.0.1", "::1"}, 0)
+
+
 def test_an_address_that_is_down_is_passed_over(client, stand_in):
     server = stand_in(accept)
     store = client(server, {"no_proxy": "*"}, endpoint=f"http://spread.test:{server.port}")
@@ -96,7 +119,7 @@ def test_an_address_that_is_down_is_passed_over(client, stand_in):
 
 def test_ranks_share_the_rate_of_writes(client, stand_in):
     server = stand_in(accept)
-    store = client(server, rank=7, world_size=150)
+    store = client(server, world_size=150)
     start = time.monotonic()
     store.put("data", b"x", bulk=True, count=8, threads=8)
     store.put("note", b"x", count=8, threads=8)

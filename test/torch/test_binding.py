@@ -2,6 +2,7 @@
 
 import array
 import pickle
+import time
 
 import pytest
 import s3ckpt
@@ -25,6 +26,19 @@ def test_anonymous_and_requester_pays_reach_the_library(root):
     with pytest.raises(s3ckpt.DeniedError, match="anonymous"):
         s3ckpt.Root(root, s3=s3ckpt.S3Options(anonymous=True)).list()
     assert s3ckpt.Root(root, s3=s3ckpt.S3Options(requester_pays=True)).list() is not None
+
+
+def test_a_rank_of_a_large_job_keeps_to_its_share_of_writes(root):
+    state = s3ckpt.State()
+    floats(state, "x", [1], [1])
+    with s3ckpt.Root(root) as alone:
+        alone.save(1, state).wait()
+    with s3ckpt.Root(root, rank=1, world_size=700, run_id=s3ckpt.new_run_id()) as one_of_many:
+        start = time.monotonic()
+        for _ in range(2):
+            one_of_many.pin(1)
+            one_of_many.unpin(1)
+        assert time.monotonic() - start > 3 * 700 / 3500
 
 
 def test_exceptions_keep_their_detail_across_processes(root):
