@@ -11,9 +11,10 @@
 /* Pasting leaves such characters behind: Unicode's spaces, direction marks and byte order mark. */
 static bool is_blank(const char *text, size_t size)
 {
-    static const char *const RANGES[][2] = {{"\t", "\r"},         {" ", " "},           {"\xc2\x85", "\xc2\x85"},
-                                            {"\u00a0", "\u00a0"}, {"\u2000", "\u200f"}, {"\u2028", "\u202f"},
-                                            {"\u205f", "\u2069"}, {"\u3000", "\u3000"}, {"\ufeff", "\ufeff"}};
+    static const char *const RANGES[][2] = {
+        {"\t", "\r"},         {" ", " "},           {"\xc2\x85", "\xc2\x85"},
+        {"\u00a0", "\u00a0"}, {"\u2000", "\u200f"}, {"\u2028", "\u202f"},
+        {"\u205f", "\u2069"}, {"\u3000", "\u3000"}, {"\ufeff", "\ufeff"}};
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)
         if (size == strlen(RANGES[i][0]) && memcmp(text, RANGES[i][0], size) >= 0 &&
             memcmp(text, RANGES[i][1], size) <= 0)
@@ -67,8 +68,9 @@ static s3ckpt_status check_path(const char *path, s3ckpt_error *error)
             "%.*s:// roots are not supported; give a directory's plain path, or s3://bucket/prefix with "
             "the store's address in AWS_ENDPOINT_URL",
             (int)scheme, path);
-    if (*path == '$')
-        return fail(error, S3CKPT_INVALID, "%s starts with a variable that nothing has expanded" AS_FOLDER, path);
+    if (*path == '$' || text_starts(path, "~/"))
+        return fail(error, S3CKPT_INVALID,
+                    "%s starts with a ~ or a variable that nothing has expanded" AS_FOLDER, path);
     if (strncasecmp(path, "arn:", 4) == 0)
         return fail(error, S3CKPT_INVALID,
                     "%s is an ARN; write s3://bucket/prefix, with the name of the bucket or the alias of an "

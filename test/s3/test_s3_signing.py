@@ -171,6 +171,7 @@ def test_root_spellings(shell, given, canonical):
     [
         ("", {}, "root is empty"),
         ("${CHECKPOINTS}/run", {}, "nothing has expanded"),
+        ("~/run", {}, "nothing has expanded"),
         ("s3://", {}, "bucket name"),
         ("s3:///run", {}, "bucket name"),
         ("s3://key:hunter2@bucket/run", {}, "bucket name"),
