@@ -41,10 +41,15 @@ static uint32_t file_system_of(int fd)
     return fstatfs(fd, &disk) == 0 ? (uint32_t)disk.f_type : 0;
 }
 
+bool disk_is_memory(int fd)
+{
+    return file_system_of(fd) == TMPFS_MAGIC;
+}
+
 int disk_reserve(int fd, uint64_t size)
 {
     /* A RAM disk would clear every page now, on this one thread. */
-    if (file_system_of(fd) == TMPFS_MAGIC || fallocate(fd, 0, 0, (off_t)size) == 0)
+    if (disk_is_memory(fd) || fallocate(fd, 0, 0, (off_t)size) == 0)
         return 0;
     return errno == ENOSPC || errno == EDQUOT ? errno : 0;
 }

@@ -19,6 +19,8 @@ int disk_read(int fd, uint64_t offset, void *data, size_t size);
 int disk_write(int fd, uint64_t offset, const void *data, size_t size);
 /* Allocates the file's space now, where that is quick. It fails only with ENOSPC or EDQUOT. */
 int disk_reserve(int fd, uint64_t size);
+/* True if the file lies on a RAM disk. */
+bool disk_is_memory(int fd);
 /* True if the file system lets one thread at a time write to a file, while the others spin in the kernel. */
 bool disk_writes_in_turn(int fd);
 /* Closes the descriptor unless it is -1, and sets it to -1. */

@@ -4,6 +4,8 @@
 
 #include "files/names.h"
 
+#define MOST_MEMORY (512 * MIB)
+
 void export_advance(struct exporter *exporter, uint64_t bytes)
 {
     log_progress(&exporter->meter, &exporter->done, bytes, exporter->plan.bytes);
@@ -14,6 +16,11 @@ s3ckpt_status export_exists(const struct exporter *exporter, const struct output
     const char *folder = exporter->destination;
     return fail(error, S3CKPT_EXISTS, "%s%s%s already exists; choose another destination, or overwrite it",
                 folder, text_ends(folder, "/") ? "" : "/", output->path);
+}
+
+bool export_may_resume(s3ckpt_status status)
+{
+    return status != S3CKPT_DAMAGED && status != S3CKPT_PRUNED && status != S3CKPT_TOO_NEW;
 }
 
 static bool has_globs(const char *const *globs, size_t count)
@@ -60,6 +67,7 @@ s3ckpt_status s3ckpt_export(s3ckpt_checkpoint *checkpoint, const char *destinati
         .root = root,
         .destination = destination,
         .call = {.cancel = &cancel, .error = error},
+        .memory_bytes = MIN(MOST_MEMORY, root_options(root)->memory_budget / 2),
         .meter = {.lock = PTHREAD_MUTEX_INITIALIZER, .user = options.user, .progress = options.progress},
     };
     s3ckpt_status status = export_plan_make(&exporter.plan, error);

@@ -15,6 +15,7 @@
 
 #define JOURNAL "journal"
 #define OPEN_FLAGS (O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK)
+#define DIRECT_MEMORY_BYTES (256 * MIB)
 #define UNIT_WRITTEN (UINT64_C(1) << 32)
 
 static uint64_t record_offset(const struct partial_file *file, size_t unit)
@@ -91,6 +92,7 @@ s3ckpt_status partial_open(struct partial_folder *partial, struct exporter *expo
 {
     s3ckpt_error *error = exporter->call.error;
     *partial = (struct partial_folder){.exporter = exporter, .parent = parent, .folder = -1, .journal = -1};
+    direct_memory_init(&partial->memory, MIN(exporter->memory_bytes, DIRECT_MEMORY_BYTES));
     TRY(lay_out(partial));
     choose_name(partial);
     /* The folder is private, since it may hold files that belong in private folders. */
@@ -131,6 +133,7 @@ void partial_close(struct partial_folder *partial, bool keep)
     disk_close(&partial->folder);
     if (remove)
         unlinkat(partial->parent, partial->name, AT_REMOVEDIR);
+    direct_memory_free(&partial->memory);
     free(partial->files);
     free(partial->units);
 }
@@ -175,55 +178,84 @@ s3ckpt_status partial_create(struct partial_file *file, bool keep_open)
     mode_t mode = (file->output->executable ? 0777 : 0666) & ~file->output->denied;
     file->fd = descriptor_open(file->partial->folder, file->name, O_WRONLY | O_CREAT | OPEN_FLAGS, mode);
     int number = file->fd < 0 || ftruncate(file->fd, (off_t)size) != 0 ? errno : 0;
-    if (!number && keep_open)
+    if (!number && size >= DISK_LARGE_FILE)
         number = disk_reserve(file->fd, size);
     if (number)
         return write_failed(file, number, file->partial->exporter->call.error);
+    /* A direct write waits for the disk, which no_sync asks us not to do. */
+    file->direct = size >= DISK_LARGE_FILE && !file->partial->exporter->plan.options->no_sync &&
+                   !disk_is_memory(file->fd);
     file->in_turn = keep_open && disk_writes_in_turn(file->fd);
     if (!keep_open || descriptor_headroom(file->fd) < DISK_HEADROOM)
         disk_close(&file->fd);
     return S3CKPT_OK;
 }
 
-/* Records written bytes. A unit's checksum is the XOR of its parts' checksums, each shifted to its place. */
-static int account(struct partial_file *file, int fd, uint64_t at, const char *data, uint32_t size)
+/* Counts written bytes, and journals the unit once it is whole. */
+static int account(struct partial_file *file, int fd, uint64_t at, uint32_t size)
 {
     size_t index = at / UNIT_BYTES;
     struct unit *unit = &file->units[index];
-    uint32_t whole = unit_size(file, index);
-    unit->crc32c ^= crc32c_join(crc32c(0, data, size), 0, whole - at % UNIT_BYTES - size);
     if (atomic_fetch_sub(&unit->missing, size) != size)
         return 0;
     /* Start writing back now, so that the disk overlaps the network and the final sync is short. */
     if (!file->partial->exporter->plan.options->no_sync)
-        sync_file_range(fd, (off_t)(index * UNIT_BYTES), whole, SYNC_FILE_RANGE_WRITE);
+        sync_file_range(fd, (off_t)(index * UNIT_BYTES), unit_size(file, index), SYNC_FILE_RANGE_WRITE);
     uint64_t record = UNIT_WRITTEN | unit->crc32c;
     return disk_write(file->partial->journal, record_offset(file, index), &record, sizeof record);
 }
 
-static int write_bytes(struct partial_file *file, int fd, uint64_t at, const void *data, size_t size)
+/* Writes bytes that lie within one unit, through a descriptor that has these flags. */
+static int write_bytes(struct partial_file *file, int flags, uint64_t at, const void *data, size_t size)
 {
-    if (!file->in_turn)
-        return disk_write(fd, at, data, size);
-    pthread_mutex_lock(&file->writing);
+    bool kept = file->fd >= 0 && !flags, in_turn = kept && file->in_turn;
+    int fd = kept ? file->fd
+                  : descriptor_open(file->partial->folder, file->name, O_WRONLY | OPEN_FLAGS | flags, 0);
+    if (fd < 0)
+        return errno;
+    if (in_turn)
+        pthread_mutex_lock(&file->writing);
     int number = disk_write(fd, at, data, size);
-    pthread_mutex_unlock(&file->writing);
+    if (in_turn)
+        pthread_mutex_unlock(&file->writing);
+    if (!number)
+        number = account(file, fd, at, (uint32_t)size);
+    if (!kept && close(fd) != 0 && !number)
+        number = errno;
+    return number;
+}
+
+static int write_in_block(struct partial_file *file, uint64_t at, const void *data, size_t size)
+{
+    struct direct_memory *memory = &file->partial->memory;
+    struct unit *unit = &file->units[at / UNIT_BYTES];
+    /* A unit's checksum is the XOR of its pieces' checksums, each shifted to its place. */
+    unit->crc32c ^=
+        crc32c_join(crc32c(0, data, size), 0, unit_size(file, at / UNIT_BYTES) - at % UNIT_BYTES - size);
+    struct direct_block *block = &unit->blocks[at % UNIT_BYTES / DIRECT_BLOCK_BYTES];
+    uint64_t begin = at - at % DIRECT_BLOCK_BYTES;
+    char *whole;
+    if (!file->direct || file->output->bytes - begin < DIRECT_BLOCK_BYTES ||
+        !direct_gather(memory, block, at - begin, data, size, &whole))
+        return write_bytes(file, 0, at, data, size);
+    if (!whole)
+        return 0;
+    int number = write_bytes(file, O_DIRECT, begin, whole, DIRECT_BLOCK_BYTES);
+    /* The file system has no direct writes, or no further descriptor is to be had. */
+    if (number == EINVAL || number == EMFILE)
+        number = write_bytes(file, 0, begin, whole, DIRECT_BLOCK_BYTES);
+    direct_release(memory, whole);
     return number;
 }
 
 int partial_write(void *user, uint64_t at, const void *data, size_t size)
 {
     struct partial_file *file = user;
-    int fd = file->fd >= 0 ? file->fd
-                           : descriptor_open(file->partial->folder, file->name, O_WRONLY | OPEN_FLAGS, 0);
-    int number = fd < 0 ? errno : write_bytes(file, fd, at, data, size), none = 0;
-    for (size_t done = 0; !number && done < size;) {
-        uint32_t part = (uint32_t)MIN(size - done, UNIT_BYTES - (at + done) % UNIT_BYTES);
-        number = account(file, fd, at + done, (const char *)data + done, part);
-        done += part;
+    int number = 0, none = 0;
+    for (size_t done = 0, now; !number && done < size; done += now) {
+        now = MIN(size - done, DIRECT_BLOCK_BYTES - (at + done) % DIRECT_BLOCK_BYTES);
+        number = write_in_block(file, at + done, (const char *)data + done, now);
     }
-    if (fd != file->fd && close(fd) != 0 && !number)
-        number = errno;
     if (number)
         atomic_compare_exchange_strong(&file->partial->failure, &none, number);
     else

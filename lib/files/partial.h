@@ -7,6 +7,7 @@
 #ifndef FILES_PARTIAL_H
 #define FILES_PARTIAL_H
 
+#include "files/direct.h"
 #include "files/export.h"
 
 #define UNIT_BYTES (8 * MIB)
@@ -14,6 +15,7 @@
 struct unit {
     atomic_uint_least32_t missing; /* So many bytes are yet to be written. */
     atomic_uint_least32_t crc32c;
+    struct direct_block blocks[UNIT_BYTES / DIRECT_BLOCK_BYTES];
 };
 
 struct partial_file {
@@ -24,6 +26,7 @@ struct partial_file {
     size_t unit_count;
     pthread_mutex_t writing; /* If `in_turn` is set, each write holds this lock. */
     bool in_turn;
+    bool direct;    /* The file's whole blocks go past the page cache. */
     int fd;         /* This is -1 unless the file is kept open. */
     bool published; /* An earlier export left the file whole under its final name. */
 };
@@ -35,6 +38,7 @@ struct partial_folder {
     bool locked, resumed;
     struct partial_file *files; /* There is one file for each output. */
     struct unit *units;
+    struct direct_memory memory;
     atomic_int failure; /* This is the errno value of the first write that failed. */
 };
 

@@ -249,7 +249,7 @@ static s3ckpt_status carry_out(struct partial_folder *partial, bool *keep)
     TRY(check_space(partial));
 
     s3ckpt_status status = fill(partial);
-    *keep = status != S3CKPT_DAMAGED && status != S3CKPT_PRUNED && status != S3CKPT_TOO_NEW;
+    *keep = export_may_resume(status);
     TRY(status);
     TRY(cancel_check(exporter->call.cancel, exporter->call.error));
     TRY(root_run_each(exporter->root, count, finish_one, partial, &exporter->call));

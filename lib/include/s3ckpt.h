@@ -645,7 +645,7 @@ typedef struct s3ckpt_export_options {
     uint64_t max_shard_bytes; /* By default the tensors go into one file. */
     const char *const *exclude;
     size_t exclude_count;
-    bool no_sync; /* Do not wait for the disk. A power cut may then leave partial files. */
+    bool no_sync; /* Write into the page cache, and do not wait. A power cut may then leave partial files. */
 
     void *user;
     /*

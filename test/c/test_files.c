@@ -167,6 +167,29 @@ static void a_slice_is_converted_into_its_shard(void **unused)
     assert_file_ends_with("half/model-00002-of-00002.safetensors", expected, sizeof expected);
 }
 
+/* The first half of every row comes before any second half, so more blocks are open than there is memory for.
+ */
+static void column_shards_fill_a_large_file(void **unused)
+{
+    const char *weights = model.data + model.size - sizeof(float) * ROWS * COLUMNS;
+    s3ckpt_state *state;
+    s3ckpt_checkpoint *columns;
+    (void)unused;
+    assert_ok(s3ckpt_state_new(&state));
+    for (int64_t first = 0; first < COLUMNS; first += COLUMNS / 2)
+        s3ckpt_add_tensor(
+            state, "w",
+            &S3CKPT_TENSOR(.data = (char *)weights + sizeof(float) * (size_t)first, .dtype = S3CKPT_F32,
+                           .ndim = 2, .shape = {ROWS, COLUMNS}, .offset = S3CKPT_DIMS(0, first),
+                           .extent = S3CKPT_DIMS(ROWS, COLUMNS / 2), .strides = S3CKPT_DIMS(COLUMNS, 1)));
+    assert_ok(s3ckpt_save(root, 3, state, NULL, &S3CKPT_SAVE_OPTIONS(.blocking = true), NULL, &error));
+    s3ckpt_state_free(state);
+    assert_ok(s3ckpt_checkpoint_open(&columns, root, 3, NULL, &error));
+    assert_ok(s3ckpt_export(columns, place("columns").text, NULL, &error));
+    s3ckpt_checkpoint_close(columns);
+    assert_file_ends_with("columns/model.safetensors", weights, sizeof(float) * ROWS * COLUMNS);
+}
+
 static void an_export_to_a_bucket_goes_in_parts(void **unused)
 {
     const char *bucket = getenv("S3CKPT_TEST_S3");
@@ -225,6 +248,7 @@ int main(void)
         cmocka_unit_test(a_trainer_loads_its_slice_of_an_imported_tensor),
         cmocka_unit_test(an_interrupted_export_is_taken_up),
         cmocka_unit_test(a_slice_is_converted_into_its_shard),
+        cmocka_unit_test(column_shards_fill_a_large_file),
         cmocka_unit_test(an_export_to_a_bucket_goes_in_parts),
         cmocka_unit_test(norms_add_up_across_chunks),
         cmocka_unit_test(wrong_options_are_refused),

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -177,6 +178,19 @@ def test_a_tensor_needs_far_less_memory_than_its_size(peak_memory, tmp_path, roo
         assert 0 < peak_memory(*command, "--memory", "64MiB") < size / 4
     assert (out / "model.safetensors").stat().st_size > size / 2
     shutil.rmtree(out)
+
+
+def test_a_large_file_goes_past_the_page_cache_unless_told_not_to_wait(cli, tmp_path, root):
+    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() not in ("ext2/ext3", "xfs"):
+        pytest.skip("this file system may have no direct writes")
+    folder = make_folder(tmp_path / "in", {"large": noise(21 * MIB + 1)})
+    cli("save", folder, root, "--step", 1)
+    cached = []
+    for out, options in ((tmp_path / "direct", []), (tmp_path / "cached", ["--no-sync"])):
+        cli("restore", root, out, *options)
+        cached.append(int(subprocess.check_output(["fincore", "-bno", "RES", out / "large"])) // MIB)
+        assert snapshot(out) == snapshot(folder)
+    assert cached[0] <= 2 < cached[1]
 
 
 def test_an_interrupted_restore_to_a_bucket_leaves_no_upload(cli, start, minio, bucket, tmp_path, root):
