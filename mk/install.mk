@@ -11,7 +11,11 @@ installed_man = $(DESTDIR)$(DATADIR)/man/man1/s3ckpt.1
 installed_completion = $(DESTDIR)$(DATADIR)/bash-completion/completions/s3ckpt
 installed_licence = $(DESTDIR)$(DATADIR)/doc/s3ckpt/LICENSE
 installed_lib = $(DESTDIR)$(LIBDIR)
-refresh_loader = $(if $(DESTDIR),,[ "$$(id -u)" != 0 ] || ldconfig)
+# The loader's cache is rebuilt only if it covers LIBDIR, which may be listed under another name.
+refresh_loader = $(if $(DESTDIR),,@PATH=$$PATH:/sbin; [ "$$(id -u)" != 0 ] || \
+    for folder in $$(ldconfig -NXv 2>/dev/null | sed -n 's|^\(/[^:]*\):.*|\1|p'); do \
+        if [ "$$folder" -ef "$(LIBDIR)" ]; then echo ldconfig && exec ldconfig; fi; \
+    done)
 
 .PHONY: install uninstall
 install: all

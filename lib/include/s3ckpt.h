@@ -696,6 +696,74 @@ S3CKPT_API s3ckpt_status s3ckpt_diagnose(s3ckpt_root *root,
 
 #ifdef __cplusplus
 }
+
+/*
+ * ---- C++ ----
+ *
+ * C++ ends the life of a compound literal with its statement, so here the macros give objects that last. Name
+ * a struct's fields in the order in which they are declared.
+ */
+#pragma GCC system_header /* Leaving fields out is the point of the macros, so it must not warn. */
+extern "C++" {
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace s3ckpt_detail
+{
+/* Returns a copy that lasts as long as the process. Equal values share one. */
+template <typename Value> const Value *lasting(const Value &value)
+{
+    static std::mutex lock;
+    static auto &copies = *new std::map<std::string, Value>;
+    std::lock_guard<std::mutex> held(lock);
+    return &copies.emplace(std::string(reinterpret_cast<const char *>(&value), sizeof value), value)
+                .first->second;
+}
+
+struct dims {
+    int64_t values[S3CKPT_MAX_DIMS];
+};
+
+template <typename... Numbers> const int64_t *dims_of(Numbers... numbers)
+{
+    return lasting(dims{{static_cast<int64_t>(numbers)...}})->values;
+}
+} /* namespace s3ckpt_detail */
+}
+
+#undef S3CKPT_DIMS
+#undef S3CKPT_RANGE
+#define S3CKPT_DIMS(...) (::s3ckpt_detail::dims_of(__VA_ARGS__))
+#define S3CKPT_RANGE(start, count)                                                                           \
+    (::s3ckpt_detail::lasting(s3ckpt_range{static_cast<int64_t>(start), static_cast<int64_t>(count)}))
+
+/* Each use of a macro has its own struct in each thread, which keeps its value until that use runs again. */
+#define S3CKPT_STRUCT(type, ...)                                                                             \
+    (*[] {                                                                                                   \
+        static thread_local type kept;                                                                       \
+        return &kept;                                                                                        \
+    }() = __extension__ type{.struct_size = sizeof(type), __VA_ARGS__})
+#undef S3CKPT_S3_OPTIONS
+#undef S3CKPT_POLICY
+#undef S3CKPT_COLLECTIVE
+#undef S3CKPT_OPTIONS
+#undef S3CKPT_IO_CALLBACKS
+#undef S3CKPT_TENSOR
+#undef S3CKPT_BLOB
+#undef S3CKPT_SAVE_OPTIONS
+#undef S3CKPT_RESTORE_OPTIONS
+#undef S3CKPT_EXPORT_OPTIONS
+#define S3CKPT_S3_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_s3_options, __VA_ARGS__)
+#define S3CKPT_POLICY(...) S3CKPT_STRUCT(s3ckpt_policy, __VA_ARGS__)
+#define S3CKPT_COLLECTIVE(...) S3CKPT_STRUCT(s3ckpt_collective, __VA_ARGS__)
+#define S3CKPT_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_options, __VA_ARGS__)
+#define S3CKPT_IO_CALLBACKS(...) S3CKPT_STRUCT(s3ckpt_io, __VA_ARGS__)
+#define S3CKPT_TENSOR(...) S3CKPT_STRUCT(s3ckpt_tensor, __VA_ARGS__)
+#define S3CKPT_BLOB(...) S3CKPT_STRUCT(s3ckpt_blob, __VA_ARGS__)
+#define S3CKPT_SAVE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_save_options, __VA_ARGS__)
+#define S3CKPT_RESTORE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_restore_options, __VA_ARGS__)
+#define S3CKPT_EXPORT_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_export_options, __VA_ARGS__)
 #endif
 
 #endif

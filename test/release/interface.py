@@ -36,7 +36,8 @@ def describe(header):
 
     constants = ffi.dlopen(None)
     facts |= {f"constant {n}": str(getattr(constants, n)) for n in dir(constants) if n.startswith("S3CKPT_")}
-    for name, body in re.findall(r"^#define (\w+)(.*)", header.replace("\\\n", ""), re.MULTILINE):
+    for_c = header.partition("---- C++ ----")[0].replace("\\\n", "")
+    for name, body in re.findall(r"^#define (\w+)(.*)", for_c, re.MULTILINE):
         if name not in UNFROZEN_MACROS:
             facts[f"macro {name}"] = " ".join(body.split())
     return facts

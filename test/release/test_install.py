@@ -39,6 +39,21 @@ def test_uninstall_leaves_no_file(prefix, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if not path.is_dir()]
 
 
+@pytest.mark.parametrize("target", ["install", "uninstall"])
+def test_ldconfig_runs_only_for_a_folder_that_the_loader_searches(build, tmp_path, target):
+    (tmp_path / "system/lib").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("system")
+    listing = f"{tmp_path}/link/lib: (from /etc/ld.so.conf:1)"
+    scripts = {"id": "echo 0", "ldconfig": f'if [ $# = 0 ]; then touch "$0.ran"; else echo "{listing}"; fi'}
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    for name in ("private", "system"):
+        variables = f"BUILD={os.path.relpath(build, CHECKOUT)}", f"PREFIX={tmp_path / name}"
+        run("make", target, *variables, cwd=CHECKOUT, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+        assert (tmp_path / "ldconfig.ran").exists() == (name == "system")
+
+
 def test_the_installed_command(installed, bucket, tmp_path):
     main_job("s3ckpt", f"s3://{bucket}/run", tmp_path, installed)
 
