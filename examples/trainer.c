@@ -5,7 +5,8 @@
  *
  *     build/examples/trainer s3://bucket/run --ranks 4 --steps 1000 --every 100 --keep 3
  *
- * --die-at STEP kills a rank there. With GPU memory, see cuda_nccl.c for the stream and the fence.
+ * --die-at STEP kills a rank there, and --table MIB adds a frozen table of that size. With GPU memory, see
+ * cuda_nccl.c for the stream and the fence.
  */
 #include <inttypes.h>
 #include <math.h>
@@ -22,17 +23,21 @@
 enum { BATCH = 32, PADDED_WEIGHTS = WEIGHTS + TEAM_MAX_RANKS };
 
 static struct {
-    int64_t steps, every, keep, ranks, die_at;
+    int64_t steps, every, keep, ranks, die_at, table;
 } flags = {.steps = 1000, .every = 100, .keep = 3, .ranks = 1};
 
 static struct team team;
 static volatile sig_atomic_t signalled;
 static s3ckpt_error error;
+static s3ckpt_job *job; /* This is the latest save. */
 
 /* The state. Every rank has all the weights, and Adam's moments for the `shard` of them from `first` on. */
 static float weights[PADDED_WEIGHTS], *m, *v;
 static int first, shard;
 static int64_t step, samples_seen;
+/* The frozen table is divided among the ranks by rows. */
+static uint16_t *table;
+static int64_t first_row, rows;
 
 static void check(s3ckpt_status status)
 {
@@ -67,6 +72,37 @@ static void describe(s3ckpt_state *state, const struct parameter *p)
     }
 }
 
+static void describe_table(s3ckpt_state *state)
+{
+    int64_t all_rows = flags.table * TABLE_ROWS_PER_MIB;
+    first_row = all_rows * team.rank / team.size;
+    rows = all_rows * (team.rank + 1) / team.size - first_row;
+    table = calloc((size_t)rows, TABLE_COLUMNS * sizeof *table);
+    if (!table)
+        abort();
+    s3ckpt_add_tensor(state, "model/table",
+                      &S3CKPT_TENSOR(.data = table, .dtype = S3CKPT_BF16, .ndim = 2,
+                                     .shape = {all_rows, TABLE_COLUMNS}, .offset = S3CKPT_DIMS(first_row, 0),
+                                     .extent = S3CKPT_DIMS(rows, TABLE_COLUMNS)));
+}
+
+static void print_report(const char *verb, const s3ckpt_report *report)
+{
+    double mib = (double)report->bytes / (1 << 20);
+    if (team.rank == 0 && flags.table)
+        printf("  rank 0 %s its %.0f MiB of %s in %.2f s, at %.0f MiB/s\n", verb, mib, report->name,
+               report->seconds, mib / report->seconds);
+}
+
+/* Waits for the save in flight, if there is one. */
+static void finish_save(void)
+{
+    if (!job)
+        return;
+    check(s3ckpt_job_wait(job, -1, &error));
+    print_report("saved", s3ckpt_job_report(job));
+}
+
 static void train_step(void)
 {
     /* Gradients are summed in the order of the samples, which no number of ranks changes. */
@@ -95,10 +131,12 @@ static void save(s3ckpt_root *root, const s3ckpt_state *state, bool urgent)
     char metadata[64];
     double loss = model_test_loss(weights);
     snprintf(metadata, sizeof metadata, "{\"loss\": %g}", loss);
-    if (!urgent) /* one save in flight at a time, so that a crash costs at most two intervals */
-        check(s3ckpt_flush(root, &error));
+    /* With one save in flight at a time, a crash costs at most two intervals. */
+    if (!urgent)
+        finish_save();
+    s3ckpt_job_free(job);
     check(s3ckpt_save(root, step, state, NULL, &S3CKPT_SAVE_OPTIONS(.metadata = metadata, .urgent = urgent),
-                      NULL, &error));
+                      &job, &error));
     if (team.rank == 0)
         printf("step %" PRId64 ": loss %.4f, saving\n", step, loss);
 }
@@ -119,8 +157,14 @@ static void train(const char *url)
     for (int i = 0; i < PARAMETERS; i++)
         describe(state, &parameters[i]);
     s3ckpt_add_int(state, "samples_seen", &samples_seen);
+    if (flags.table)
+        describe_table(state);
 
     check(s3ckpt_resume(root, state, NULL, &step, &error));
+    if (step)
+        print_report("restored", s3ckpt_restore_report(root));
+    else
+        table_init(table, first_row, rows);
     if (team.rank == 0)
         printf("%s step %" PRId64 ": loss %.4f\n", step ? "resumed at" : "starting at", step,
                model_test_loss(weights));
@@ -134,6 +178,8 @@ static void train(const char *url)
         if (step == flags.die_at && team.rank == team.size - 1)
             raise(SIGKILL);
     }
+    finish_save();
+    s3ckpt_job_free(job);
     check(s3ckpt_close(root, &error));
     s3ckpt_state_free(state);
 
@@ -150,6 +196,7 @@ static bool parse_flag(const char *name, const char *text)
                      : strcmp(name, "--keep") == 0   ? &flags.keep
                      : strcmp(name, "--ranks") == 0  ? &flags.ranks
                      : strcmp(name, "--die-at") == 0 ? &flags.die_at
+                     : strcmp(name, "--table") == 0  ? &flags.table
                                                      : NULL;
     char *end;
     return value && (*value = strtoll(text, &end, 10)) > 0 && !*end;
@@ -166,9 +213,10 @@ int main(int argc, char **argv)
     bool valid = argc % 2 == 0 && argv[1][0] != '-';
     for (int i = 2; valid && i < argc; i += 2)
         valid = parse_flag(argv[i], argv[i + 1]);
-    if (!valid || flags.ranks > TEAM_MAX_RANKS) {
+    if (!valid || flags.ranks > TEAM_MAX_RANKS || flags.table > INT32_MAX) {
         fprintf(stderr,
-                "usage: trainer ROOT [--steps N] [--every N] [--keep N] [--ranks 1..%d] [--die-at STEP]\n",
+                "usage: trainer ROOT [--steps N] [--every N] [--keep N] [--ranks 1..%d] [--die-at STEP] "
+                "[--table MIB]\n",
                 TEAM_MAX_RANKS);
         return 2;
     }
@@ -184,6 +232,7 @@ int main(int argc, char **argv)
         abort();
     model_init(weights);
     train(argv[1]);
+    free(table);
     free(m);
     free(v);
     return 0;

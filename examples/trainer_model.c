@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stddef.h>
+#include <string.h>
 
 enum { TEST_SAMPLES = 256 };
 
@@ -66,4 +67,15 @@ uint64_t model_checksum(const float weights[WEIGHTS])
     for (size_t i = 0; i < WEIGHTS * sizeof *weights; i++)
         hash = (hash ^ ((const unsigned char *)weights)[i]) * 0x100000001b3U;
     return hash;
+}
+
+void table_init(uint16_t *table, int64_t first_row, int64_t rows)
+{
+    for (int64_t i = 0; i < rows * TABLE_COLUMNS; i++) {
+        int64_t number = 2 * (first_row * TABLE_COLUMNS + i);
+        float value = 0.03F * (noise(number) + noise(number + 1));
+        uint32_t bits;
+        memcpy(&bits, &value, sizeof bits);
+        table[i] = (uint16_t)(bits >> 16);
+    }
 }

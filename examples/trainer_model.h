@@ -25,4 +25,8 @@ float model_gradient(const float weights[WEIGHTS], int64_t sample, float gradien
 double model_test_loss(const float weights[WEIGHTS]);
 uint64_t model_checksum(const float weights[WEIGHTS]);
 
+/* A frozen table of bf16 embeddings is never trained or used. It only gives a checkpoint a realistic size. */
+enum { TABLE_COLUMNS = 1024, TABLE_ROWS_PER_MIB = 512 };
+void table_init(uint16_t *table, int64_t first_row, int64_t rows);
+
 #endif
