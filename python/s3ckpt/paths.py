@@ -25,6 +25,8 @@ _ESCAPES = {"%25": "%", "%2F": "/", "%00": "\0", "%23": "#"}
 
 
 def _spell(key: Key) -> str:
+    if type(key) is str and key.isidentifier():
+        return key
     if isinstance(key, int):
         return f"#{key:d}"
     if isinstance(key, Coded):
@@ -34,6 +36,8 @@ def _spell(key: Key) -> str:
 
 
 def _parse(part: str) -> Key:
+    if "#" not in part and "%" not in part:
+        return part
     if re.fullmatch(r"#(0|-?[1-9][0-9]*)", part):
         return int(part[1:])
     if part.startswith("#="):

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import datetime
 import pathlib
 import random
@@ -14,6 +15,23 @@ from .errors import UnsupportedError
 
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set, tuple)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_HOOKS = ("__new__", "__del__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+
+
+def is_record(kind: type) -> bool:
+    """Whether an instance is nothing but its attributes: a namespace, or an ordinary dataclass."""
+    return kind in NAMESPACES or (
+        dataclasses.is_dataclass(kind)
+        and not any(vars(base).get(hook) for base in kind.__mro__[:-1] for hook in _HOOKS)
+    )
+
+
+def to_record(kind: Any, attributes: dict[str, Any]) -> Any:
+    """It runs no code of the class."""
+    record = kind.__new__(kind)
+    vars(record).update(attributes)
+    return record
 
 
 def _to_random(state: tuple[Any, ...]) -> random.Random:

@@ -22,6 +22,8 @@ FEATURE = "python-trees"
 _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {}
 _DECODERS: dict[str, Callable[[Any], Any]] = {}
 _NUMPY_KINDS = "biufc"
+#: The tags that name a class, each with the base that such a class has.
+_BASES = {"$enum": enum.Enum, "$namedtuple": tuple, "$dataclass": object}
 
 
 def register(kind: type, tag: str, reduce: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> None:
@@ -96,7 +98,7 @@ _DECODERS.update(
 )
 
 _LATER_TAGS = [tag for _, tag, _, _ in standard_types.TYPES]
-_LATER_TAGS += ["$defaultdict", "$numpy.random", "$enum", "$namedtuple", "$torch.version"]
+_LATER_TAGS += ["$defaultdict", "$numpy.random", *_BASES, "$torch.version"]
 _LATER_TAG = re.compile(b'{"(%s)":' % "|".join(map(re.escape, _LATER_TAGS)).encode())
 
 
@@ -124,7 +126,7 @@ def find_class(name: str, base: type, *, may_import: bool = False) -> Any:
 
 
 def _by_class(value: Any) -> tuple[str, list[Any]] | None:
-    """An enum member or a named tuple, if its class can be found again by its name."""
+    """An enum member, a named tuple or a dataclass, if its class can be found again by its name."""
     name = class_name(type(value))
     if find_class(name, object) is not type(value):
         return None
@@ -132,18 +134,20 @@ def _by_class(value: Any) -> tuple[str, list[Any]] | None:
         return "$enum", [name, value.name]
     if isinstance(value, tuple) and hasattr(value, "_fields") and not getattr(value, "__dict__", None):
         return "$namedtuple", [name, dict(zip(value._fields, value, strict=True))]
-    return None
+    return ("$dataclass", [name, vars(value)]) if standard_types.is_record(type(value)) else None
 
 
 def _of_class(tag: str, fields: list[Any], where: str, allow_pickle: bool) -> Any:
     name, contents = fields
-    kind = find_class(name, enum.Enum if tag == "$enum" else tuple, may_import=allow_pickle)
+    kind = find_class(name, _BASES[tag], may_import=allow_pickle)
     if kind is None:
         raise UnsupportedError(f"{where} holds a {name}, which is not defined here. Import its module first")
     if tag == "$enum" and contents in kind.__members__:
         return kind.__members__[contents]
     if tag == "$namedtuple" and tuple(contents) == getattr(kind, "_fields", None):
         return tuple.__new__(kind, contents.values())
+    if tag == "$dataclass" and standard_types.is_record(kind):
+        return standard_types.to_record(kind, contents)
     raise UnsupportedError(f"{where} holds a {name} with {contents!r}, which that class no longer has")
 
 
@@ -238,7 +242,7 @@ def decode(data: bytes | bytearray, where: str = "the value", *, allow_pickle: b
             return fields
         if tag == "$pickle":
             return _unpickled(_from_base64(fields[tag]), where, allow_pickle)
-        if tag in ("$enum", "$namedtuple"):
+        if tag in _BASES:
             return _of_class(tag, fields[tag], where, allow_pickle)
         if tag not in _DECODERS:
             remedy = "Import s3ckpt.torch first" if tag.startswith("$torch.") else "Upgrade s3ckpt"

@@ -135,7 +135,7 @@ def train_from_the_latest(rank, root, kind):
     return copied(state["model"].state_dict())
 
 
-@pytest.mark.parametrize("kind", ["owned", "zero"])
+@pytest.mark.parametrize("kind", ["owned", pytest.param("zero", marks=pytest.mark.full)])
 def test_state_that_one_rank_owns_goes_on_through_any_world_size(root, kind):
     for world, optimizer in ((2, kind), (2, kind), (3, kind), (3, "plain")):
         weights = launch(world, train_from_the_latest, f"{root}/moved", optimizer)

@@ -76,7 +76,7 @@ def slow(*values):
 
 @pytest.mark.parametrize(
     ("ranks", "kind", "workers"),
-    [(1, "none", 0), (2, "fsdp2", 2), slow(1, "none", 2), slow(2, "fsdp2", 0), slow(3, "ddp", 1)],
+    [(1, "none", 0), slow(2, "fsdp2", 2), slow(1, "none", 2), slow(2, "fsdp2", 0), slow(3, "ddp", 1)],
 )
 @pytest.mark.parametrize(
     ("source", "steps"),

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import dataclasses
 import datetime
 import enum
 import fractions
@@ -28,6 +29,12 @@ class Stage(enum.Enum):
 
 class Batch(dict):
     pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    model: object
+    best: object = None
 
 
 def filled(value, *shape):
@@ -345,3 +352,32 @@ def test_a_tensor_that_takes_gradients_keeps_its_memory(checkpoints):
     checkpoints.restore(state)
     assert state["prompt"] is prompt
     assert_same(state, {"best": filled(1), "prompt": filled(2)})
+
+
+@pytest.mark.parametrize("kind", [Run, argparse.Namespace, types.SimpleNamespace])
+def test_a_record_is_restored_through_its_attributes(checkpoints, kind):
+    inner = Holder({"kept": kind(model=filled(3), best=4)})
+    checkpoints.save(1, {"run": kind(model=linear(2), best=filled(1)), "inner": inner, "plain": Run(5)})
+    run, inner = kind(model=(model := linear(0)), best=None), Holder({"kept": kind(model=filled(0), best=0)})
+    checkpoints.restore(state := {"run": run, "inner": inner, "plain": None})
+    assert state["run"] is run and run.model is model and state["plain"] == Run(5)
+    assert_same([model.weight.detach(), run.best], [filled(2, 1, 2), filled(1)])
+    for made in (inner.state["kept"], checkpoints.read()["inner"]["kept"]):
+        assert type(made) is kind
+        assert_same(vars(made), {"model": filled(3), "best": 4})
+    with pytest.raises(s3ckpt.MismatchError, match="run held modules"):
+        checkpoints.restore({"run": kind(model=None, best=None)})
+
+
+def test_a_subclass_of_dict_keeps_its_type_and_its_attributes(checkpoints, caplog):
+    def make(value):
+        batch = Batch({"\ud800": filled(value)})
+        batch.count, batch.mask = value, filled(value)
+        return batch
+
+    checkpoints.save(1, {"batch": make(1), "inner": Holder({"batch": make(2)})})
+    assert "the attribute mask of batch is not plain data" in caplog.text
+    checkpoints.restore({"batch": (batch := make(0)), "inner": (inner := Holder({"batch": make(0)}))})
+    for value, restored in enumerate((batch, inner.state["batch"]), 1):
+        assert restored.count == value
+        assert_same(restored, make(value))

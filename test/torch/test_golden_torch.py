@@ -1,4 +1,4 @@
-"""The golden checkpoint of a Checkpointer. `PYTHONPATH=python python FILE ROOT` adds one of a new format."""
+"""The golden checkpoints of a Checkpointer. `PYTHONPATH=python python FILE ROOT` adds one of a new format."""
 
 import collections
 import io
@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+import trees
+from launching import launch
 from s3ckpt.torch import Checkpointer, PerRank
 from training import assert_same
 
 GOLDEN = sorted(Path(__file__).resolve().parents[1].glob("golden/torch-*"))
+TREES = GOLDEN[0].with_name("trees-1")
 
 
 def specimen(value):
@@ -49,6 +52,21 @@ def test_it_restores(root):
     with Checkpointer(root) as checkpoints:
         assert checkpoints.resume(state) == 1
     assert_same(view(state), view(specimen(1)))
+
+
+def restore_trees(rank):
+    state = trees.specimen(0, rank)
+    with Checkpointer(TREES) as checkpoints:
+        assert checkpoints.resume(state) == 1
+    assert_same(trees.view(state), trees.view(trees.specimen(1, rank)))
+
+
+def test_trees_restore_on_the_ranks_that_saved_them_and_on_one():
+    launch(trees.RANKS, restore_trees)
+    restore_trees(0)
+    with Checkpointer(TREES) as checkpoints:
+        assert checkpoints.read(1, ["forms"], rank=1) == {"forms": b"text"}
+        assert checkpoints.read(1, ["subclass"])["subclass"].codes.tolist() == [[1, 1], [1, 1]]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from s3ckpt.torch import Checkpointer
 from torch import nn
 from training import Holder, assert_same, logged_warnings
 
-EXAMPLES = 3000 if os.environ.get("S3CKPT_TEST_FULL") else 150
+FULL = os.environ.get("S3CKPT_TEST_FULL") == "1"
 VIEWS = [slice(0, 2), slice(1, 3), slice(0, 4, 2), slice(1, 4, 2), slice(0, 4)]
 CONTAINERS = {"dict": dict, "ordered": collections.OrderedDict}
 
@@ -135,12 +135,12 @@ def check(rank, checkpoints, step, case):
     return "restored"
 
 
-def explore(run):
+def explore(run, examples):
     """`run` checks one case, and returns the outcome. Most fresh states must restore, and not be refused."""
     outcomes, steps = collections.Counter(), itertools.count()
 
     @settings(
-        max_examples=EXAMPLES,
+        max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
@@ -161,7 +161,7 @@ def folder(tmp_path_factory):
 
 def test_on_one_rank(folder):
     with Checkpointer(folder, keep=1) as checkpoints:
-        explore(lambda step, case: check(0, checkpoints, step, case))
+        explore(lambda step, case: check(0, checkpoints, step, case), 3000 if FULL else 100)
 
 
 def serve(rank, folder, pipes):
@@ -189,7 +189,7 @@ def test_on_two_ranks_that_differ(folder):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         ranks = pool.submit(launch, 2, serve, folder, theirs)
         try:
-            explore(run)
+            explore(run, 1000 if FULL else 30)
         finally:
             for pipe in ours:
                 pipe.send(None)

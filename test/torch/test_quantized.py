@@ -116,6 +116,7 @@ def refused_on_this_world(rank, root, rows, message):
     assert not caught.value.partly_written
 
 
+@pytest.mark.full
 def test_a_layout_that_cannot_be_cut_restores_only_as_it_was(root):
     # With 127 rows, torchao quantizes the first rank's 64 and not the second's 63.
     launch(2, save_sharded, f"{root}/mixed", 127)
@@ -156,12 +157,12 @@ def float8_all_gather(rank, root):
         config = torchao.float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
         model = torchao.float8.convert_to_float8_training(layers(seed), config=config)
         fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
-        return {"model": model}
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
     def inner(state):
         return state["model"][0].weight.to_local()._tensor.detach()
 
-    old, new, through_dcp = make(0), make(1), make(2)
+    old, new, through_dcp = make(0), make(1), {"model": make(2)["model"]}
     with Checkpointer(root) as checkpoints:
         if checkpoints.resume(new) is None:
             checkpoints.save(1, old)
@@ -169,6 +170,11 @@ def float8_all_gather(rank, root):
     assert_same(inner(new), inner(old))
     dcp.load(through_dcp, storage_reader=StorageReader(root))
     assert_same(inner(through_dcp), inner(old))
+    train(old)
+    with Checkpointer(f"{root}-trained-by-{dist.get_world_size()}") as checkpoints:
+        checkpoints.save(1, old)
+        checkpoints.restore(new)
+    assert [train(new) for _ in range(2)] == [train(old) for _ in range(2)]
 
 
 def test_float8_all_gather_weights_are_stored_as_the_plain_weights_that_they_wrap(root):
@@ -195,6 +201,7 @@ def through_dcp(rank, root, saves):
     return parts
 
 
+@pytest.mark.full
 def test_the_dcp_plug_in_takes_subclasses_and_reshards_them(root):
     saved = joined(launch(2, through_dcp, root, True))
     assert_same(joined(launch(3, through_dcp, root, False)), saved)

@@ -10,6 +10,7 @@ from .. import values
 from .._native import address, ffi
 from ..errors import UnsupportedError
 from ..paths import Path
+from ..standard_types import is_record
 from . import containers, memory, subclasses
 from .pieces import local_of
 from .tensors import is_wrapper, needs_pickle
@@ -73,6 +74,8 @@ def differences(
     """The paths at which `actual` lacks something of `expected`, or holds something else."""
     if expected is actual:
         return
+    if type(expected) is type(actual) and is_record(type(expected)):
+        expected, actual = vars(expected), vars(actual)
     if isinstance(expected, Mapping) and isinstance(actual, Mapping):
         for key, item in expected.items():
             below = (*path, key if type(key) in (int, str) else repr(key))

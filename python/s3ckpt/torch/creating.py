@@ -84,7 +84,8 @@ def container(reader: Reader, node: Node, path: Path, items: dict[Key, Any], liv
     made = containers.filled(example, contents)
     if "class" not in note or values.class_name(type(made)) == note["class"]:
         return made
-    if (exact := containers.of_class(note["class"], made, allow_pickle)) is not None:
+    if (exact := containers.of_class(note["class"], made, allow_pickle, live)) is not None:
+        getattr(exact, "__dict__", {}).update(containers.attributes_in(note, node.name))
         return exact
     reader.warnings[f"was a {note['class']}, which takes allow_pickle=True to make again"].append(node.name)
     return made

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 import torch
 
+from .. import standard_types, values
 from ..paths import Key, Path, join, order
 from ..state import Flags
 from . import containers, creating, making, memory, plain, subclasses
@@ -50,9 +51,8 @@ class Plain(Item):
             return self.value
         if not reader.has(node, path) or node is None:
             return self.value
-        is_users_container = (
-            not self.internal and reader.meshes is not None and containers.kind_of(self.value)
-        )
+        has_items = containers.kind_of(self.value) or standard_types.is_record(type(self.value))
+        is_users_container = has_items and not self.internal and reader.meshes is not None
         if is_users_container and any(_holds_object(reader, child) for child in node.children.values()):
             what = "held modules or other objects at the save, which would come back as their state dicts"
             reader.inexact(path, what, "Add them before restoring")
@@ -302,7 +302,29 @@ class Container(Item):
         }
         if list(items) != list(own) or any(item is not self.value[key] for key, item in contents.items()):
             reader.later(path, functools.partial(containers.refill, self.value, contents))
+        attributes = containers.attributes_in(reader.saved.note(node), node.name)
+        if attributes and hasattr(self.value, "__dict__"):
+            reader.later(path, functools.partial(vars(self.value).update, attributes))
         return self.value
+
+
+@dataclass
+class Record(Item):
+    """A dataclass or a namespace that holds tensors or objects, stored as the dict of its attributes."""
+
+    value: Any
+    attributes: Container
+
+    def save(self, writer: Writer, path: Path) -> None:
+        self.attributes.save(writer, path)
+        writer.note(join(path), {"class": values.class_name(type(self.value))})
+        writer.needs_feature = True  # The first release would put that dict in its place.
+
+    def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
+        if node is not None and reader.is_value(node):
+            return Plain(self.value, self.attributes.internal).plan(reader, node, path)
+        planned = self.attributes.plan(reader, node, path)
+        return self.value if planned is vars(self.value) else planned
 
 
 def _is_whole_tensor(item: Item) -> TypeGuard[Tensor]:

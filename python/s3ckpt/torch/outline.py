@@ -17,6 +17,7 @@ _FIELDS = {
     "length": int,
     "empty": str,
     "class": str,
+    "attributes": dict,
     "object": str,
     "same_as": str,
     "memory": list,

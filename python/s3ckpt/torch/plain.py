@@ -1,11 +1,9 @@
 """Joins restored plain data with the live data that it replaces."""
 
-import argparse
 import collections
 import copy
 import functools
 import re
-import types
 from collections.abc import Container
 from typing import Any
 
@@ -58,6 +56,7 @@ def adopted(live: Any, saved: Any) -> Any:
 def _is_pending(value: Any, planned: Container[int]) -> bool:
     if isinstance(value, torch.Tensor) or id(value) in planned:
         return True
+    value = vars(value) if standard_types.is_record(type(value)) else value
     items = value.values() if isinstance(value, dict) else value if containers.kind_of(value) else ()
     return any(_is_pending(item, planned) for item in items)
 
@@ -78,7 +77,7 @@ def merged(reader: Reader, live: Any, saved: Any, path: Path, *, keys_count: boo
     if id(live) in reader.seen:
         return live if is_same(reader.seen[id(live)], saved, reader.seen) else saved
     update = standard_types.generator_setter(live, saved)
-    is_namespace = type(live) is type(saved) and type(live) in (argparse.Namespace, types.SimpleNamespace)
+    is_namespace = type(live) is type(saved) and type(live) in standard_types.NAMESPACES
     is_dict = is_namespace or (isinstance(live, dict) and isinstance(saved, dict))
     is_alike = type(live) is type(saved) and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
     if not (update or is_dict or (is_alike and type(live) in (tuple, list, set, collections.deque))):

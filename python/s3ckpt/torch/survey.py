@@ -9,6 +9,7 @@ import torch
 
 from ..errors import InvalidError, UnsupportedError
 from ..paths import RESERVED, Coded, Path, join, order
+from ..standard_types import is_record
 from ..state import Flags
 from . import containers, items, loading, positions, subclasses, third_party
 from .markers import PerRank, Scoped, Shard
@@ -32,6 +33,8 @@ def _is_plain(value: object) -> bool:
         return True
     if isinstance(value, torch.Tensor | torch.Generator | PerRank | Scoped | Shard) or _is_stateful(value):
         return False
+    if is_record(type(value)):
+        value = vars(value)
     if isinstance(value, Mapping):
         return all(map(_is_plain, value.values()))
     return not isinstance(value, containers.SEQUENCES) or all(map(_is_plain, value))
@@ -91,6 +94,8 @@ class Survey:
             return Stateful(value, state, value.get_state, value.set_state)
         if _is_stateful(value):
             return self._stateful(value, path)
+        if is_record(type(value)):
+            return items.Record(value, self._container(vars(value), path, flags, hold))
         return self._container(value, path, flags, hold)
 
     def _container(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Container:

@@ -107,7 +107,7 @@ class Writer:
         kind = containers.kind_of(container)
         self.branch(path, kind if kind != "dict" or not keys else None)
         if type(container) is not dict or len(keys) > 1:
-            self.note(join(path), containers.note_of(container, keys))
+            self.note(join(path), containers.note_of(container, keys, join(path)))
 
     def object(self, path: Path, value: object) -> None:
         """Notes that what is at `path` came from an object's state_dict, and is no data of the user's."""
