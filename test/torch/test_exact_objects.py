@@ -437,3 +437,13 @@ def test_modules_in_other_forms_come_back(checkpoints, make):
     checkpoints.save(1, {"model": old})
     checkpoints.restore({"model": new})
     assert_same(new.state_dict(), old.state_dict())
+
+
+def test_a_loader_that_alters_what_it_is_given_in_place_is_caught(checkpoints):
+    class Doubling(Holder):
+        def load_state_dict(self, state):
+            self.state = {"total": state["total"].mul_(2)}
+
+    checkpoints.save(1, {"meter": Doubling({"total": torch.ones(1)})})
+    with pytest.raises(s3ckpt.MismatchError, match="did not take meter/total as saved"):
+        checkpoints.restore({"meter": Doubling({"total": torch.zeros(1)})})

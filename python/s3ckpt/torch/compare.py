@@ -18,11 +18,16 @@ from .tensors import is_wrapper, needs_pickle
 _RUN_BYTES = 16 << 20
 
 
-def snapshot(tree: Any) -> Any:
-    """New containers around the same leaves, so that a loader which pops items does not change them."""
+def snapshot(tree: Any, copied_bytes: int = 0) -> Any:
+    """New containers around the same leaves, so that a loader which pops items does not change them.
+
+    Plain tensors of up to `copied_bytes` are copied, for a loader that computes in the memory it is given.
+    """
     if isinstance(tree, dict):
-        return {key: snapshot(item) for key, item in tree.items()}
-    return [snapshot(item) for item in tree] if type(tree) is list else tree
+        return {key: snapshot(item, copied_bytes) for key, item in tree.items()}
+    if type(tree) is torch.Tensor and not needs_pickle(tree) and 0 < tree.nbytes <= copied_bytes:
+        return tree.detach().clone()
+    return [snapshot(item, copied_bytes) for item in tree] if type(tree) is list else tree
 
 
 def _views(tensor: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from . import compare, creating, loading
 from .items import Item
 from .reader import Phase, Reader
 from .saved import Node
-from .writer import Writer
+from .writer import SMALL_BYTES, Writer
 
 
 def is_first_visit(reader: Reader, value: object, node: Node, path: Path) -> bool:
@@ -78,7 +78,8 @@ class Stateful(Item):
 
     def _load(self, reader: Reader, path: Path, state: Any) -> None:
         """It asks for the state again even if the load fails, since other ranks may be in that collective."""
-        given, before = compare.snapshot(state), compare.snapshot(getattr(self.state, "value", None))
+        given = compare.snapshot(state, SMALL_BYTES)
+        before = compare.snapshot(getattr(self.state, "value", None))
         is_trusted = any(map(_loads_when_iterated, loading.held_by(self.value, object)))
         try:
             with loading.exact_optimizers(self.value):
