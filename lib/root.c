@@ -151,6 +151,7 @@ s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error)
         return S3CKPT_OK;
     s3ckpt_status drained = root_await_saves(root, &cancel, error);
     s3ckpt_status reaped = saver_reap(root->saver, NULL, error);
+    saver_end_sweep(root->saver, &cancel);
     tear_down(root);
     return reaped ? reaped : drained;
 }

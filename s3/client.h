@@ -25,6 +25,7 @@ struct s3_client {
     atomic_bool answered, refuses_crc, needs_md5, refuses_batch_delete;
     atomic_bool reached;         /* Something accepted a connection, if only a gateway. */
     atomic_bool saw_versions;    /* A reply named an object's version. */
+    atomic_bool like_minio;      /* A reply bore the marks of MinIO. */
     atomic_bool outage_reported; /* One worker has warned of the current outage. */
 
     pthread_mutex_t lock; /* It guards the members below. */

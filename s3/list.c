@@ -112,6 +112,25 @@ s3ckpt_status s3_list_parts(struct s3_client *client, const char *key, const cha
     return walk(&pages);
 }
 
+static s3ckpt_status note_part(void *user, const struct s3_item *part, s3ckpt_error *error)
+{
+    (void)error;
+    int64_t *modified_ms = user;
+    *modified_ms = MAX(*modified_ms, part->modified_ms);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status s3_date_upload(struct s3_client *client, const char *key, const char *upload_id,
+                             int64_t *modified_ms, const struct call *call)
+{
+    struct paginator parts = part_pages(client, key, upload_id, note_part, modified_ms, call);
+    s3ckpt_status status = walk(&parts);
+    if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
+        return fail(call->error, S3CKPT_NOT_FOUND, "the upload of %s has ended", key);
+    /* If listing parts is denied, the upload is dated by its start. */
+    return parts.request.fault == FAULT_FINAL ? S3CKPT_OK : status;
+}
+
 struct upload_search {
     struct s3_client *client;
     const struct call *call;
@@ -123,30 +142,14 @@ struct upload_search {
     bool visiting;     /* The failure came from visiting an upload, not from the listing. */
 };
 
-static s3ckpt_status note_part(void *user, const struct s3_item *part, s3ckpt_error *error)
-{
-    (void)error;
-    struct s3_item *upload = user;
-    upload->modified_ms = MAX(upload->modified_ms, part->modified_ms);
-    return S3CKPT_OK;
-}
-
-static s3ckpt_status date_upload(void *user, const struct s3_item *item, s3ckpt_error *error)
+static s3ckpt_status see_upload(void *user, const struct s3_item *item, s3ckpt_error *error)
 {
     struct upload_search *search = user;
     bool exact = strcmp(item->key, search->prefix) == 0;
     if (!text_starts(item->key, search->prefix) || (search->whole_bucket && exact))
         return S3CKPT_OK;
     search->prefix_works |= !exact;
-    struct s3_item upload = *item;
-    struct paginator parts =
-        part_pages(search->client, item->key, item->upload_id, note_part, &upload, search->call);
-    s3ckpt_status status = walk(&parts);
-    if (request_failed_with(&parts.request, "NoSuchUpload NoSuchKey"))
-        return S3CKPT_OK;
-    /* If listing parts is denied, the upload is dated by its start. */
-    if (status == S3CKPT_OK || parts.request.fault == FAULT_FINAL)
-        status = search->visit(search->user, &upload, error);
+    s3ckpt_status status = search->visit(search->user, item, error);
     search->visiting = status != S3CKPT_OK;
     return status;
 }
@@ -158,7 +161,7 @@ static s3ckpt_status search_uploads(struct upload_search *search)
                                               "s3:ListBucketMultipartUploads", "GET", NULL, search->call),
                               .parse = parse_uploads,
                               .next_parameter = "key-marker",
-                              .visit = date_upload,
+                              .visit = see_upload,
                               .user = search};
     pages.request.prefix = search->whole_bucket ? "" : search->prefix;
     fields_set(&pages.request.query, "uploads", "");
@@ -175,7 +178,7 @@ s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_v
     TRY(search_uploads(&search));
     /* MinIO takes the prefix for a whole key, and lists the rest only when there is no prefix. */
     search.whole_bucket = true;
-    return search.prefix_works || !*prefix ? S3CKPT_OK : search_uploads(&search);
+    return search.prefix_works || !*prefix || !client->like_minio ? S3CKPT_OK : search_uploads(&search);
 }
 
 static enum fault accept_versioning(struct request *request)

@@ -192,6 +192,10 @@ static enum fault classify(struct attempts *run)
     const char *version = http_header(reply, "x-amz-version-id");
     if (version && *version)
         client->saw_versions = true;
+    /* A proxy may replace MinIO's name, but passes on the header for browsers that it adds to every reply. */
+    const char *server = http_header(reply, "server");
+    if ((server && text_starts(server, "MinIO")) || http_header(reply, "x-xss-protection"))
+        client->like_minio = true;
     /* A bare 5xx may come from a gateway with nothing behind it. */
     if (reply->status && (reply->status < 500 || has_error)) {
         client->answered = true;

@@ -90,7 +90,12 @@ s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow
                       void *user, const struct call *call);
 s3ckpt_status s3_list_parts(struct s3_client *client, const char *key, const char *upload_id,
                             s3_visitor *visit, void *user, const struct call *call);
-/* An upload's time is that of its start or its newest part. */
+/* Raises *modified_ms to the time of the upload's newest part. S3CKPT_NOT_FOUND means that it is not open
+ * here. */
+s3ckpt_status s3_date_upload(struct s3_client *client, const char *key, const char *upload_id,
+                             int64_t *modified_ms, const struct call *call);
+/* Gives each upload the time of its start. MinIO may list those of other buckets too, which s3_date_upload
+ * does not find. */
 s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_visitor *visit, void *user,
                               const struct call *call);
 

@@ -48,14 +48,14 @@ static s3ckpt_status guess_place(struct commit *commit, const struct call *call)
     return place->timeline || commit->replace ? S3CKPT_OK : find_place(commit, call);
 }
 
-/*
- * Looks for a launch that has rewound after this one. Its claim is seen in one request, but only a scan tells
- * whether it has committed anything.
- */
-static s3ckpt_status look_for_successor(struct commit *commit, const struct call *call)
+/* A claim is seen in one request, but only a scan tells whether its launch has committed anything. */
+s3ckpt_status commit_find_successor(void *user, const struct call *call)
 {
+    struct commit *commit = user;
     struct placement *place = &commit->place;
     int64_t claimed;
+    if (!place->latest)
+        return S3CKPT_OK;
     TRY(timeline_last_claimed(commit->series, &claimed, call));
     if (claimed > place->timeline)
         TRY(series_top(commit->series, &place->top, call));
@@ -63,16 +63,16 @@ static s3ckpt_status look_for_successor(struct commit *commit, const struct call
     return S3CKPT_OK;
 }
 
-void commit_report_place(struct commit *commit, const struct call *call)
+void commit_report_place(struct commit *commit, const s3ckpt_error *unchecked)
 {
     struct series *series = commit->series;
     const struct placement *place = &commit->place;
     if (commit->named)
         return;
-    if (place->latest && look_for_successor(commit, call) != S3CKPT_OK)
+    if (place->latest && unchecked)
         log_warn(series->log, &commit->warnings,
                  "%s is committed, but whether another launch has rewound could not be checked: %s",
-                 commit->name, call->error->message);
+                 commit->name, unchecked->message);
     if (place->latest)
         atomic_store(&series->highest_step, commit->step);
     else if (place->top.id.timeline > place->timeline)
@@ -119,21 +119,29 @@ s3ckpt_status commit_may_replace(const struct commit *commit, const struct commi
     return S3CKPT_OK;
 }
 
+static s3ckpt_status find_existing(void *user, const struct call *call)
+{
+    struct commit *commit = user;
+    struct head existing;
+    s3ckpt_status status = series_head(commit->series, commit->name, &existing, call);
+    commit->found = existing.id;
+    return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
+}
+
 s3ckpt_status commit_admit(struct commit *commit, const struct call *call)
 {
     struct series *series = commit->series;
-    struct head existing;
-    if (commit->publishes && !commit->named)
-        TRY(find_place(commit, call));
-    s3ckpt_status status = series_head(series, commit->name, &existing, call);
-    if (status)
-        return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
-    commit->found = existing.id;
+    struct side_task existing;
+    side_start(&existing, series->network, find_existing, commit, call);
+    s3ckpt_status status = commit->publishes && !commit->named ? find_place(commit, call) : S3CKPT_OK;
+    TRY(side_finish(&existing, status, call->error));
+    if (!commit->found.save[0])
+        return S3CKPT_OK;
     if (!commit->publishes && !commit->named)
         TRY(guess_place(commit, call));
     struct folder pins = {0};
     status = folder_list_part(series->store, commit->name, "pin", &pins, call);
     bool pinned = folder_is_pinned(&pins);
     folder_free(&pins);
-    return status ? status : commit_may_replace(commit, &existing.id, pinned, call->error);
+    return status ? status : commit_may_replace(commit, &commit->found, pinned, call->error);
 }

@@ -1,14 +1,16 @@
 /*
- * Adding a checkpoint to a series. A save is admitted before it uploads (admit.c). Once every writer has
- * stored its index, one rank merges the indexes into a catalog (gather.c), and writes the manifest that makes
- * the checkpoint visible (publish.c).
+ * A commit adds a checkpoint to a series. A save is admitted before any of its objects appears (admit.c).
+ * Once every writer has stored its index, one rank merges the indexes into a catalog (gather.c), and writes
+ * the manifest that makes the checkpoint visible (publish.c).
  *
- * The commit thread makes all of these calls. Their `call` must have both its traffic and its error.
+ * The commit thread makes these calls, or runs them as side tasks. Their `call` must have both its traffic
+ * and its error.
  */
 #ifndef COMMIT_COMMIT_H
 #define COMMIT_COMMIT_H
 
 #include "commit/merge.h"
+#include "format/manifest.h"
 #include "series/folder.h"
 #include "series/scan.h"
 
@@ -35,6 +37,8 @@ struct commit {
     struct commit_id found; /* This checkpoint had the name when the save began. It is zero if none had. */
     struct placement place; /* On other ranks it is a guess, until the outcome brings the timeline. */
     struct buffer index;    /* This is the rank's own index, as it was stored. */
+    struct merge merge;
+    struct manifest manifest; /* It borrows `metadata`. */
     bool catalog_sent;
     bool exposed; /* A manifest may come to refer to this rank's objects, so only a sweep may delete them. */
     struct published published;
@@ -49,12 +53,16 @@ struct commit {
 s3ckpt_status commit_admit(struct commit *commit, const struct call *call);
 
 /*
- * Checks the indexes against each other, writes the catalog and the manifest, and confirms that every object
- * is still there. It takes one receipt for each rank in order, and perhaps one more for entries that the
- * committer adds.
+ * Fetches the writers' indexes and checks them against each other. It takes one receipt for each rank in
+ * order, and perhaps one more for entries that the committer adds. The rank's own index is not fetched.
  */
-s3ckpt_status commit_publish(struct commit *commit, const struct receipt *receipts, size_t count,
-                             const struct call *call);
+s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipts, size_t count,
+                            const struct call *call);
+/* Stores the catalog that was gathered. It takes a commit, and can be a side task. */
+side_work commit_put_catalog;
+/* Writes the manifest, and confirms that every object is still there. It stores the catalog unless that is
+ * done. */
+s3ckpt_status commit_publish(struct commit *commit, const struct call *call);
 
 /*
  * Returns true if this save is the checkpoint, whole and unmarked. Call it after a failure that may have
@@ -67,14 +75,14 @@ void commit_end(struct commit *commit);
 
 /* ---- The steps of commit_publish ---- */
 
-/* Streams the writers' indexes through the merge a few at a time, finishes it, and sets upload_seconds. */
-s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipts, size_t count,
-                            struct merge *merge, const struct call *call);
 /* Fails, usually with S3CKPT_EXISTS, unless the save may take the place of the checkpoint `existing`. */
 s3ckpt_status commit_may_replace(const struct commit *commit, const struct commit_id *existing, bool pinned,
                                  s3ckpt_error *error);
-/* Remembers that the committed save is the latest checkpoint, or warns that it is not. */
-void commit_report_place(struct commit *commit, const struct call *call);
+/* Looks for a launch that has rewound after this one, and corrects the commit's placement. */
+side_work commit_find_successor;
+/* Remembers that the save is the latest checkpoint, or warns that it is not. `unchecked` is NULL, or tells
+ * why the search for a successor failed. */
+void commit_report_place(struct commit *commit, const s3ckpt_error *unchecked);
 
 #define fail_overtaken(commit, error)                                                                        \
     fail(error, S3CKPT_EXISTS, "another job saved %s at the same time, and its checkpoint counts",           \

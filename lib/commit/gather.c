@@ -7,14 +7,18 @@
 #include "base/spread.h"
 #include "series/indexes.h"
 
-enum { WINDOW = 64 };
-#define WINDOW_BYTES (64 * MIB)
+/*
+ * Indexes are fetched a window at a time, and the next window arrives while one is merged. At 30 ms a
+ * request, this many connections stay just under the 5,500 reads a second that S3 allows a prefix.
+ */
+enum { WINDOW = 960, CONNECTIONS = 160 };
+#define WINDOW_BYTES (32 * MIB)
 
 struct window {
     struct commit *commit;
     const struct receipt *receipts;
     size_t count;
-    struct loaded_index indexes[WINDOW];
+    struct loaded_index *indexes;
 };
 
 static s3ckpt_status fetch_index(void *user, size_t i, const struct call *call)
@@ -50,34 +54,70 @@ static s3ckpt_status merge_index(const struct commit *commit, const struct recei
     return S3CKPT_OK;
 }
 
-static s3ckpt_status merge_window(struct window *window, struct merge *merge, double *seconds,
-                                  const struct call *call)
+static size_t connections(void *user)
 {
-    s3ckpt_status status =
-        workers_each(window->commit->series->network, window->count, fetch_index, window, call);
+    (void)user;
+    return CONNECTIONS;
+}
+
+static s3ckpt_status fetch_window(void *user, const struct call *call)
+{
+    struct window *window = user;
+    return workers_each_within(window->commit->series->network, connections, window->count, fetch_index,
+                               window, call);
+}
+
+/* Moves the window on to the receipts that follow it, up to `end`. */
+static struct window next_window(struct window window, const struct receipt *end)
+{
+    window.receipts += window.count;
+    window.indexes += window.count;
+    window.count = 0;
+    for (uint64_t bytes = 0;
+         window.count < WINDOW && window.receipts + window.count < end && bytes < WINDOW_BYTES;)
+        bytes += window.receipts[window.count++].index_size;
+    return window;
+}
+
+static s3ckpt_status merge_window(const struct window *window, double *seconds, s3ckpt_error *error)
+{
     for (size_t i = 0; i < window->count; i++) {
-        if (!status)
-            status =
-                merge_index(window->commit, &window->receipts[i], &window->indexes[i], merge, call->error);
+        TRY(merge_index(window->commit, &window->receipts[i], &window->indexes[i], &window->commit->merge,
+                        error));
         seconds[i] = (double)window->indexes[i].head.summary.upload_micros * 1e-6;
         index_unload(&window->indexes[i]);
     }
-    return status;
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status merge_all(struct commit *commit, const struct receipt *receipts, size_t count,
+                               struct loaded_index *indexes, double *seconds, const struct call *call)
+{
+    struct window next = next_window((struct window){commit, receipts, 0, indexes}, receipts + count);
+    TRY(fetch_window(&next, call));
+    while (next.count) {
+        struct window window = next;
+        struct side_task fetching = {0};
+        next = next_window(window, receipts + count);
+        if (next.count)
+            side_start(&fetching, commit->series->network, fetch_window, &next, call);
+        s3ckpt_status status = merge_window(&window, seconds + (window.receipts - receipts), call->error);
+        TRY(side_finish(&fetching, status, call->error));
+    }
+    return S3CKPT_OK;
 }
 
 s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipts, size_t count,
-                            struct merge *merge, const struct call *call)
+                            const struct call *call)
 {
+    struct merge *merge = &commit->merge;
     double *seconds = calloc(count, sizeof *seconds);
-    s3ckpt_status status = seconds ? S3CKPT_OK : fail_memory(call->error);
-    for (size_t done = 0; !status && done < count;) {
-        struct window window = {.commit = commit, .receipts = receipts + done};
-        for (uint64_t bytes = 0; window.count < MIN(WINDOW, count - done) && bytes < WINDOW_BYTES;
-             window.count++)
-            bytes += window.receipts[window.count].index_size;
-        status = merge_window(&window, merge, seconds + done, call);
-        done += window.count;
-    }
+    struct loaded_index *indexes = calloc(count, sizeof *indexes);
+    s3ckpt_status status = seconds && indexes ? merge_all(commit, receipts, count, indexes, seconds, call)
+                                              : fail_memory(call->error);
+    for (size_t i = 0; indexes && i < count; i++)
+        index_unload(&indexes[i]);
+    free(indexes);
     if (!status) {
         commit->upload_seconds = spread_of(seconds, (size_t)commit->world_size);
         status = merge_finish(merge, commit->series->log, &commit->warnings, call->error);

@@ -168,7 +168,8 @@ static void take_turns(struct parallel_loop *loop, bool helper)
         if (helper && loop->helping >= width)
             return;
         size_t index = loop->next++;
-        for (size_t left = loop->count - loop->next; left && loop->spare && loop->helping + 1 < width; left--) {
+        for (size_t left = loop->count - loop->next; left && loop->spare && loop->helping + 1 < width;
+             left--) {
             loop->helping++;
             struct task *task = loop->spare;
             loop->spare = task->next;
@@ -199,14 +200,21 @@ static void help(struct task *task)
     pthread_mutex_unlock(&loop->lock);
 }
 
-/* Takes back the loop's helpers that have not begun, which may be queued behind long uploads. */
-static size_t withdraw(struct workers *workers, const struct parallel_loop *loop)
+static bool helps_loop(const struct task *task, const void *loop)
+{
+    return task->run == help && CONTAINER_OF(task, struct helper, task)->loop == loop;
+}
+
+/* Takes back the chosen tasks that have not begun, which may be queued behind long uploads, and counts them.
+ */
+static size_t withdraw(struct workers *workers, bool (*chosen)(const struct task *, const void *),
+                       const void *user)
 {
     size_t withdrawn = 0;
     pthread_mutex_lock(&workers->lock);
     struct task **link = &workers->first;
     while (*link) {
-        if ((*link)->run == help && CONTAINER_OF(*link, struct helper, task)->loop == loop) {
+        if (chosen(*link, user)) {
             *link = (*link)->next;
             workers->queued--;
             withdrawn++;
@@ -225,18 +233,18 @@ s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *
     return workers_each_within(workers, NULL, count, work, user, call);
 }
 
-s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count, indexed_work *work,
-                                  void *user, const struct call *call)
+s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count,
+                                  indexed_work *work, void *user, const struct call *call)
 {
     struct parallel_loop loop = {.workers = workers,
-                          .width = width,
-                          .work = work,
-                          .user = user,
-                          .count = count,
-                          .traffic = call->traffic,
-                          .cancel = {.parent = call->cancel},
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .ended = PTHREAD_COND_INITIALIZER};
+                                 .width = width,
+                                 .work = work,
+                                 .user = user,
+                                 .count = count,
+                                 .traffic = call->traffic,
+                                 .cancel = {.parent = call->cancel},
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .ended = PTHREAD_COND_INITIALIZER};
     size_t helper_count = MAX(MIN(count, (size_t)workers->limit), 1) - 1;
     struct helper *helpers = helper_count ? calloc(helper_count, sizeof *helpers) : NULL;
     for (size_t i = 0; helpers && i < helper_count; i++) {
@@ -246,7 +254,7 @@ s3ckpt_status workers_each_within(struct workers *workers, work_width *width, si
     pthread_mutex_lock(&loop.lock);
     take_turns(&loop, false);
     if (loop.helping)
-        loop.helping -= withdraw(workers, &loop);
+        loop.helping -= withdraw(workers, helps_loop, &loop);
     while (loop.helping)
         cancel_wait(&loop.cancel, &loop.ended, &loop.lock,
                     NULL); /* This wait passes an interrupt on to the helpers. */
@@ -255,4 +263,58 @@ s3ckpt_status workers_each_within(struct workers *workers, work_width *width, si
     pthread_mutex_destroy(&loop.lock);
     free(helpers);
     return loop.error.status ? error_copy(call->error, &loop.error) : S3CKPT_OK;
+}
+
+static void run_side(struct task *task)
+{
+    struct side_task *side = CONTAINER_OF(task, struct side_task, task);
+    s3ckpt_status status = cancel_check(&side->cancel, &side->error);
+    if (!status)
+        status = side->work(side->user, &(struct call){&side->cancel, side->traffic, &side->error});
+    pthread_mutex_lock(&side->lock);
+    side->error.status = status;
+    side->done = true;
+    pthread_cond_signal(&side->ended);
+    pthread_mutex_unlock(&side->lock);
+}
+
+void side_start(struct side_task *side, struct workers *workers, side_work *work, void *user,
+                const struct call *call)
+{
+    *side = (struct side_task){.task.run = run_side,
+                               .workers = workers,
+                               .work = work,
+                               .user = user,
+                               .cancel.parent = call->cancel,
+                               .traffic = call->traffic,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .ended = PTHREAD_COND_INITIALIZER};
+    workers_submit(workers, &side->task);
+}
+
+static bool is_task(const struct task *task, const void *wanted)
+{
+    return task == wanted;
+}
+
+s3ckpt_status side_finish(struct side_task *side, s3ckpt_status own, s3ckpt_error *error)
+{
+    if (!side->workers)
+        return own;
+    if (withdraw(side->workers, is_task, &side->task))
+        run_side(&side->task);
+    pthread_mutex_lock(&side->lock);
+    while (!side->done)
+        cancel_wait(&side->cancel, &side->ended, &side->lock, NULL); /* This passes an interrupt on. */
+    pthread_mutex_unlock(&side->lock);
+    pthread_cond_destroy(&side->ended);
+    pthread_mutex_destroy(&side->lock);
+    side->workers = NULL;
+    return own || !side->error.status ? own : error_copy(error, &side->error);
+}
+
+void side_abandon(struct side_task *side)
+{
+    cancel_request(&side->cancel);
+    side_finish(side, S3CKPT_OK, NULL);
 }

@@ -36,7 +36,38 @@ s3ckpt_status workers_each(struct workers *workers, size_t count, indexed_work *
                            const struct call *call);
 /* Does the same with as many at a time as `width` returns. It is asked again whenever one has ended. */
 typedef size_t work_width(void *user);
-s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count, indexed_work *work,
-                                  void *user, const struct call *call);
+s3ckpt_status workers_each_within(struct workers *workers, work_width *width, size_t count,
+                                  indexed_work *work, void *user, const struct call *call);
+
+typedef s3ckpt_status side_work(void *user, const struct call *call);
+
+/* A side task is one piece of work whose result the caller collects later. Only workers.c uses its members.
+ */
+struct side_task {
+    struct task task;
+    struct workers *workers; /* This is NULL unless the task has been started and not yet finished. */
+    side_work *work;
+    void *user;
+    struct cancel cancel;
+    struct traffic *traffic;
+    s3ckpt_error error;
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    bool done;
+};
+
+/*
+ * Starts `work` on a worker, beside whatever the caller does next. It follows the call's cancel and counts in
+ * its traffic, but has an error of its own. The task must stay in place until it is finished or abandoned.
+ */
+void side_start(struct side_task *side, struct workers *workers, side_work *work, void *user,
+                const struct call *call);
+/*
+ * Waits for the work, or runs it here if no worker has begun. It returns `own` if that is a failure, and
+ * otherwise the work's result. A task that is zeroed or already finished counts as a success.
+ */
+s3ckpt_status side_finish(struct side_task *side, s3ckpt_status own, s3ckpt_error *error);
+/* Cancels the work, and waits for it to end. */
+void side_abandon(struct side_task *side);
 
 #endif

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/buffer.h"
@@ -173,6 +174,12 @@ struct key key_data(const char *name, const char *save, struct writer_id writer,
 {
     return key_format("%s/%s/data/%05" PRIu32 "-%08" PRIx32 "-%" PRIu32, name, save, writer.rank,
                       writer.nonce, number);
+}
+
+int64_t key_data_number(const char *key)
+{
+    const char *name = strrchr(key, '/'), *dash = name ? strrchr(name, '-') : NULL;
+    return dash && name - key >= 5 && memcmp(name - 5, "/data", 5) == 0 ? strtoll(dash + 1, NULL, 10) : -1;
 }
 
 struct key key_pin(const char *name)

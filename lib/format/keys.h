@@ -61,6 +61,8 @@ struct key key_manifest(const char *name, const struct commit_id *id);
 struct key key_catalog(const char *name, const char *save, uint32_t nonce);
 struct key key_index(const char *name, const char *save, struct writer_id writer);
 struct key key_data(const char *name, const char *save, struct writer_id writer, uint32_t number);
+/* Returns the number that key_data was given, or -1 for a key of another kind. */
+int64_t key_data_number(const char *key);
 struct key key_pin(const char *name);
 struct key key_mark(const char *name, const char *save, uint32_t nonce);
 struct key key_flag(const char *name, const char *save);

@@ -197,7 +197,10 @@ typedef struct s3ckpt_options {
 S3CKPT_API s3ckpt_status s3ckpt_open(s3ckpt_root **root, const char *url, const s3ckpt_options *options,
                                      s3ckpt_error *error);
 
-/* Waits for saves in flight, frees the root whatever happens, and returns a failure not yet reported. */
+/*
+ * Waits for saves in flight, and for at most 10 seconds for a sweep. It frees the root whatever happens, and
+ * returns a failure not yet reported.
+ */
 S3CKPT_API s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error);
 
 #define S3CKPT_RUN_ID_SIZE 33

@@ -96,7 +96,7 @@ static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const s
 
 static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
 {
-    struct store *store = checkpoint->series->store;
+    struct store *store = checkpoint->reader;
     const struct catalog *catalog = &checkpoint->catalog;
     s3ckpt_status status = manifest_load(store, head->name, &head->id, &checkpoint->manifest, call);
     checkpoint->manifest.id = head->id;
@@ -122,11 +122,15 @@ static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head
 }
 
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
-                              const struct call *call)
+                              struct read_ahead *ahead, const struct call *call)
 {
     s3ckpt_checkpoint *checkpoint = *out = calloc(1, sizeof *checkpoint);
-    if (!checkpoint)
+    if (!checkpoint) {
+        read_ahead_free(ahead);
         return fail_memory(call->error);
+    }
+    checkpoint->ahead = ahead;
+    checkpoint->reader = ahead ? read_ahead_finish(ahead, &checkpoint->traffic) : root->series.store;
     checkpoint->root = root;
     checkpoint->engine = &root->engine;
     checkpoint->series = &root->series;
@@ -149,8 +153,8 @@ s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root
     TRY(root_enter(root, &cancel, error));
     struct call call = {.cancel = &cancel, .error = error};
     struct head head;
-    TRY(choose_first(&root->series, step, name, &head, &call));
-    return checkpoint_load(checkpoint, root, &head, &call);
+    TRY(choose_first(&root->series, step, name, NULL, &head, &call));
+    return checkpoint_load(checkpoint, root, &head, NULL, &call);
 }
 
 void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint)
@@ -159,6 +163,7 @@ void s3ckpt_checkpoint_close(s3ckpt_checkpoint *checkpoint)
         return;
     for (size_t i = 0; checkpoint->indexes && i < checkpoint->catalog.writers.count; i++)
         index_unload(&checkpoint->indexes[i]);
+    read_ahead_free(checkpoint->ahead);
     buffer_free(&checkpoint->warnings);
     free(checkpoint->indexes);
     free(checkpoint->entries);

@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "format/catalog.h"
+#include "restore/read_ahead.h"
 #include "series/indexes.h"
 #include "series/scan.h"
 
@@ -11,7 +12,10 @@ struct s3ckpt_checkpoint {
     s3ckpt_root *root; /* Only public calls use this. The rest use its two parts below. */
     struct engine *engine;
     struct series *series;
-    uint64_t process;     /* This is copied from the root, since closing needs it even if the root is gone. */
+    struct read_ahead *ahead;
+    struct store
+        *reader;      /* Objects are read from this, which is the read-ahead cache or the series' store. */
+    uint64_t process; /* This is copied from the root, since closing needs it even if the root is gone. */
     char name[NAME_SIZE]; /* This is the name of its folder. */
     struct manifest manifest;
     s3ckpt_info info;
@@ -29,8 +33,9 @@ struct s3ckpt_checkpoint {
     atomic_uint_least64_t copy_micros;
 };
 
+/* Opens the checkpoint. It takes over `ahead`, which may be NULL, even if it fails. */
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
-                              const struct call *call);
+                              struct read_ahead *ahead, const struct call *call);
 
 /* Begins a public call, as root_enter does. */
 s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *cancel, struct call *call,

@@ -41,15 +41,35 @@ s3ckpt_status demand_tree(const struct demand *demand, struct box_tree *tree, s3
 
 /* The functions below that return a bool return false if memory runs out. */
 
-static bool add_origin(struct cover *cover, const struct read_target *target, const struct box *piece,
+/* Returns the outermost dimension, but never the first, from which on a row of the piece fits in a chunk. */
+static int first_row_dimension(int ndim, const struct piece *piece)
+{
+    uint64_t bytes = piece->item_size;
+    while (ndim > 1 && (bytes *= (uint64_t)piece->box.extent[ndim - 1]) <= CHUNK_MAX)
+        ndim--;
+    return ndim;
+}
+
+static bool add_origin(struct cover *cover, const struct read_target *target, const struct piece *piece,
                        uint32_t *number)
 {
     struct read_plan *plan = cover->plan;
+    struct origin origin = {target, cover->name, piece->box, false};
+    struct box common;
+    int ndim = cover->targets.ndim;
+    /* The ends of a flat range cut rows too, but each in a chunk that only one neighbour wants. */
+    if (target && !target->item->flat && box_intersect(ndim, &target->view.box, &piece->box, &common))
+        for (int d = first_row_dimension(ndim, piece); d < ndim; d++)
+            origin.sliced |= common.extent[d] < piece->box.extent[d];
+    plan->slices_alone |= origin.sliced;
     *number = (uint32_t)plan->origins.count;
-    return *number < UINT32_MAX && array_push(&plan->origins, (struct origin){target, cover->name, *piece});
+    return *number < UINT32_MAX && array_push(&plan->origins, origin);
 }
 
-/* Adds the read once for each target that its chunk overlaps. */
+/*
+ * Adds the read once for each target that shares a row with its chunk. Going by whole rows gives ranks that
+ * hold different columns the very same chunks, even where a chunk is shorter than a row.
+ */
 static bool add_reads(struct cover *cover, const struct piece *piece, struct read read)
 {
     struct read_plan *plan = cover->plan;
@@ -62,6 +82,10 @@ static bool add_reads(struct cover *cover, const struct piece *piece, struct rea
     for (int64_t done = 0; done < count;) {
         struct box part;
         done += box_take(cover->targets.ndim, &piece->box, read.start + done, count - done, &part);
+        for (int d = first_row_dimension(cover->targets.ndim, piece); d < cover->targets.ndim; d++) {
+            part.offset[d] = piece->box.offset[d];
+            part.extent[d] = piece->box.extent[d];
+        }
         for (size_t i = 0, hits = box_tree_search(&cover->targets, &part); i < hits; i++) {
             struct filling *filling = &cover->fillings[cover->targets.found[i]];
             if (filling->last_read > first)
@@ -85,10 +109,10 @@ static s3ckpt_status add_piece(struct cover *cover, size_t writer, struct piece 
         for (size_t i = 0; i < hits; i++) {
             size_t place = cover->targets.found[i];
             tiling_add(&cover->fillings[place].tiling, &piece.box);
-            if (!add_origin(cover, cover->demand->targets[place], &piece.box, &cover->fillings[place].origin))
+            if (!add_origin(cover, cover->demand->targets[place], &piece, &cover->fillings[place].origin))
                 return fail_memory(cover->error);
         }
-    } else if (!add_origin(cover, NULL, &piece.box, &read.origin)) {
+    } else if (!add_origin(cover, NULL, &piece, &read.origin)) {
         return fail_memory(cover->error);
     }
     while (index_next_chunk(&piece, &cover->checkpoint->indexes[writer].head.summary, &read.chunk)) {

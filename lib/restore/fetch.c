@@ -181,7 +181,7 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
     receiver->end = end;
     receiver->position = from->chunk.offset;
     if (!is_zeros(from)) {
-        struct store *store = checkpoint->series->store;
+        struct store *store = checkpoint->reader;
         uint64_t size = last->chunk.offset + last->chunk.stored_size - from->chunk.offset;
         atomic_fetch_add(&checkpoint->stored_bytes, size);
         TRY(store->ops->get(store, object_of(checkpoint, from).text, from->chunk.offset, size, receive,
@@ -202,6 +202,7 @@ static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
 {
     const struct chunk_fetch *fetch = receiver->fetch;
     size_t failures = receiver->failed.count;
+    store_forget(fetch->checkpoint->reader);
     for (int attempt = 1; attempt < FETCH_ATTEMPTS; attempt++) {
         atomic_fetch_add(&fetch->checkpoint->traffic.retries, 1);
         TRY(request(receiver, number, number + 1));

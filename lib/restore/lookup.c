@@ -9,8 +9,7 @@ struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint,
 {
     const struct catalog_writer *listed = &checkpoint->catalog.writers.items[writer];
     *key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
-    return (struct index_source){checkpoint->series->store, key->text, listed->index_size, listed->head,
-                                 NULL};
+    return (struct index_source){checkpoint->reader, key->text, listed->index_size, listed->head, NULL};
 }
 
 struct lookup {

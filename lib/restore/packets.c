@@ -29,17 +29,22 @@ static int compare_chunks(const void *left, const void *right)
     return 0;
 }
 
-bool read_is_replicated(const struct read_plan *plan, const struct read *read)
+enum sharing read_sharing(const struct read_plan *plan, const struct read *read)
 {
-    const struct read_target *target = plan->origins.items[read->origin].target;
-    return target->item->replicas > 1 && target->rank < 0 && read->chunk.codec != CODEC_ZEROS;
+    const struct origin *origin = &plan->origins.items[read->origin];
+    if (origin->target->rank >= 0 || read->chunk.codec == CODEC_ZEROS)
+        return NOT_SHARED;
+    return origin->sliced                       ? SHARED_BY_SLICES
+           : origin->target->item->replicas > 1 ? SHARED_BY_REPLICAS
+                                                : NOT_SHARED;
 }
 
-bool packets_pack(struct packets *packets, const struct read_plan *plan, size_t capacity)
+bool packets_pack(struct packets *packets, const struct read_plan *plan, enum sharing sharing,
+                  size_t capacity)
 {
     *packets = (struct packets){.fingerprint = HASH_START};
     for (size_t i = 0; i < plan->reads.count; i++)
-        if (read_is_replicated(plan, &plan->reads.items[i]) &&
+        if (read_sharing(plan, &plan->reads.items[i]) == sharing &&
             !array_push(&packets->reads, (struct packet_read){.read = plan->reads.items[i]}))
             return false;
     sort_items(packets->reads.items, packets->reads.count, sizeof *packets->reads.items, compare_chunks);

@@ -1,5 +1,5 @@
 /*
- * The chunks of a read plan that replicas want too are packed into packets, each of which fits a staging
+ * The chunks of a read plan that other ranks want too are packed into packets, each of which fits a staging
  * block. Ranks that want the same chunks pack them alike, whatever the order and layout of their states.
  */
 #ifndef RESTORE_PACKETS_H
@@ -22,10 +22,14 @@ struct packets {
     uint64_t fingerprint;
 };
 
-bool read_is_replicated(const struct read_plan *plan, const struct read *read);
+/* Other ranks want a chunk because they hold other columns of its rows, or because they are replicas. */
+enum sharing { SHARED_BY_SLICES, SHARED_BY_REPLICAS, NOT_SHARED };
+
+enum sharing read_sharing(const struct read_plan *plan, const struct read *read);
 
 /* Returns false if memory runs out. Free the packets whatever happens. */
-bool packets_pack(struct packets *packets, const struct read_plan *plan, size_t capacity);
+bool packets_pack(struct packets *packets, const struct read_plan *plan, enum sharing sharing,
+                  size_t capacity);
 void packets_free(struct packets *packets);
 
 /* Fetches, decodes and checks `count` packets from `first`, each into its block. */

@@ -30,6 +30,8 @@ struct origin {
     const struct read_target *target;
     const char *name;
     struct box piece;
+    bool sliced; /* The target takes only part of each row of the piece, so other ranks want the same chunks.
+                  */
 };
 
 struct read {
@@ -44,8 +46,9 @@ struct read_plan {
     ARRAY(struct read_target) targets;
     ARRAY(struct origin) origins;
     ARRAY(struct read) reads;
-    uint64_t bytes;   /* The plan fills this many bytes. */
-    uint64_t devices; /* This has one bit for each GPU that it fills. */
+    bool slices_alone; /* Some reads are sliced, and no team shares them. */
+    uint64_t bytes;    /* The plan fills this many bytes. */
+    uint64_t devices;  /* This has one bit for each GPU that it fills. */
 };
 
 /*

@@ -31,6 +31,7 @@ struct restore {
     double *times;
     bool chosen;
     struct head head;
+    struct read_ahead *ahead;
     int64_t asked_ms; /* The restore was called at this time, by clock_wall_ms. */
     int64_t timeline; /* The launch moves to this timeline if the restore succeeds. It may be 0. */
     bool rewound;     /* That timeline is a new one. */
@@ -97,29 +98,63 @@ static s3ckpt_status choose_timeline(const struct restore *restore, int64_t step
     return S3CKPT_OK;
 }
 
+/* The coordinator broadcasts this. */
+struct choice {
+    s3ckpt_error error;
+    struct head head;
+    int64_t timeline;
+};
+
+static void read_ahead_of(struct restore *restore, const char *name)
+{
+    s3ckpt_root *root = restore->root;
+    if (!name[0] || read_ahead_is_for(restore->ahead, name) ||
+        !read_ahead_pays(&root->series, root->ranks.world_size))
+        return;
+    read_ahead_free(restore->ahead);
+    restore->ahead = read_ahead_start(&root->series, name, restore->call.cancel);
+}
+
+/* The ranks begin to read the likely checkpoint while the coordinator makes sure that it is the right one. */
+static s3ckpt_status guess(struct restore *restore, int64_t step, head_list *listed, s3ckpt_error *failure)
+{
+    struct ranks *ranks = &restore->root->ranks;
+    char likely[NAME_SIZE] = "";
+    if (is_coordinator(ranks)) {
+        heartbeat_start(ranks->heartbeat);
+        failure->status = choose_likely(&restore->root->series, step, restore->options.name, listed, likely,
+                                        &(struct call){restore->call.cancel, NULL, failure});
+        heartbeat_stop(ranks->heartbeat);
+    }
+    if (ranks->group)
+        TRY(exchange_share(ranks, likely, NAME_SIZE - 1, ranks->coordinator, &restore->call));
+    read_ahead_of(restore, likely);
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status choose(struct restore *restore, int64_t step, bool older)
 {
     s3ckpt_root *root = restore->root;
-    struct {
-        s3ckpt_error error;
-        struct head head;
-        int64_t timeline;
-    } choice;
+    struct choice choice;
+    head_list listed = {0};
     bool rewinds = older || restore->options.rewind;
     memset(&choice, 0, sizeof choice);
-    if (is_coordinator(&root->ranks)) {
+    s3ckpt_status status = older ? S3CKPT_OK : guess(restore, step, &listed, &choice.error);
+    if (!status && !choice.error.status && is_coordinator(&root->ranks)) {
         struct call call = {restore->call.cancel, NULL, &choice.error};
         choice.head = restore->head;
         choice.timeline = restore->timeline;
         heartbeat_start(root->ranks.heartbeat);
         choice.error.status =
             older ? choose_older(&root->series, &choice.head, &call)
-                  : choose_first(&root->series, step, restore->options.name, &choice.head, &call);
+                  : choose_first(&root->series, step, restore->options.name, &listed, &choice.head, &call);
         if (!choice.error.status)
             choice.error.status =
                 choose_timeline(restore, step, rewinds, &choice.head, &choice.timeline, &call);
         heartbeat_stop(root->ranks.heartbeat);
     }
+    free(listed.items);
+    TRY(status);
     TRY(exchange_share(&root->ranks, &choice, sizeof choice, root->options.coordinator, &restore->call));
     error_sanitise(&choice.error);
     if (choice.error.status)
@@ -140,7 +175,10 @@ static s3ckpt_status open_chosen(struct restore *restore, int64_t step)
         return fail(&restore->error, S3CKPT_MISMATCH,
                     "rank %d asks for another checkpoint than %s, which the coordinator asks for",
                     restore->root->options.rank, head->name);
-    return checkpoint_load(&restore->checkpoint, restore->root, head, &restore->call);
+    read_ahead_of(restore, head->name);
+    struct read_ahead *ahead = restore->ahead;
+    restore->ahead = NULL;
+    return checkpoint_load(&restore->checkpoint, restore->root, head, ahead, &restore->call);
 }
 
 /* An optional entry that an older checkpoint lacks must not keep what a damaged one wrote there. */
@@ -224,6 +262,20 @@ static void end_try(struct restore *restore)
     restore->checkpoint = NULL;
 }
 
+static void warn_of_waste(struct restore *restore)
+{
+    const s3ckpt_checkpoint *checkpoint = restore->checkpoint;
+    uint64_t fetched = checkpoint->stored_bytes, kept = checkpoint->bytes;
+    if (restore->root->ranks.world_size > 1 && restore->plan.slices_alone &&
+        fetched > kept + kept / 4 + 2 * MIB)
+        log_warn(&restore->root->engine.log, &restore->warnings,
+                 "this rank fetched %.0f MB in order to keep %.0f MB, since %s is sharded along other "
+                 "dimensions; %s",
+                 (double)fetched / 1e6, (double)kept / 1e6, checkpoint->name,
+                 restore->root->ranks.group ? "too few ranks want the same chunks to share them"
+                                            : "with a collective, the ranks would fetch each chunk once");
+}
+
 static void record_success(struct restore *restore)
 {
     s3ckpt_root *root = restore->root;
@@ -237,6 +289,7 @@ static void record_success(struct restore *restore)
     if (restore->rewound)
         atomic_store(&root->series.rewind_asked_ms, 0);
 
+    warn_of_waste(restore);
     uint64_t metadata = checkpoint->manifest.catalog.size;
     for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
         metadata += checkpoint->indexes[i].fetched_bytes;
@@ -310,6 +363,7 @@ static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3
     restore.votes = calloc((size_t)root->options.world_size, sizeof *restore.votes);
     restore.times = calloc((size_t)root->options.world_size, sizeof *restore.times);
     s3ckpt_status status = restore.votes && restore.times ? run(&restore, step) : fail_memory(&restore.error);
+    read_ahead_free(restore.ahead);
     free(restore.votes);
     free(restore.times);
     buffer_free(&restore.warnings);

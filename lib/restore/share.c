@@ -3,6 +3,8 @@
  * its packets, all ranks say whether they have failed, and the packets are broadcast while the next ones are
  * fetched.
  *
+ * Slices and replicas are shared by different sets of ranks, so each kind has its own teams and rounds.
+ *
  * The gathered data alone decides which collectives a rank makes. A rank that fails goes on making them until
  * it has said so, which keeps the ranks in step.
  */
@@ -16,16 +18,20 @@
 #include "restore/packets.h"
 #include "restore/teams.h"
 
-enum { WINDOW_LIMIT = 32, SPARE_BLOCKS = 2 };
+enum { WINDOW_LIMIT = 32, SPARE_BLOCKS = 2, KINDS = NOT_SHARED };
+
+struct shared_kind {
+    struct packets packets;
+    struct teams teams;
+};
 
 struct share {
     s3ckpt_checkpoint *checkpoint;
     struct engine *engine;
     struct ranks *ranks;
     struct read_plan *plan;
-    struct packets packets;
-    struct teams teams;
-    struct offer *offers;
+    struct shared_kind kinds[KINDS], *kind; /* The rounds are now those of `kind`. */
+    struct offer *gathered, *offers;
     int *order;
     bool *failed;
     char *blocks[2][WINDOW_LIMIT]; /* These hold this rank's packets for even and for odd rounds. */
@@ -41,16 +47,8 @@ struct share {
     s3ckpt_status status;
     const struct call *call;
 
-    struct prefetch {
-        struct task task;
-        size_t round;
-        struct cancel cancel;
-        pthread_mutex_t lock;
-        pthread_cond_t ended;
-        bool running;
-        s3ckpt_status status;
-        s3ckpt_error error;
-    } prefetch;
+    struct side_task prefetch;
+    size_t prefetch_round;
 };
 
 static void note_failure(struct share *share, s3ckpt_status status, const s3ckpt_error *error)
@@ -61,52 +59,36 @@ static void note_failure(struct share *share, s3ckpt_status status, const s3ckpt
     }
 }
 
-static void prefetch_run(struct task *task)
+static s3ckpt_status prefetch(void *user, const struct call *call)
 {
-    struct share *share = CONTAINER_OF(task, struct share, prefetch.task);
-    struct prefetch *prefetch = &share->prefetch;
-    size_t first, count = team_turn(share->teams.own, prefetch->round, share->teams.own_place, &first);
-    struct call call = {&prefetch->cancel, share->call->traffic, &prefetch->error};
-    s3ckpt_status status = packets_fetch(&share->packets, share->checkpoint, share->plan, first, count,
-                                         share->blocks[prefetch->round % 2], &call);
-    pthread_mutex_lock(&prefetch->lock);
-    prefetch->status = status;
-    prefetch->running = false;
-    pthread_cond_signal(&prefetch->ended);
-    pthread_mutex_unlock(&prefetch->lock);
+    struct share *share = user;
+    const struct teams *teams = &share->kind->teams;
+    size_t first, count = team_turn(teams->own, share->prefetch_round, teams->own_place, &first);
+    return packets_fetch(&share->kind->packets, share->checkpoint, share->plan, first, count,
+                         share->blocks[share->prefetch_round % 2], call);
 }
 
 static void prefetch_start(struct share *share, size_t round)
 {
-    if (share->status || !share->teams.own || round >= share->teams.own->rounds)
+    const struct team *own = share->kind->teams.own;
+    if (share->status || !own || round >= own->rounds)
         return;
-    share->prefetch.round = round;
-    share->prefetch.running = true;
-    workers_submit(share->engine->compute, &share->prefetch.task);
-}
-
-/* Waits for the fetch in the background. An interrupt reaches it through the parent of its cancel. */
-static s3ckpt_status prefetch_await(struct prefetch *prefetch, bool abandon)
-{
-    if (abandon)
-        cancel_request(&prefetch->cancel);
-    pthread_mutex_lock(&prefetch->lock);
-    while (prefetch->running)
-        cancel_wait(&prefetch->cancel, &prefetch->ended, &prefetch->lock, NULL);
-    pthread_mutex_unlock(&prefetch->lock);
-    return prefetch->status;
+    share->prefetch_round = round;
+    side_start(&share->prefetch, share->engine->compute, prefetch, share, share->call);
 }
 
 /* A rank that is short of memory offers nothing, and reads for itself. */
-static struct offer make_offer(struct share *share)
+static struct offer make_offer(struct share *share, enum sharing sharing)
 {
     const struct engine *engine = share->engine;
-    struct packets *packets = &share->packets;
+    struct packets *packets = &share->kinds[sharing].packets;
     uint64_t devices = share->plan->devices;
-    if (!packets_pack(packets, share->plan, pool_block_size(engine->pool)) || !packets->ends.count)
+    if (!packets_pack(packets, share->plan, sharing, pool_block_size(engine->pool)) || !packets->ends.count)
         return (struct offer){0};
     size_t window = MIN(WINDOW_LIMIT, packets->ends.count / 2 + 1), blocks;
-    size_t spare = MAX(SPARE_BLOCKS, devices ? MIN(engine_peak_connections(engine, share->plan->bytes), share->plan->reads.count) : 0);
+    size_t spare =
+        MAX(SPARE_BLOCKS,
+            devices ? MIN(engine_peak_connections(engine, share->plan->bytes), share->plan->reads.count) : 0);
     if (pool_reserve(engine->pool, 2 * window + spare, devices ? __builtin_ctzll(devices) : DEVICE_HOST,
                      &blocks, &share->checkpoint->warnings, NULL) != S3CKPT_OK ||
         blocks < 2 + SPARE_BLOCKS)
@@ -115,32 +97,49 @@ static struct offer make_offer(struct share *share)
                           MIN(window, (blocks - SPARE_BLOCKS) / 2)};
 }
 
+static bool in_team(const struct share *share, enum sharing sharing)
+{
+    return sharing != NOT_SHARED && share->kinds[sharing].teams.own;
+}
+
+static bool in_any_team(const struct share *share)
+{
+    return in_team(share, SHARED_BY_SLICES) || in_team(share, SHARED_BY_REPLICAS);
+}
+
 /* Takes the window's blocks, and leaves the plan with the reads that are this rank's alone. */
-static s3ckpt_status join_team(struct share *share, void *stream)
+static s3ckpt_status join_teams(struct share *share, size_t window, void *stream)
 {
     struct read_plan *plan = share->plan;
     const struct call *call = share->call;
-    for (size_t i = 0; i < 2 * share->teams.own->window; i++)
+    for (size_t i = 0; i < 2 * window; i++)
         TRY(pool_take(share->engine->pool, &share->blocks[i % 2][i / 2], call->cancel, call->error));
     for (uint64_t left = plan->devices; left; left &= left - 1)
         TRY(device_follow(share->engine->devices, __builtin_ctzll(left), stream, call->error));
     size_t kept = 0;
     for (size_t i = 0; i < plan->reads.count; i++) {
         share->progress.total += plan->reads.items[i].chunk.raw_size;
-        if (!read_is_replicated(plan, &plan->reads.items[i]))
+        if (!in_team(share, read_sharing(plan, &plan->reads.items[i])))
             plan->reads.items[kept++] = plan->reads.items[i];
     }
     plan->reads.count = kept;
+    plan->slices_alone &= !in_team(share, SHARED_BY_SLICES);
     return S3CKPT_OK;
 }
 
 static s3ckpt_status read_alone(struct share *share, void *stream)
 {
-    if (share->teams.count && !(share->sink = calloc(1, share->teams.packet_size)))
+    size_t packet_size = 0, window = 0;
+    for (size_t kind = 0; kind < KINDS; kind++) {
+        const struct teams *teams = &share->kinds[kind].teams;
+        packet_size = MAX(packet_size, teams->packet_size);
+        window = MAX(window, teams->own ? teams->own->window : 0);
+    }
+    if (packet_size && !(share->sink = calloc(1, packet_size)))
         return fail_memory(share->call->error);
-    if (!share->teams.own)
+    if (!in_any_team(share))
         return fetch_state(share->checkpoint, share->plan, stream, share->call);
-    TRY(join_team(share, stream));
+    TRY(join_teams(share, window, stream));
     prefetch_start(share, 0);
     return fetch_chunks(share->checkpoint, share->plan, NULL, &share->progress, share->call);
 }
@@ -154,15 +153,15 @@ static s3ckpt_status pass_packet(struct share *share, const struct team *team, s
 {
     struct engine *engine = share->engine;
     char *bytes = share->sink;
-    if (team == share->teams.own && !share->status)
+    if (team == share->kind->teams.own && !share->status)
         share->status = staging_room(&share->staging, team->packet_size, &bytes, share->call);
     if (mine)
         memcpy(bytes, mine, team->packet_size);
     TRY(exchange_share(share->ranks, bytes, team->packet_size, sender, collective));
     if (bytes != share->sink) {
         uint64_t placed;
-        share->status = packet_place(&share->packets, share->plan, number, bytes, &share->staging, &placed,
-                                     share->call->error);
+        share->status = packet_place(&share->kind->packets, share->plan, number, bytes, &share->staging,
+                                     &placed, share->call->error);
         log_progress(&engine->log, &share->progress.done, placed, share->progress.total);
     }
     return S3CKPT_OK;
@@ -170,7 +169,7 @@ static s3ckpt_status pass_packet(struct share *share, const struct team *team, s
 
 static s3ckpt_status pass_round(struct share *share, size_t round, const struct call *collective)
 {
-    const struct teams *teams = &share->teams;
+    const struct teams *teams = &share->kind->teams;
     for (const struct team *team = teams->items; team < teams->items + teams->count; team++)
         for (size_t place = 0; place < team->size; place++) {
             size_t first, count = team_turn(team, round, place, &first);
@@ -182,44 +181,70 @@ static s3ckpt_status pass_round(struct share *share, size_t round, const struct 
     return S3CKPT_OK;
 }
 
+static s3ckpt_status form_teams(struct share *share, const struct call *collective)
+{
+    const struct ranks *ranks = share->ranks;
+    size_t world = (size_t)ranks->world_size;
+    struct offer own[KINDS] = {make_offer(share, SHARED_BY_SLICES), make_offer(share, SHARED_BY_REPLICAS)};
+    _Static_assert(sizeof own <= EXCHANGE_GATHER_LIMIT, "the offers must fit in one gather");
+    TRY(exchange_gather(share->ranks, own, share->gathered, sizeof own, collective));
+    for (size_t kind = 0; kind < KINDS; kind++) {
+        for (size_t rank = 0; rank < world; rank++)
+            share->offers[rank] = share->gathered[rank * KINDS + kind];
+        share->offers[ranks->rank] = own[kind];
+        teams_form(&share->kinds[kind].teams, share->offers, share->order + kind * world, ranks->world_size,
+                   ranks->rank);
+    }
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status run_rounds(struct share *share, const struct call *collective)
+{
+    for (size_t round = 0; round < share->kind->teams.rounds && !share->stopped; round++) {
+        if (share->status)
+            side_abandon(&share->prefetch);
+        share->status = side_finish(&share->prefetch, share->status, share->call->error);
+        bool failed = share->status != S3CKPT_OK;
+        TRY(exchange_gather(share->ranks, &failed, share->failed, sizeof failed, collective));
+        share->stopped = failed || memchr(share->failed, true, (size_t)share->ranks->world_size);
+        if (!share->stopped) {
+            prefetch_start(share, round + 1);
+            TRY(pass_round(share, round, collective));
+        }
+    }
+    return S3CKPT_OK;
+}
+
 /* Only a failure of a collective is returned. Others are kept in share->status. */
 static s3ckpt_status take_part(struct share *share, void *stream, const struct call *collective)
 {
-    const s3ckpt_options *options = share->engine->options;
-    struct offer offer = make_offer(share);
-    TRY(exchange_gather(share->ranks, &offer, share->offers, sizeof offer, collective));
-    share->offers[options->rank] = offer;
-    teams_form(&share->teams, share->offers, share->order, options->world_size, options->rank);
+    TRY(form_teams(share, collective));
+    share->kind =
+        &share->kinds[share->kinds[SHARED_BY_SLICES].teams.count ? SHARED_BY_SLICES : SHARED_BY_REPLICAS];
     share->status = read_alone(share, stream);
-
-    for (size_t round = 0; round < share->teams.rounds; round++) {
-        note_failure(share, prefetch_await(&share->prefetch, share->status), &share->prefetch.error);
-        bool failed = share->status != S3CKPT_OK;
-        TRY(exchange_gather(share->ranks, &failed, share->failed, sizeof failed, collective));
-        share->stopped = failed || memchr(share->failed, true, (size_t)options->world_size);
-        if (share->stopped)
-            break;
-        prefetch_start(share, round + 1);
-        TRY(pass_round(share, round, collective));
-    }
-    return S3CKPT_OK;
+    TRY(run_rounds(share, collective));
+    if (share->stopped || share->kind == &share->kinds[SHARED_BY_REPLICAS])
+        return S3CKPT_OK;
+    share->kind = &share->kinds[SHARED_BY_REPLICAS];
+    prefetch_start(share, 0);
+    return run_rounds(share, collective);
 }
 
 static void end(struct share *share)
 {
     s3ckpt_error error;
-    prefetch_await(&share->prefetch, true);
+    side_abandon(&share->prefetch);
     note_failure(share, staging_end(&share->staging, &error), &error);
     for (size_t i = 0; i < (size_t)2 * WINDOW_LIMIT; i++)
         if (share->blocks[i % 2][i / 2])
             pool_give(share->engine->pool, share->blocks[i % 2][i / 2]);
-    packets_free(&share->packets);
+    for (size_t kind = 0; kind < KINDS; kind++)
+        packets_free(&share->kinds[kind].packets);
+    free(share->gathered);
     free(share->offers);
     free(share->order);
     free(share->failed);
     free(share->sink);
-    pthread_cond_destroy(&share->prefetch.ended);
-    pthread_mutex_destroy(&share->prefetch.lock);
 }
 
 s3ckpt_status restore_shared(s3ckpt_checkpoint *checkpoint, struct ranks *ranks, struct read_plan *plan,
@@ -237,20 +262,17 @@ s3ckpt_status restore_shared(s3ckpt_checkpoint *checkpoint, struct ranks *ranks,
                           .call = call,
                           .staging.engine = engine,
                           .offers = calloc(world, sizeof *share.offers),
-                          .order = calloc(world, sizeof *share.order),
-                          .failed = calloc(world, sizeof *share.failed),
-                          .prefetch = {.task.run = prefetch_run,
-                                       .cancel.parent = call->cancel,
-                                       .lock = PTHREAD_MUTEX_INITIALIZER,
-                                       .ended = PTHREAD_COND_INITIALIZER}};
+                          .gathered = calloc(KINDS * world, sizeof *share.gathered),
+                          .order = calloc(KINDS * world, sizeof *share.order),
+                          .failed = calloc(world, sizeof *share.failed)};
     s3ckpt_error error;
     s3ckpt_status status =
-        share.offers && share.order && share.failed
+        share.gathered && share.offers && share.order && share.failed
             ? take_part(&share, stream, &(struct call){call->cancel, call->traffic, &error})
             : fail_memory(&error);
     note_failure(&share, status, &error);
     end(&share);
-    if (share.status || !share.teams.own || share.stopped)
+    if (share.status || !in_any_team(&share) || share.stopped)
         return share.status;
     /* Only the numbers are left to set. */
     plan->reads.count = plan->devices = 0;

@@ -1,4 +1,4 @@
-/* The ranks fill their states together. What a team of replicas wants is fetched once, and broadcast. */
+/* The ranks fill their states together. What many of them want is fetched once, and broadcast. */
 #ifndef RESTORE_SHARE_H
 #define RESTORE_SHARE_H
 

@@ -7,6 +7,7 @@
 #include "root.h"
 #include "series/records.h"
 #include "series/scan.h"
+#include "series/uploads.h"
 
 enum { MOST_PROBES = 64 };
 
@@ -57,8 +58,7 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     s3ckpt_status status = store->ops->list(store, "", false, see_any_key, &found, &call);
     if (!status) {
         s3ckpt_error detail;
-        status =
-            store->ops->list_uploads(store, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
+        status = uploads_list(series, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
         status = status && status != S3CKPT_DENIED ? error_copy(error, &detail) : S3CKPT_OK;
     }
     sort_table(&found);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/table.h"
+#include "series/uploads.h"
 
 struct inventory_scan {
     struct series *series;
@@ -111,11 +112,10 @@ static s3ckpt_status see_name(void *user, const struct store_item *item, s3ckpt_
 
 static s3ckpt_status find_uploads(struct inventory_scan *scan, const struct call *call)
 {
-    struct store *store = scan->series->store;
     const struct scope *scope = scan->scope;
     struct key prefix = scope->series || scope->others ? (struct key){""} : key_format("%s/", scope->name);
-    s3ckpt_status status = store->ops->list_uploads(
-        store, prefix.text, see_upload, scan, &(struct call){call->cancel, call->traffic, &scan->refusal});
+    s3ckpt_status status = uploads_list(scan->series, prefix.text, see_upload, scan,
+                                        &(struct call){call->cancel, call->traffic, &scan->refusal});
     scan->inventory->uploads_known = !status;
     return status && status != S3CKPT_DENIED ? error_copy(call->error, &scan->refusal) : S3CKPT_OK;
 }

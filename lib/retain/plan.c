@@ -132,7 +132,8 @@ static enum verdict judge_alone(const struct member *member, const struct rules 
     const s3ckpt_policy *policy = rules->policy;
     if (member->summary->pinned)
         return KEEP_PINNED;
-    if (!policy || (rules->committed && strcmp(member->summary->name, rules->committed) == 0))
+    if (!policy || rules->sweep_only ||
+        (rules->committed && strcmp(member->summary->name, rules->committed) == 0))
         return KEEP_LATEST_COMMIT;
     if (policy->keep_every && member->summary->step % policy->keep_every == 0)
         return KEEP_EVERY;
@@ -146,7 +147,7 @@ static void judge_series(member_list *members, const struct rules *rules)
 {
     const s3ckpt_policy *policy = rules->policy;
     bool unranked = false;
-    if (policy && members->count) {
+    if (policy && !rules->sweep_only && members->count) {
         keep_first(members, highest_first, policy->keep, KEEP_HIGHEST);
         keep_first(members, latest_first, 1, KEEP_LATEST_COMMIT);
         keep_first(members, best_first, policy->keep_best, KEEP_BEST);

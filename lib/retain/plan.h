@@ -7,6 +7,7 @@
 struct rules {
     /* NULL keeps every checkpoint, and drops only saves that have been replaced. */
     const s3ckpt_policy *policy;
+    bool sweep_only; /* Every checkpoint is kept, and the policy gives only the grace period. */
     const char *name_template;
     int64_t now_ms;
     bool sweep;            /* Open uploads were listed, so it is known which saves are idle. */

@@ -128,12 +128,18 @@ static void write_remembered_flags(const struct pruning *pruning, const struct c
     }
 }
 
-static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct call *call)
+static s3ckpt_status delete_dropped(struct pruning *pruning, bool in_full, const struct call *call)
 {
     s3ckpt_status status = erase_dropped(pruning->series, &pruning->inventory.folders, call);
-    warn_about_versions(pruning, tidy, call);
+    warn_about_versions(pruning, in_full, call);
     TRY(status);
     write_remembered_flags(pruning, call);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct call *call)
+{
+    TRY(delete_dropped(pruning, tidy, call));
     if (!tidy)
         return S3CKPT_OK;
     struct rules rules = pruning->rules;
@@ -220,31 +226,44 @@ static bool sweep_is_due(const struct pruning *pruning)
            fresh->manifest_ms / period_ms != before->manifest_ms / period_ms;
 }
 
-static s3ckpt_status follow_commit(struct pruning *pruning, const struct call *call)
+static s3ckpt_status follow_commit(struct pruning *pruning, bool *sweep, const struct call *call)
 {
     const s3ckpt_policy *policy = pruning->rules.policy;
     struct scope scope = {.series = policy != NULL,
                           .name = pruning->rules.committed,
                           .listed = pruning->published ? &pruning->published->folder : NULL};
     TRY(take_inventory(pruning, &scope, call));
-    bool sweep = policy && sweep_is_due(pruning);
-    if (sweep) {
-        scope = (struct scope){.series = true, .others = true, .uploads = true, .name = scope.name};
-        TRY(take_inventory(pruning, &scope, call));
-    }
+    *sweep = policy && sweep_is_due(pruning);
     TRY(settle_plan(pruning, !policy ? is_untidy : policy->keep_best ? NULL : decides_plan, call));
-    warn_about_plan(pruning, sweep);
-    return execute(pruning, sweep, call);
+    warn_about_plan(pruning, *sweep);
+    return delete_dropped(pruning, *sweep, call);
 }
 
 s3ckpt_status retain_after_commit(struct series *series, const char *name, const struct published *published,
-                                  struct buffer *warnings, const struct call *call)
+                                  bool *sweep, struct buffer *warnings, const struct call *call)
 {
     struct pruning pruning = pruning_of(series, series->policy, warnings);
     pruning.rules.committed = name;
     pruning.published = published;
-    s3ckpt_status status = follow_commit(&pruning, call);
+    *sweep = false;
+    s3ckpt_status status = follow_commit(&pruning, sweep, call);
     inventory_free(&pruning.inventory);
+    return status;
+}
+
+s3ckpt_status retain_sweep(struct series *series, const struct call *call)
+{
+    struct buffer warnings = {0};
+    struct pruning pruning = pruning_of(series, series->policy, &warnings);
+    pruning.rules.sweep_only = true;
+    s3ckpt_status status =
+        take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, call);
+    if (!status)
+        status = settle_plan(&pruning, is_untidy, call);
+    if (!status)
+        status = execute(&pruning, true, call);
+    inventory_free(&pruning.inventory);
+    buffer_free(&warnings);
     return status;
 }
 

@@ -10,10 +10,14 @@ s3ckpt_status retain_check_policy(const s3ckpt_policy *policy, s3ckpt_error *err
 
 /*
  * Call this after committing `name`. It deletes what that replaced, and then applies the series' policy, if
- * there is one, always keeping `name`. Warnings are logged and added to `warnings`.
+ * there is one, always keeping `name`. Warnings are logged and added to `warnings`. It sets *sweep if
+ * retain_sweep is due.
  */
 s3ckpt_status retain_after_commit(struct series *series, const char *name, const struct published *published,
-                                  struct buffer *warnings, const struct call *call);
+                                  bool *sweep, struct buffer *warnings, const struct call *call);
+
+/* Deletes what dead saves and launches have left, but no checkpoint. It may run beside later saves. */
+s3ckpt_status retain_sweep(struct series *series, const struct call *call);
 
 /*
  * Call this after a save of `name` has failed because the store is full. It deletes the `abandoned` save, if

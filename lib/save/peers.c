@@ -148,7 +148,9 @@ static s3ckpt_status coordinate(struct peers *peers, const struct receipt *own, 
         if (peers->missing)
             TRY(notes_pause(ranks, &pause, call));
     }
-    TRY(commit_publish(commit, peers->receipts, (size_t)peers->liveness.count, call));
+    if (!commit->catalog_sent)
+        TRY(commit_gather(commit, peers->receipts, (size_t)peers->liveness.count, call));
+    TRY(commit_publish(commit, call));
     if (peers->liveness.count == 1)
         return S3CKPT_OK;
 
@@ -169,6 +171,10 @@ static s3ckpt_status accept_outcome(struct peers *peers, const struct note *note
     struct commit *commit = peers->commit;
     int rank = peers->ranks->rank;
     peers->settled = true;
+    /* The coordinator deletes a save that found the store full, but may have done so before this rank's
+     * objects landed. */
+    if (note->verdict.status != S3CKPT_IN_DOUBT && store_is_full(&note->verdict))
+        commit->exposed = false;
     if (note->verdict.status)
         return error_copy(error, &note->verdict);
     struct wire in = wire_over(note->data.data, note->data.size);

@@ -158,11 +158,19 @@ static bool pack_source(struct save_plan *plan, struct source *source, size_t bl
     return true;
 }
 
-static bool pack_phase(struct save_plan *plan, enum phase phase, int device, size_t block_size)
+/* Small values come first in the stream, where a restore finds them before it has read the index. */
+static bool goes_first(const struct source *source)
+{
+    const struct form *form = &source->item.form;
+    return source->phase == PHASE_HOST && form->kind != S3CKPT_KIND_TENSOR && form_bytes(form) <= 256 * KIB;
+}
+
+static bool pack_phase(struct save_plan *plan, bool first, enum phase phase, int device, size_t block_size)
 {
     for (size_t i = 0; i < plan->sources.count; i++) {
         struct source *source = &plan->sources.items[i];
-        if (source->phase == phase && source->device == device && !pack_source(plan, source, block_size))
+        if (goes_first(source) == first && source->phase == phase && source->device == device &&
+            !pack_source(plan, source, block_size))
             return false;
     }
     return true;
@@ -181,10 +189,12 @@ s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, 
         plan->devices |= bit;
         plan->early_devices |= source->phase == PHASE_DEVICE_NOW ? bit : 0;
     }
+    if (!pack_phase(plan, true, PHASE_HOST, DEVICE_HOST, pool_block_size(engine->pool)))
+        return fail_memory(error);
     for (enum phase phase = 0; phase < PHASE_COUNT; phase++) {
         for (int device = DEVICE_HOST; device < DEVICE_LIMIT; device++)
             if ((device == DEVICE_HOST || (plan->devices >> device & 1)) &&
-                !pack_phase(plan, phase, device, pool_block_size(engine->pool)))
+                !pack_phase(plan, false, phase, device, pool_block_size(engine->pool)))
                 return fail_memory(error);
         if (phase == PHASE_HOST)
             plan->early_batches = plan->batches.count;

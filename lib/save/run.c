@@ -1,6 +1,7 @@
 #include "save/run.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "ranks/notes.h"
 #include "retain/retain.h"
@@ -58,39 +59,56 @@ static s3ckpt_status await_uploads(s3ckpt_job *job, const struct call *call)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status put_index(s3ckpt_job *job, const uint64_t *object_sizes, const struct call *call)
+static s3ckpt_status write_index(s3ckpt_job *job, s3ckpt_error *error)
 {
     struct commit *commit = &job->commit;
-    struct receipt *receipt = &job->receipt;
+    uint64_t *sizes = stream_object_sizes(job);
+    if (!sizes)
+        return fail_memory(error);
     struct index_summary summary = {.step = commit->step,
                                     .world_size = (uint32_t)commit->world_size,
-                                    .upload_micros = (uint64_t)((job->uploaded - job->started) * 1e6),
-                                    .object_sizes = object_sizes,
+                                    .upload_micros = (uint64_t)((clock_now() - job->started) * 1e6),
+                                    .object_sizes = sizes,
                                     .object_count = job->stream.objects.count,
                                     .features = job->plan.features};
-    *receipt = (struct receipt){.writer = commit->writer};
-    text_print(receipt->save, SAVE_ID_SIZE, "%s", commit->save);
-    TRY(save_plan_write_index(&job->plan, &summary, &commit->index, &receipt->head, call->error));
-    receipt->index_size = commit->index.size;
-    TRY(store_put_bytes(commit->series->store, key_index(commit->name, commit->save, commit->writer).text,
-                        commit->index.data, commit->index.size, call));
-    if (job->upload_only)
-        job->receipt_text = receipt_text(receipt);
-    return S3CKPT_OK;
-}
-
-static s3ckpt_status store_index(s3ckpt_job *job, const struct call *call)
-{
-    uint64_t *sizes;
-    s3ckpt_status status = stream_complete(job, &sizes, call);
-    job->uploaded = clock_now();
-    /* Chunks of zeros are in no part, so no upload has counted them. */
-    if (!status && job->bytes_done < job->plan.bytes)
-        log_progress(&job->engine->log, &job->bytes_done, job->plan.bytes - job->bytes_done, job->plan.bytes);
-    if (!status)
-        status = put_index(job, sizes, call);
+    job->receipt.writer = commit->writer;
+    memcpy(job->receipt.save, commit->save, SAVE_ID_SIZE);
+    s3ckpt_status status =
+        save_plan_write_index(&job->plan, &summary, &commit->index, &job->receipt.head, error);
+    job->receipt.index_size = commit->index.size;
     free(sizes);
     return status;
+}
+
+static s3ckpt_status put_index(void *user, const struct call *call)
+{
+    const struct commit *commit = user;
+    return store_put_bytes(commit->series->store, key_index(commit->name, commit->save, commit->writer).text,
+                           commit->index.data, commit->index.size, call);
+}
+
+/* Nothing refers to the objects yet, so they may land in any order. A lone rank sends its catalog with them.
+ */
+static s3ckpt_status store_index(s3ckpt_job *job, const struct call *call)
+{
+    struct commit *commit = &job->commit;
+    struct side_task index, catalog = {0};
+    TRY(write_index(job, call->error));
+    if (job->among_peers && commit->world_size == 1) {
+        TRY(commit_gather(commit, &job->receipt, 1, call));
+        side_start(&catalog, job->engine->network, commit_put_catalog, commit, call);
+    }
+    side_start(&index, job->engine->network, put_index, commit, call);
+    s3ckpt_status status = stream_complete(job, call);
+    job->uploaded = clock_now();
+    TRY(side_finish(&catalog, side_finish(&index, status, call->error), call->error));
+
+    /* Chunks of zeros are in no part, so no upload has counted them. */
+    if (job->bytes_done < job->plan.bytes)
+        log_progress(&job->engine->log, &job->bytes_done, job->plan.bytes - job->bytes_done, job->plan.bytes);
+    if (job->upload_only)
+        job->receipt_text = receipt_text(&job->receipt);
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status commit(s3ckpt_job *job, const struct call *call)
@@ -99,7 +117,8 @@ static s3ckpt_status commit(s3ckpt_job *job, const struct call *call)
         return peers_commit(&job->peers, &job->receipt, call);
     if (!array_push(&job->receipts, job->receipt))
         return fail_memory(call->error);
-    return commit_publish(&job->commit, job->receipts.items, job->receipts.count, call);
+    TRY(commit_gather(&job->commit, job->receipts.items, job->receipts.count, call));
+    return commit_publish(&job->commit, call);
 }
 
 /* The save has succeeded by now, so a failure here is only a warning. */
@@ -112,11 +131,14 @@ static s3ckpt_status prune(s3ckpt_job *job, const struct call *call)
         atomic_store(&series->rewind_asked_ms, 0);
     }
     log_print(series->log, S3CKPT_LOG_INFO, "committed %s/%s", series->store->url, commit->name);
-    if (commit->publishes &&
-        retain_after_commit(series, commit->name, &commit->published, &commit->warnings, call) != S3CKPT_OK)
+    bool sweep = false;
+    if (commit->publishes && retain_after_commit(series, commit->name, &commit->published, &sweep,
+                                                 &commit->warnings, call) != S3CKPT_OK)
         log_warn(series->log, &commit->warnings,
                  "%s is committed, but pruning failed; the next prune will catch up: %s", commit->name,
                  call->error->message);
+    if (sweep && !job->hasty)
+        saver_start_sweep(job->saver, series);
     return S3CKPT_OK;
 }
 

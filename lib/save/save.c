@@ -54,6 +54,7 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     const struct series *series = commit->series;
     int64_t lookalike;
     job->blocking = options->blocking;
+    job->hasty = options->urgent || options->deadline_seconds > 0;
     job->upload_only = options->upload_only;
     job->among_peers = !options->upload_only && !commits_receipts(options);
     commit->asked_ms = MAX(clock_wall_ms(), 1);
@@ -89,8 +90,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
 static s3ckpt_status reserve(struct engine *engine, const struct save_plan *plan, bool blocking,
                              size_t *blocks, struct buffer *warnings, s3ckpt_error *error)
 {
-    size_t window =
-        window_for(engine->pool, stream_part_size(engine, plan->bytes), engine_peak_connections(engine, plan->bytes));
+    size_t window = window_for(engine->pool, stream_part_size(engine, plan->bytes),
+                               engine_peak_connections(engine, plan->bytes));
     size_t wanted = blocking ? MIN(plan->batches.count, window) : plan->batches.count;
     int device = plan->devices ? __builtin_ctzll(plan->devices) : DEVICE_HOST;
     return pool_reserve(engine->pool, wanted, device, blocks, warnings, error);

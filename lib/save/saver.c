@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "retain/retain.h"
 #include "root.h"
 #include "save/capture.h"
 
@@ -13,8 +14,9 @@ struct saver *saver_new(int copy_threads)
     *saver = (struct saver){.capture = workers_new("s3ckpt-capture", 1, false),
                             .gpu_wait = workers_new("s3ckpt-gpu-wait", 1, false),
                             .commit = workers_new("s3ckpt-commit", 1, false),
+                            .sweep = workers_new("s3ckpt-sweep", 1, true),
                             .copiers = workers_new("s3ckpt-copy", copy_threads, false)};
-    if (saver->capture && saver->gpu_wait && saver->commit && saver->copiers)
+    if (saver->capture && saver->gpu_wait && saver->commit && saver->sweep && saver->copiers)
         return saver;
     saver_free(saver);
     return NULL;
@@ -25,10 +27,40 @@ void saver_free(struct saver *saver)
     if (!saver)
         return;
     workers_free(saver->commit);
+    workers_free(saver->sweep);
     workers_free(saver->capture);
     workers_free(saver->gpu_wait);
     workers_free(saver->copiers);
     free(saver);
+}
+
+static void sweep(struct task *task)
+{
+    struct saver *saver = CONTAINER_OF(task, struct saver, sweep_task);
+    s3ckpt_error error;
+    s3ckpt_status status = retain_sweep(saver->swept, &(struct call){&saver->stop_sweeping, NULL, &error});
+    if (status && !atomic_load(&saver->stop_sweeping.requested))
+        log_print(saver->swept->log, S3CKPT_LOG_WARNING,
+                  "the remains of unfinished saves could not be swept; the next sweep will catch up: %s",
+                  error.message);
+    atomic_store(&saver->sweeping, false);
+}
+
+void saver_start_sweep(struct saver *saver, struct series *series)
+{
+    if (atomic_exchange(&saver->sweeping, true))
+        return;
+    saver->swept = series;
+    saver->sweep_task.run = sweep;
+    workers_submit(saver->sweep, &saver->sweep_task);
+}
+
+void saver_end_sweep(struct saver *saver, struct cancel *cancel)
+{
+    struct cancel patience = {.deadline = clock_now() + TIDY_UP_SECONDS, .parent = cancel};
+    for (; saver && atomic_load(&saver->sweeping); clock_sleep(0.001))
+        if (cancel_check(&patience, NULL) != S3CKPT_OK)
+            cancel_request(&saver->stop_sweeping);
 }
 
 static s3ckpt_job *first_job(const struct saver *saver)

@@ -1,14 +1,21 @@
-/* The saver holds a root's saving threads and its saves in flight. Only the trainer's thread changes it. */
+/* The saver holds a root's saving threads and its saves in flight.  Only the trainer's thread changes the
+ * list of saves. */
 #ifndef SAVE_SAVER_H
 #define SAVE_SAVER_H
 
-#include "engine/workers.h"
+#include "series/series.h"
 
 struct saver {
     /* Each of these is one thread, and so takes the saves in order. */
-    struct workers *capture, *gpu_wait, *commit;
+    struct workers *capture, *gpu_wait, *commit, *sweep;
     struct workers *copiers;
     s3ckpt_job *jobs; /* A job stays listed until it has ended and any failure has been reported. */
+
+    /* The commit thread starts a sweep, which then runs on its own. */
+    struct task sweep_task;
+    struct series *swept;
+    struct cancel stop_sweeping;
+    atomic_bool sweeping;
 };
 
 /* Returns NULL if memory or threads run out. */
@@ -18,6 +25,11 @@ struct saver *saver_new(int copy_threads);
  * no call has reported. This and saver_free accept NULL for a root that has never saved.
  */
 s3ckpt_status saver_reap(struct saver *saver, const s3ckpt_job *before, s3ckpt_error *error);
+/* Sweeps the series in the background, unless a sweep is still running. Only the commit thread calls this. */
+void saver_start_sweep(struct saver *saver, struct series *series);
+/* Gives a running sweep a few seconds, and then stops it. Call it once every save has ended. It accepts NULL.
+ */
+void saver_end_sweep(struct saver *saver, struct cancel *cancel);
 /* Call this once every save has been reaped. */
 void saver_free(struct saver *saver);
 

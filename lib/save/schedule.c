@@ -62,10 +62,16 @@ static bool may_encode(const s3ckpt_job *job)
            queue.pending < job->connections + PARTS_AHEAD && !governor_holds_back(&encoding->governor, queue);
 }
 
+/*
+ * Parts go up while the save is being admitted, since they show nowhere until their upload is completed. A
+ * save that may be skipped waits, so as to send nothing in vain.
+ */
 static bool may_upload(const s3ckpt_job *job)
 {
-    return job->state == JOB_UPLOADING && job->stream.waiting.count &&
-           job->stream.parts_running < job->connections;
+    if (!job->stream.waiting.count || job->stream.parts_running >= job->connections)
+        return false;
+    return job->state == JOB_UPLOADING ||
+           (job->state == JOB_ADMITTING && !job->skip && !stream_next_is_object(job));
 }
 
 /*

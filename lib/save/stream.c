@@ -39,7 +39,8 @@ uint64_t stream_part_size(const struct engine *engine, uint64_t bytes)
     uint64_t size = bytes < (uint64_t)MAX(engine->nearby_connections, 16) * 32 * MIB ? 8 * MIB : 16 * MIB;
     double seconds_per_write = 1 / store_write_share(options->world_size, false);
     double staged = (double)MIN(bytes, options->memory_budget);
-    while (size < GIB && 8 * (double)size / CONNECTION_BYTES_PER_SECOND < staged / (double)size * seconds_per_write)
+    while (size < GIB &&
+           8 * (double)size / CONNECTION_BYTES_PER_SECOND < staged / (double)size * seconds_per_write)
         size *= 2;
     if (options->part_size)
         size = options->part_size;
@@ -84,6 +85,12 @@ static void send_part(struct task *task)
     job->stream.parts_ended++;
     part_free(part);
     job_end_task(job);
+}
+
+bool stream_next_is_object(const s3ckpt_job *job)
+{
+    const struct stream_part *part = job->stream.waiting.items[0];
+    return part->number == 1 && part->last;
 }
 
 void stream_send_next(s3ckpt_job *job)
@@ -217,15 +224,17 @@ static s3ckpt_status complete(void *user, size_t index, const struct call *call)
     return upload_complete(job->stream.objects.items[index].upload, call);
 }
 
-s3ckpt_status stream_complete(s3ckpt_job *job, uint64_t **sizes, const struct call *call)
+s3ckpt_status stream_complete(s3ckpt_job *job, const struct call *call)
 {
-    const struct stream *stream = &job->stream;
-    *sizes = calloc(stream->objects.count + 1, sizeof **sizes);
-    if (!*sizes)
-        return fail_memory(call->error);
-    for (size_t i = 0; i < stream->objects.count; i++)
-        (*sizes)[i] = stream->objects.items[i].size;
-    return workers_each(job->engine->network, stream->objects.count, complete, job, call);
+    return workers_each(job->engine->network, job->stream.objects.count, complete, job, call);
+}
+
+uint64_t *stream_object_sizes(const s3ckpt_job *job)
+{
+    uint64_t *sizes = calloc(job->stream.objects.count + 1, sizeof *sizes);
+    for (size_t i = 0; sizes && i < job->stream.objects.count; i++)
+        sizes[i] = job->stream.objects.items[i].size;
+    return sizes;
 }
 
 void stream_end(s3ckpt_job *job)

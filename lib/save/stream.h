@@ -12,13 +12,18 @@ uint64_t stream_part_size(const struct engine *engine, uint64_t bytes);
 
 /* Cuts the encoded batches that are next in order into parts, which then wait. Hold the job's lock. */
 void stream_cut_parts(s3ckpt_job *job);
+/* True if the first waiting part is a whole object, which appears as soon as it is sent. Hold the job's lock.
+ */
+bool stream_next_is_object(const s3ckpt_job *job);
 /* Starts to upload the first waiting part. Hold the job's lock. */
 void stream_send_next(s3ckpt_job *job);
 
 /* ---- For the commit thread, once the pipeline is idle ---- */
 
-/* Completes the objects and returns their sizes, which the caller frees whatever happens. */
-s3ckpt_status stream_complete(s3ckpt_job *job, uint64_t **sizes, const struct call *call);
+/* Returns the sizes of the objects, which the caller frees, or NULL if memory runs out. */
+uint64_t *stream_object_sizes(const s3ckpt_job *job);
+/* Completes the multipart uploads. */
+s3ckpt_status stream_complete(s3ckpt_job *job, const struct call *call);
 /* Aborts the uploads that were not completed, and frees the stream. Only its counts remain. */
 void stream_end(s3ckpt_job *job);
 

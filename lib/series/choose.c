@@ -45,11 +45,16 @@ static s3ckpt_status check_copy(struct series *series, const struct head *head, 
  * Finds the latest checkpoint that is not a copy. If `bound` is given, the checkpoint must be older than that
  * one.
  */
-static s3ckpt_status choose_last(struct series *series, const struct head *bound, struct head *head,
-                                 const struct call *call)
+static s3ckpt_status choose_last(struct series *series, head_list *listed, const struct head *bound,
+                                 struct head *head, const struct call *call)
 {
     head_list heads = {0};
-    s3ckpt_status status = series_scan(series, &heads, call);
+    if (listed) {
+        heads = *listed;
+        *listed = (head_list){0};
+    }
+    s3ckpt_status status =
+        listed ? series_scan_listed(series, &heads, call) : series_scan(series, &heads, call);
     bool passed_over = true;
     for (size_t i = heads.count; !status && passed_over && i--;) {
         const struct head *candidate = &heads.items[i];
@@ -66,11 +71,21 @@ static s3ckpt_status choose_last(struct series *series, const struct head *bound
     return status;
 }
 
-s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, struct head *head,
-                           const struct call *call)
+s3ckpt_status choose_likely(struct series *series, int64_t step, const char *name, head_list *listed,
+                            char likely[NAME_SIZE], const struct call *call)
+{
+    if (name || step != S3CKPT_LATEST)
+        return series_folder_name(series, step, name, likely, call->error);
+    TRY(series_list(series, listed, call));
+    text_print(likely, NAME_SIZE, "%s", listed->count ? listed->items[listed->count - 1].name : "");
+    return S3CKPT_OK;
+}
+
+s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, head_list *listed,
+                           struct head *head, const struct call *call)
 {
     if (!name && step == S3CKPT_LATEST)
-        return choose_last(series, NULL, head, call);
+        return choose_last(series, listed, NULL, head, call);
     char folder[NAME_SIZE];
     bool copy = false;
     TRY(series_folder_name(series, step, name, folder, call->error));
@@ -87,5 +102,5 @@ s3ckpt_status choose_first(struct series *series, int64_t step, const char *name
 s3ckpt_status choose_older(struct series *series, struct head *head, const struct call *call)
 {
     struct head bound = *head;
-    return choose_last(series, &bound, head, call);
+    return choose_last(series, NULL, &bound, head, call);
 }

@@ -12,11 +12,19 @@ s3ckpt_status series_folder_name(const struct series *series, int64_t step, cons
                                  char folder[NAME_SIZE], s3ckpt_error *error);
 
 /*
- * Finds the checkpoint called `name`, or if that is NULL the one of `step`, which may be S3CKPT_LATEST.
- * S3CKPT_NOT_FOUND always means that there is no such checkpoint.
+ * Guesses which folder choose_first will choose, in at most one listing. `likely` is empty if there is none.
+ * Pass `listed` on to choose_first, and free its items whatever happens.
  */
-s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, struct head *head,
-                           const struct call *call);
+s3ckpt_status choose_likely(struct series *series, int64_t step, const char *name, head_list *listed,
+                            char likely[NAME_SIZE], const struct call *call);
+
+/*
+ * Finds the checkpoint called `name`, or if that is NULL the one of `step`, which may be S3CKPT_LATEST.
+ * S3CKPT_NOT_FOUND always means that there is no such checkpoint. `listed` is NULL, or comes from
+ * choose_likely.
+ */
+s3ckpt_status choose_first(struct series *series, int64_t step, const char *name, head_list *listed,
+                           struct head *head, const struct call *call);
 
 /*
  * Replaces *head by the checkpoint to fall back to. That comes earlier in the series, and is never a higher

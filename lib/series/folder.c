@@ -6,9 +6,17 @@
 
 #include "base/random.h"
 
+struct folder_lister {
+    struct folder *folder;
+    size_t most;
+};
+
 static s3ckpt_status see_object(void *user, const struct store_item *item, s3ckpt_error *error)
 {
-    struct folder *folder = user;
+    const struct folder_lister *lister = user;
+    struct folder *folder = lister->folder;
+    if (folder->objects.count == lister->most)
+        return fail(error, S3CKPT_CANCELLED, "%s holds over %zu objects", folder->name, lister->most);
     struct folder_object object = {
         .key = strdup(item->key), .size = item->size, .modified_ms = item->modified_ms};
     object.kind = key_classify(item->key + strlen(folder->name) + 1, &object.id);
@@ -23,14 +31,14 @@ static int compare_objects(const void *a, const void *b)
     return strcmp(((const struct folder_object *)a)->key, ((const struct folder_object *)b)->key);
 }
 
-s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
-                               struct folder *folder, const struct call *call)
+static s3ckpt_status list(struct store *store, const char *name, const char *start, size_t most,
+                          struct folder *folder, const struct call *call)
 {
     struct key copy = key_format("%s", name); /* `name` may point into the folder that is freed here. */
     folder_free(folder);
     text_print(folder->name, NAME_SIZE, "%s", copy.text);
-    TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, *start, see_object, folder,
-                         call));
+    TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, *start, see_object,
+                         &(struct folder_lister){folder, most}, call));
     sort_items(folder->objects.items, folder->objects.count, sizeof *folder->objects.items, compare_objects);
     return S3CKPT_OK;
 }
@@ -38,7 +46,19 @@ s3ckpt_status folder_list_part(struct store *store, const char *name, const char
 s3ckpt_status folder_list(struct store *store, const char *name, struct folder *folder,
                           const struct call *call)
 {
-    return folder_list_part(store, name, "", folder, call);
+    return list(store, name, "", SIZE_MAX, folder, call);
+}
+
+s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
+                               struct folder *folder, const struct call *call)
+{
+    return list(store, name, start, SIZE_MAX, folder, call);
+}
+
+s3ckpt_status folder_list_small(struct store *store, const char *name, size_t most, struct folder *folder,
+                                const struct call *call)
+{
+    return list(store, name, "", most, folder, call);
 }
 
 void folder_free(struct folder *folder)

@@ -31,6 +31,9 @@ s3ckpt_status folder_list(struct store *store, const char *name, struct folder *
 /* Does the same for only those objects whose names begin with `start`. */
 s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
                                struct folder *folder, const struct call *call);
+/* Does the same for all objects, but gives up with S3CKPT_CANCELLED if there are more than `most`. */
+s3ckpt_status folder_list_small(struct store *store, const char *name, size_t most, struct folder *folder,
+                                const struct call *call);
 void folder_free(struct folder *folder);
 
 /* Returns the manifest that is the folder's checkpoint, or NULL. No other code decides which one that is. */

@@ -2,13 +2,6 @@
 
 #include "format/limits.h"
 
-static s3ckpt_status collect(void *user, const void *data, size_t size, s3ckpt_error *error)
-{
-    struct buffer *stored = user;
-    buffer_append(stored, data, size);
-    return stored->failed ? fail_memory(error) : S3CKPT_OK;
-}
-
 s3ckpt_status record_blame(const struct store *store, const char *key, s3ckpt_status status,
                            s3ckpt_error *error)
 {
@@ -27,13 +20,15 @@ s3ckpt_status record_fetch(struct store *store, const char *key, uint64_t offset
     s3ckpt_status status = S3CKPT_DAMAGED;
     for (int attempt = 0; attempt < FETCH_ATTEMPTS && status == S3CKPT_DAMAGED; attempt++) {
         buffer_truncate(&stored, 0);
-        status = size ? store->ops->get(store, key, offset, size, collect, &stored, call)
+        status = size ? store->ops->get(store, key, offset, size, store_collect, &stored, call)
                       : store->ops->load(store, key, LIMIT_MANIFEST, &stored, call);
         if (status)
             break;
         status = accept(user, &stored, call->error);
-        if (status)
+        if (status) {
             record_blame(store, key, status, call->error);
+            store_forget(store);
+        }
     }
     buffer_free(&stored);
     return status;

@@ -122,7 +122,7 @@ static s3ckpt_status make_passes(struct pass passes[3], const struct call *call)
     const struct series *series = pass->series;
     double give_up = clock_now() + series->timeout_seconds;
     struct head first_top = {0};
-    TRY(list_folders(pass, call));
+
     for (int count = 1;; count++) {
         TRY(look_into_folders(pass, call));
         TRY(list_folders(after, call));
@@ -147,9 +147,17 @@ static s3ckpt_status make_passes(struct pass passes[3], const struct call *call)
     }
 }
 
-s3ckpt_status series_scan(struct series *series, head_list *heads, const struct call *call)
+s3ckpt_status series_list(struct series *series, head_list *heads, const struct call *call)
 {
-    struct pass passes[3] = {{.series = series}, {.series = series}, {.series = series}};
+    struct pass pass = {.series = series};
+    s3ckpt_status status = list_folders(&pass, call);
+    *heads = pass.folders;
+    return status;
+}
+
+s3ckpt_status series_scan_listed(struct series *series, head_list *heads, const struct call *call)
+{
+    struct pass passes[3] = {{.series = series}, {.series = series, .folders = *heads}, {.series = series}};
     s3ckpt_status status = make_passes(passes, call);
     free(passes[0].folders.items);
     free(passes[2].folders.items);
@@ -160,6 +168,14 @@ s3ckpt_status series_scan(struct series *series, head_list *heads, const struct 
             heads->items[heads->count++] = heads->items[i];
     sort_items(heads->items, heads->count, sizeof *heads->items, compare_heads);
     return status;
+}
+
+s3ckpt_status series_scan(struct series *series, head_list *heads, const struct call *call)
+{
+    s3ckpt_status status = series_list(series, heads, call);
+    if (status)
+        heads->count = 0;
+    return status ? status : series_scan_listed(series, heads, call);
 }
 
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call)

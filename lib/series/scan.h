@@ -27,6 +27,10 @@ typedef ARRAY(struct head) head_list;
  */
 s3ckpt_status series_scan(struct series *series, head_list *heads, const struct call *call);
 
+/* These are the two halves of series_scan. The first gives the folders by step, before any is looked into. */
+s3ckpt_status series_list(struct series *series, head_list *heads, const struct call *call);
+s3ckpt_status series_scan_listed(struct series *series, head_list *heads, const struct call *call);
+
 /* Finds the latest checkpoint. Its timeline is 0 if the series is empty. */
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call);
 

@@ -150,6 +150,7 @@ static s3ckpt_status add(s3ckpt_state *state, const char *name, const s3ckpt_ten
         count = MIN(flat->count, MAX(count - flat->start, 0));
     }
     item.empty = count == 0;
+    item.flat = flat != NULL;
     if (!item.empty && !tensor->data && !tensor->io)
         return invalid(error, "its data is NULL");
     item.large = (uint64_t)count * item.view.item_size > SMALL_REPLICA;

@@ -17,6 +17,7 @@ struct item {
     struct form form; /* For a scalar, the length is not known until it is written as text. */
     struct view view;
     bool empty;
+    bool flat;  /* It is one of the boxes of a flat range. */
     bool large; /* The box or flat range that was added has over SMALL_REPLICA bytes. */
     enum scalar scalar;
     int replica, replicas; /* `replicas` is 0 if the caller declared none. */

@@ -194,6 +194,14 @@ static s3ckpt_status list_uploads(struct store *store, const char *prefix, store
     return s3_list_uploads(self(store)->client, full.text, relay_item, &relay, call);
 }
 
+static s3ckpt_status date_upload(struct store *store, const char *key, const char *upload_id,
+                                 int64_t *modified_ms, const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    return s3_date_upload(self(store)->client, full.text, upload_id, modified_ms, call);
+}
+
 static s3ckpt_status abort_upload(struct store *store, const char *key, const char *upload_id,
                                   const struct call *call)
 {
@@ -273,7 +281,8 @@ static const struct store_ops OPS = {.put = put,
                                      .useful_connections = useful_connections,
                                      .limit_writes = limit_writes,
                                      .authenticate = authenticate,
-                                     .describe = describe};
+                                     .describe = describe,
+                                     .date_upload = date_upload};
 
 /* Drops doubled and trailing slashes, and refuses "." and "..". Stores disagree on what these mean. */
 static s3ckpt_status parse_prefix(struct s3_store *store, const char *path, s3ckpt_error *error)

@@ -21,7 +21,8 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
                                              : dir_store_open(store, url, error);
 }
 
-/* S3 takes 3,500 writes a second under one prefix. The coordinator needs more than others, to commit and prune. */
+/* S3 takes 3,500 writes a second under one prefix. The coordinator needs more than others, to commit and
+ * prune. */
 double store_write_share(int world_size, bool coordinator)
 {
     return 3000.0 / world_size + (coordinator ? 400 : 0);
@@ -56,4 +57,22 @@ s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *
     struct iovec span = {(void *)data, size};
     struct store_body body = {.spans = &span, .span_count = 1, .size = size, .crc32c = crc32c(0, data, size)};
     return store->ops->put(store, key, &body, call);
+}
+
+bool store_is_remote(const struct store *store)
+{
+    return store->ops->describe != NULL;
+}
+
+void store_forget(struct store *store)
+{
+    if (store->ops->forget)
+        store->ops->forget(store);
+}
+
+s3ckpt_status store_collect(void *user, const void *data, size_t size, s3ckpt_error *error)
+{
+    struct buffer *stored = user;
+    buffer_append(stored, data, size);
+    return stored->failed ? fail_memory(error) : S3CKPT_OK;
 }

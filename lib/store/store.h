@@ -107,6 +107,16 @@ struct store_ops {
     /* Finds credentials now, which the first request otherwise does. */
     s3ckpt_status (*authenticate)(struct store *, const struct call *);
     void (*describe)(struct store *, struct store_facts *);
+    /*
+     * Raises *modified_ms to the time of an open upload's newest part, which list_uploads has left out. Fails
+     * with S3CKPT_NOT_FOUND if there is no such upload. uploads_list in series/uploads.h makes both calls.
+     */
+    s3ckpt_status (*date_upload)(struct store *, const char *key, const char *upload_id, int64_t *modified_ms,
+                                 const struct call *);
+
+    /* Only a cache has this. Bytes that it gave have failed their check, so it must stop giving its copies.
+     */
+    void (*forget)(struct store *);
 };
 
 /* An implementation embeds this as its first member. */
@@ -141,5 +151,14 @@ bool store_is_full(const s3ckpt_error *error);
 /* Stores a small object of metadata. */
 s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *data, size_t size,
                               const struct call *call);
+
+/* True if the store is reached over a network. */
+bool store_is_remote(const struct store *store);
+
+/* Call this before reading again what has failed its check. */
+void store_forget(struct store *store);
+
+/* This sink appends to a struct buffer. */
+store_sink store_collect;
 
 #endif

@@ -333,9 +333,12 @@ static void check_random_root(uint64_t number)
     /* A trainer's prune looks at less than the job's, and must come to the same end. */
     if (number % 2 && all[count - 1].flaw == SOUND) {
         struct buffer warnings = {0};
+        bool sweep;
         client.root.series.policy = &policy;
-        assert_ok(retain_after_commit(&client.root.series, all[count - 1].forged.name, NULL, &warnings,
-                                      &(struct call){.error = &error}));
+        assert_ok(retain_after_commit(&client.root.series, all[count - 1].forged.name, NULL, &sweep,
+                                      &warnings, &(struct call){.error = &error}));
+        if (sweep)
+            assert_ok(retain_sweep(&client.root.series, &(struct call){.error = &error}));
         buffer_free(&warnings);
     } else {
         prune_as_the_dry_run_says(&policy);

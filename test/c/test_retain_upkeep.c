@@ -8,8 +8,11 @@ static const char *after_commit(const char *name)
 {
     static struct key said;
     struct buffer warnings = {0};
-    assert_ok(
-        retain_after_commit(&client.root.series, name, NULL, &warnings, &(struct call){.error = &error}));
+    bool sweep;
+    struct call call = {.error = &error};
+    assert_ok(retain_after_commit(&client.root.series, name, NULL, &sweep, &warnings, &call));
+    if (sweep)
+        assert_ok(retain_sweep(&client.root.series, &call));
     said = key_format("%s", buffer_text(&warnings));
     buffer_free(&warnings);
     return said.text;

@@ -340,6 +340,13 @@ static bool keeps_versions(struct store *store, const struct call *call)
     return false;
 }
 
+/* Having this makes it a remote store, from which restores read ahead. */
+static void describe(struct store *store, struct store_facts *facts)
+{
+    (void)store;
+    *facts = (struct store_facts){.endpoint = "the explorer's bucket"};
+}
+
 static void close_store(struct store *store)
 {
     free(CONTAINER_OF(store, struct client, store));
@@ -361,7 +368,8 @@ WRAP(s3ckpt_status, store_open, struct store **store, const char *url, const s3c
                                          .abort_upload = abort_upload,
                                          .now_ms = now_ms,
                                          .keeps_versions = keeps_versions,
-                                         .close = close_store};
+                                         .close = close_store,
+                                         .describe = describe};
     struct client *client = calloc(1, sizeof *client);
     if (!client)
         return fail_memory(error);

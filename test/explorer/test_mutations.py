@@ -23,10 +23,10 @@ class Mutation(NamedTuple):
 
 MUTATIONS = {
     "a commit does not list again after its manifest": Mutation(
-        "TRY(confirm(p, call));", "", "success is true"
+        "status = confirm(commit, call);", "status = S3CKPT_OK;", "success is true"
     ),
     "a commit ignores marks after its manifest": Mutation(
-        "if (!folder_has(p->folder, commit->save, KEY_MARK)) return S3CKPT_OK;",
+        "if (!folder_has(folder, commit->save, KEY_MARK)) return S3CKPT_OK;",
         "return S3CKPT_OK;",
         "success is true|pruning keeps enough",
     ),

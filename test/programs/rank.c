@@ -11,11 +11,13 @@
 
 #include "base/clock.h"
 #include "root.h"
+#include "save/saver.h"
 #include "test/support/saboteur.h"
 #include "test/support/shard.h"
 
 static s3ckpt_root *root;
 static s3ckpt_error error;
+static bool sabotaging;
 static json_t *request, *reply;
 
 static double real(const char *name)
@@ -126,7 +128,8 @@ static s3ckpt_status do_open(void)
                                        .world_size = world_size, .coordinator = whole("coordinator"),
                                        .collective = text("meeting") ? &collective : NULL,
                                        .run_id = text("run_id"), .timeout_seconds = real("timeout"),
-                                       .part_size = STORE_MIN_PART, .connections = 2, .threads = 1,
+                                       .part_size = STORE_MIN_PART,
+                                       .connections = MAX(whole("connections"), 2), .threads = 1,
                                        .compression = S3CKPT_COMPRESS_OFF),
                        &error);
 }
@@ -168,6 +171,9 @@ static s3ckpt_status do_save(void)
         status = s3ckpt_job_wait(job, -1, &error);
     if (!status && !flag("background"))
         answer_report(s3ckpt_job_report(job));
+    /* The saboteur numbers the sweep's operations too. */
+    while (sabotaging && root->saver && atomic_load(&root->saver->sweeping))
+        clock_sleep(0.001);
     s3ckpt_job_free(job);
     shard_free(&shard);
     return status;
@@ -252,6 +258,7 @@ static void tell_operation(const char *operation, const char *key, bool struck)
 
 static s3ckpt_status do_sabotage(void)
 {
+    sabotaging = true;
     saboteur_arm(root->series.store, (enum sabotage)whole("sabotage"), (size_t)whole("at"), tell_operation);
     return S3CKPT_OK;
 }

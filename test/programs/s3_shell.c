@@ -18,6 +18,7 @@
 #include "codec/crc32c.h"
 #include "s3/client.h"
 #include "s3/text.h"
+#include "series/uploads.h"
 #include "store/s3_store.h"
 
 static struct store *store;
@@ -242,11 +243,20 @@ static s3ckpt_status note_item(void *user, const struct store_item *item, s3ckpt
     return S3CKPT_OK;
 }
 
+static s3ckpt_status list_uploads(const struct call *call)
+{
+    struct series series = {.store = store, .network = workers_new("uploads", 4, false)};
+    s3ckpt_status status = series.network ? uploads_list(&series, string("prefix"), note_item, NULL, call)
+                                          : fail_threads(call->error);
+    workers_free(series.network);
+    return status;
+}
+
 static s3ckpt_status do_list(const struct call *call)
 {
     result = json_array();
     return flag("uploads")
-               ? store->ops->list_uploads(store, string("prefix"), note_item, NULL, call)
+               ? list_uploads(call)
                : store->ops->list(store, string("prefix"), flag("shallow"), note_item, NULL, call);
 }
 
@@ -404,13 +414,13 @@ static s3ckpt_status dispatch(const struct call *call)
     static const struct {
         const char *name;
         s3ckpt_status (*run)(const struct call *);
-    } operations[] = {{"open", do_open},      {"put", do_put},
-                      {"upload", do_upload},  {"get", do_get},
-                      {"load", do_load},      {"list", do_list},
-                      {"remove", do_remove},  {"versions", do_versions},
-                      {"facts", do_facts},    {"keys", do_keys},
-                      {"sign", do_sign},      {"fork", do_fork},
-                      {"exit", do_exit},      {"metadata_urls", do_metadata_urls},
+    } operations[] = {{"open", do_open},       {"put", do_put},
+                      {"upload", do_upload},   {"get", do_get},
+                      {"load", do_load},       {"list", do_list},
+                      {"remove", do_remove},   {"versions", do_versions},
+                      {"facts", do_facts},     {"keys", do_keys},
+                      {"sign", do_sign},       {"fork", do_fork},
+                      {"exit", do_exit},       {"metadata_urls", do_metadata_urls},
                       {"sts_url", do_sts_url}, {"lookups", do_lookups}};
     for (size_t i = 0; i < COUNT_OF(operations); i++)
         if (strcmp(operations[i].name, string("op")) == 0 && (store || i == 0))

@@ -229,6 +229,8 @@ def test_connections_grow_once_their_rate_is_measured(cli, proxy, bucket, model,
 
     def hold(request):
         name = (request.target, request.headers.get("range"))
+        if name[1] == "bytes=0-262143":  # This is the read-ahead, which comes before the transfer.
+            return
         with changed:
             arrived.extend({name} - set(arrived))
             changed.notify_all()
