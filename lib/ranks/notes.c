@@ -132,14 +132,20 @@ void notes_clear(struct ranks *ranks, const char *kind, uint32_t round, const st
     deletion_run(&clearing.old, ranks->store, brief);
 }
 
+static double slowest_poll(int pollers)
+{
+    return 0.5 + pollers / 1000.0;
+}
+
 double notes_slowest_poll(const struct ranks *ranks)
 {
-    return 0.5 + ranks->world_size / 1000.0;
+    return slowest_poll(ranks->world_size);
 }
 
 s3ckpt_status notes_pause(const struct ranks *ranks, double *pause, const struct call *call)
 {
-    double fastest = 0.002 + ranks->world_size / 2000.0;
-    *pause = MIN(MAX(*pause * 1.25, fastest), notes_slowest_poll(ranks));
+    /* The coordinator polls alone, so it need not slow down as the ranks grow. */
+    int pollers = is_coordinator(ranks) ? 1 : ranks->world_size;
+    *pause = MIN(MAX(*pause * 1.25, 0.002 + pollers / 2000.0), slowest_poll(pollers));
     return cancel_sleep(call->cancel, *pause * (0.75 + random_unit() / 2), call->error);
 }

@@ -14,9 +14,12 @@
 #include "base/buffer.h"
 #include "base/clock.h"
 #include "base/size.h"
+#include "root_access.h"
 #include "test/support/testing.h"
 
 enum { TENSORS = 1000, COLUMNS = 17, HSDP_SHARDS = 64, ROUNDS = 5, NOISE = 4 << 20 };
+#define REQUEST_SECONDS 0.03
+enum { PAGE_KEYS = 1000 };
 enum layout { FSDP, HSDP, DDP, ZERO, LAYOUTS };
 
 static const char *const layout_names[] = {"FSDP", "HSDP", "DDP", "ZeRO"};
@@ -95,7 +98,59 @@ static char *upload(const char *folder, const char *run_id, enum layout layout, 
     return receipt;
 }
 
-static struct commit save(const char *folder, enum layout layout, int ranks)
+/* ---- A store at a cloud's distance: each request takes 30 ms, and a listing takes one for 1,000 keys ----
+ */
+
+static const struct store_ops *near;
+
+static s3ckpt_status far_put(struct store *store, const char *key, const struct store_body *body,
+                             const struct call *call)
+{
+    clock_sleep(REQUEST_SECONDS);
+    return near->put(store, key, body, call);
+}
+
+static s3ckpt_status far_get(struct store *store, const char *key, uint64_t offset, uint64_t size,
+                             store_sink *sink, void *user, const struct call *call)
+{
+    clock_sleep(REQUEST_SECONDS);
+    return near->get(store, key, offset, size, sink, user, call);
+}
+
+struct pager {
+    store_visitor *visit;
+    void *user;
+    size_t count;
+};
+
+static s3ckpt_status page(void *user, const struct store_item *item, s3ckpt_error *failure)
+{
+    struct pager *pager = user;
+    if (++pager->count % PAGE_KEYS == 0)
+        clock_sleep(REQUEST_SECONDS);
+    return pager->visit(pager->user, item, failure);
+}
+
+static s3ckpt_status far_list(struct store *store, const char *prefix, bool shallow, store_visitor *visit,
+                              void *user, const struct call *call)
+{
+    clock_sleep(REQUEST_SECONDS);
+    return near->list(store, prefix, shallow, page, &(struct pager){visit, user, 0}, call);
+}
+
+static void move_far_away(struct store *store)
+{
+    static struct store_ops far;
+    far = *(near = store->ops);
+    far.put = far_put;
+    far.get = far_get;
+    far.list = far_list;
+    store->ops = &far;
+}
+
+/* ---- The measurements ---- */
+
+static struct commit save(const char *folder, enum layout layout, int ranks, bool distant)
 {
     char run_id[S3CKPT_RUN_ID_SIZE], **receipts = calloc((size_t)ranks, sizeof *receipts);
     if (!receipts)
@@ -111,7 +166,12 @@ static struct commit save(const char *folder, enum layout layout, int ranks)
         s3ckpt_root *root;
         s3ckpt_state *nothing;
         must(s3ckpt_state_new(&nothing));
-        must(s3ckpt_open(&root, folder, &S3CKPT_OPTIONS(.world_size = ranks, .run_id = run_id), &error));
+        must(s3ckpt_open(
+            &root, folder,
+            &S3CKPT_OPTIONS(.world_size = ranks, .run_id = run_id, .connections = distant ? 160 : 0),
+            &error));
+        if (distant)
+            move_far_away(root_store(root));
         must(s3ckpt_save(root, 1, nothing, NULL,
                          &S3CKPT_SAVE_OPTIONS(.receipts = (const char *const *)receipts,
                                               .receipt_count = (size_t)ranks, .blocking = true),
@@ -150,15 +210,26 @@ static void measure_ranks(enum layout layout, int ranks)
     double small[3];
     for (size_t i = 0; i < COUNT_OF(small); i++) {
         char *folder = temp_folder_new();
-        small[i] = save(folder, layout, (ranks + 5) / 10).seconds;
+        small[i] = save(folder, layout, (ranks + 5) / 10, false).seconds;
         temp_folder_free(folder);
     }
     char *folder = temp_folder_new();
-    struct commit large = save(folder, layout, ranks);
+    struct commit large = save(folder, layout, ranks, false);
     double base = median(small, COUNT_OF(small));
     printf("| %s | %.2f s | %.2f s | %.1f× | %.0f MB | %.2f MB |\n", layout_names[layout], base,
            large.seconds, large.seconds / base, large.megabytes,
            restored_megabytes(folder, layout, ranks * 3 / 4));
+    temp_folder_free(folder);
+}
+
+static void measure_distant_commit(int ranks)
+{
+    char *folder = temp_folder_new();
+    struct commit commit = save(folder, FSDP, ranks, true);
+    printf("\nAt 30 ms a request and on 160 connections, the commit of %d FSDP ranks takes %.1f s from their "
+           "receipts "
+           "(target < 10 s), and %.0f MB.\n",
+           ranks, commit.seconds, commit.megabytes);
     temp_folder_free(folder);
 }
 
@@ -205,6 +276,8 @@ int main(void)
            TENSORS, (ranks + 5) / 10, ranks, ranks * 3 / 4);
     for (enum layout layout = 0; layout < LAYOUTS; layout++)
         measure_ranks(layout, ranks);
+
+    measure_distant_commit(4 * ranks);
 
     double few[ROUNDS], many[ROUNDS];
     for (int i = 0; i < ROUNDS; i++) {
