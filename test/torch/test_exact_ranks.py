@@ -21,6 +21,7 @@ def differing(rank):
     return {
         "position": rank,
         "best": [None, torch.ones(2), b"text"][rank],
+        "batch": [torch.ones(1)] if rank == 0 else {0: torch.zeros(1)},
         "small": torch.full((3,), float(rank)),
         "losses": [torch.tensor(10.0 * rank + index) for index in range(2 * rank + 1)],
         "loader": Holder({"order": torch.arange(rank + 1), "best": {"w": torch.ones(1)} if rank else None}),
@@ -37,6 +38,7 @@ def fresh_state():
     return {
         "position": 9,
         "best": None,
+        "batch": None,
         "small": torch.zeros(3),
         "losses": [],
         "loader": loader,
@@ -206,3 +208,18 @@ def drifted_embedding(rank, root):
 def test_drift_in_a_norm_is_kept_and_a_large_tensor_is_never_spliced(root):
     first, _ = launch(2, drifted_embedding, root)
     assert_same(Checkpointer(root).read(2)["model"]["0.weight"], first)
+
+
+def drop_what_one_rank_held(rank, root):
+    def make(*more):
+        return {"items": [torch.ones(1), *more] if rank else [1.5]}
+
+    with Checkpointer(root) as checkpoints:
+        checkpoints.save(1, make(nn.Linear(1, 1)))
+        with pytest.raises(s3ckpt.MismatchError, match="no place in the state: items/#1/bias"):
+            checkpoints.restore(make())
+        assert checkpoints.restore(make(nn.Linear(1, 1))).unused == ()
+
+
+def test_a_rank_that_never_held_something_does_not_excuse_its_loss(root):
+    launch(2, drop_what_one_rank_held, root)

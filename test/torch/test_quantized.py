@@ -170,8 +170,10 @@ def float8_all_gather(rank, root):
     assert_same(inner(new), inner(old))
     dcp.load(through_dcp, storage_reader=StorageReader(root))
     assert_same(inner(through_dcp), inner(old))
+    if dist.get_world_size() == 3:
+        return  # The all-gather of torchao cannot take uneven shards.
     train(old)
-    with Checkpointer(f"{root}-trained-by-{dist.get_world_size()}") as checkpoints:
+    with Checkpointer(f"{root}-trained") as checkpoints:
         checkpoints.save(1, old)
         checkpoints.restore(new)
     assert [train(new) for _ in range(2)] == [train(old) for _ in range(2)]

@@ -27,9 +27,7 @@ def create(reader: Reader, node: Node, path: Path) -> Any:
         return _subclass(reader, node, path)
     if node.is_tensor:
         return _tensor(reader, node, path)
-    note = reader.saved.note(node)
-    # What stands in for a module or an optimizer is all of it, whichever ranks held its parts.
-    keys = list(node.children) if "object" in note and not reader.place.linked else own_keys(reader, node)
+    keys = own_keys(reader, node)
     items = {
         key: create(reader, node.children[key], (*path, key))
         for key in in_saved_order(reader, node, sorted(keys, key=order))

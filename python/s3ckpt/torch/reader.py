@@ -109,7 +109,8 @@ class Reader:
         self.problems: list[str] = []
         #: Names by what is to be said of them, once the restore has succeeded.
         self.warnings: dict[str, list[str]] = defaultdict(list)
-        self.used: set[str] = set(saved.hidden)
+        #: On the saved world size, what is hidden from this rank is for the rank that held it to use.
+        self.used: set[str] = set(saved.hidden if saved.rank is None else ())
         #: The names that some rank must use, each with whether it lies in a module.
         self.expected: dict[str, bool] = {}
         #: Those of them that are this rank's own copies of per-rank entries.

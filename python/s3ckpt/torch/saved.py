@@ -180,6 +180,8 @@ class Saved:
         hide: list[Key] = []
         if note.get("varies", "branch") != "branch":
             hide, node.container = list(node.children), None
+        elif "varies" in note and "length" not in note and node.container:
+            node.container = "dict"  # It was a sequence only on other ranks.
         if node.container in ("list", "tuple") and "length" in note:
             hide = [key for key in node.children if type(key) is not int or key >= note["length"]]
         elif "keys" in note:

@@ -99,7 +99,8 @@ class Writer:
 
     def branch(self, path: Path, marker: str | None = None) -> None:
         """Adds a name with others under it. `marker` says that it is a list, a tuple or an empty dict."""
-        self._things.append(_Thing(join(path), "branch", self._context))
+        form = "sequence" if marker in ("list", "tuple") else "branch"
+        self._things.append(_Thing(join(path), form, self._context))
         if marker:
             self._parts.append(self._bytes(CONTAINERS + join(path), marker))
 
