@@ -9,11 +9,8 @@
 #include "s3/text.h"
 #include "s3/xml.h"
 
-/* A random token in the metadata tells this upload's object from any other under its key. */
-#define TOKEN_HEADER "x-amz-meta-s3ckpt-upload"
-
 static const double CLEANUP_SECONDS = 3;
-enum { TOKEN_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, CHECKS_IN_DOUBT = 6 };
+enum { LABEL_DIGITS = 24, COMPLETE_REPLY_LIMIT = 1 << 20, CHECKS_IN_DOUBT = 6 };
 
 struct uploaded_part {
     char *etag; /* It is NULL until the part is stored. */
@@ -26,11 +23,11 @@ struct uploaded_part {
 struct s3_upload {
     struct s3_client *client;
     char key[S3_MAX_KEY + 1];
-    char token[TOKEN_DIGITS + 1];
+    char label[LABEL_DIGITS + 1];
     char *id;
     bool with_crc;
     bool may_have_duplicates; /* A Create whose reply was lost may have opened another upload. */
-    bool completed;
+    bool stays;               /* The upload is completed, or may be resumed, so it must not be aborted. */
 
     pthread_mutex_t lock; /* It guards `parts`. */
     ARRAY(struct uploaded_part) parts;
@@ -66,7 +63,7 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
     request.repeatable = true;
     put_describe_object(&request, true);
     fields_set(&request.query, "uploads", "");
-    fields_set(&request.headers, TOKEN_HEADER, upload->token);
+    fields_set(&request.headers, LABEL_HEADER, upload->label);
     fields_set(&request.headers, "x-amz-checksum-algorithm", upload->with_crc ? "CRC32C" : NULL);
     s3ckpt_status status = request_run(&request);
     if (upload->with_crc && request_refused_checksum(&request)) {
@@ -79,25 +76,35 @@ static s3ckpt_status create(struct s3_upload *upload, const struct call *call)
     return status;
 }
 
+static s3ckpt_status new_upload(struct s3_client *client, const char *key, struct s3_upload **upload,
+                                s3ckpt_error *error)
+{
+    *upload = NULL;
+    if (strlen(key) > S3_MAX_KEY)
+        return fail(error, S3CKPT_INVALID, "the key %s is too long", key);
+    if (!(*upload = calloc(1, sizeof **upload)))
+        return fail_memory(error);
+    (*upload)->client = client;
+    (*upload)->with_crc = !client->refuses_crc;
+    text_print((*upload)->key, sizeof(*upload)->key, "%s", key);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status end_if_failed(struct s3_upload **upload, s3ckpt_status status)
+{
+    if (status != S3CKPT_OK) {
+        s3_upload_end(*upload);
+        *upload = NULL;
+    }
+    return status;
+}
+
 s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct s3_upload **upload,
                               const struct call *call)
 {
-    *upload = NULL;
-    struct s3_upload *made = calloc(1, sizeof *made);
-    if (!made)
-        return fail_memory(call->error);
-    made->client = client;
-    made->with_crc = !client->refuses_crc;
-    s3ckpt_status status = text_print(made->key, sizeof made->key, "%s", key)
-                               ? random_hex(made->token, TOKEN_DIGITS, call->error)
-                               : fail(call->error, S3CKPT_INVALID, "the key %s is too long", key);
-    if (status == S3CKPT_OK)
-        status = create(made, call);
-    if (status == S3CKPT_OK)
-        *upload = made;
-    else
-        s3_upload_end(made);
-    return status;
+    TRY(new_upload(client, key, upload, call->error));
+    s3ckpt_status status = random_hex((*upload)->label, LABEL_DIGITS, call->error);
+    return end_if_failed(upload, status ? status : create(*upload, call));
 }
 
 static bool record_part(struct s3_upload *upload, uint32_t number, struct uploaded_part part)
@@ -111,6 +118,56 @@ static bool record_part(struct s3_upload *upload, uint32_t number, struct upload
         upload->parts.items[number - 1] = part;
     pthread_mutex_unlock(&upload->lock);
     return ok;
+}
+
+/* An earlier process may have been killed while it sent a second copy, so every listed part is in doubt. */
+static s3ckpt_status adopt_part(void *user, const struct s3_item *listed, s3ckpt_error *error)
+{
+    if (!listed->etag || listed->part < 1 || listed->part > S3_MAX_PARTS)
+        return S3CKPT_OK;
+    struct uploaded_part part = {.etag = strdup(listed->etag),
+                                 .size = listed->size,
+                                 .crc32c = listed->crc32c,
+                                 .with_crc = listed->with_crc,
+                                 .in_doubt = true};
+    return record_part(user, (uint32_t)listed->part, part) ? S3CKPT_OK : fail_memory(error);
+}
+
+static s3ckpt_status resume(struct s3_upload *upload, struct buffer *id, const struct call *call)
+{
+    if (id->size) {
+        s3ckpt_error error;
+        if (s3_list_parts(upload->client, upload->key, id->data, adopt_part, upload,
+                          &(struct call){call->cancel, call->traffic, &error}) == S3CKPT_OK)
+            return (upload->id = strdup(id->data)) ? S3CKPT_OK : fail_memory(call->error);
+        /* A refusal means that the upload is gone, or that its parts may not be listed. */
+        if (error.http_status / 100 != 4 || error.http_status == 429 || upload->parts.count)
+            return error_copy(call->error, &error);
+    }
+    TRY(create(upload, call));
+    buffer_truncate(id, 0);
+    buffer_print(id, "%s", upload->id);
+    return id->failed ? fail_memory(call->error) : S3CKPT_OK;
+}
+
+s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label,
+                               struct buffer *id, struct s3_upload **upload, const struct call *call)
+{
+    TRY(new_upload(client, key, upload, call->error));
+    text_print((*upload)->label, sizeof(*upload)->label, "%s", label);
+    TRY(end_if_failed(upload, resume(*upload, id, call)));
+    (*upload)->stays = true;
+    return S3CKPT_OK;
+}
+
+bool s3_upload_has_part(struct s3_upload *upload, uint32_t number, uint64_t size)
+{
+    pthread_mutex_lock(&upload->lock);
+    const struct uploaded_part *part =
+        number - 1 < upload->parts.count ? &upload->parts.items[number - 1] : NULL;
+    bool has = part && part->etag && part->size == size;
+    pthread_mutex_unlock(&upload->lock);
+    return has;
 }
 
 s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
@@ -202,9 +259,9 @@ static bool object_exists(struct s3_upload *upload, uint64_t size, int checks, c
         struct request request = upload_request(upload, "HeadObject", "HEAD", &quiet);
         request.query.count = 0;
         if (request_run(&request) == S3CKPT_OK) {
-            const char *token = http_header(&request.reply, TOKEN_HEADER);
+            const char *label = http_header(&request.reply, LABEL_HEADER);
             uint64_t length;
-            exists = token && strcmp(token, upload->token) == 0 &&
+            exists = label && strcmp(label, upload->label) == 0 &&
                      text_number(http_header(&request.reply, "content-length"), &length) && length == size;
         } else if (request.reply.status != 404) {
             checks = 0;
@@ -242,7 +299,7 @@ s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *ca
         if (object_exists(upload, size, request.in_doubt ? CHECKS_IN_DOUBT : 1, call))
             status = S3CKPT_OK;
     }
-    upload->completed = status == S3CKPT_OK;
+    upload->stays |= status == S3CKPT_OK;
     http_reply_free(&request.reply);
     return status;
 }
@@ -268,7 +325,8 @@ static s3ckpt_status abort_duplicate(void *user, const struct s3_item *item, s3c
 {
     (void)error;
     struct upload_cleanup *cleanup = user;
-    return strcmp(item->key, cleanup->upload->key) == 0
+    const char *own = cleanup->upload->id;
+    return strcmp(item->key, cleanup->upload->key) == 0 && !(own && strcmp(item->upload_id, own) == 0)
                ? s3_abort(cleanup->upload->client, item->key, item->upload_id, &cleanup->call)
                : S3CKPT_OK;
 }
@@ -281,7 +339,7 @@ void s3_upload_end(struct s3_upload *upload)
     struct cancel cancel = {.deadline = clock_now() + CLEANUP_SECONDS};
     struct upload_cleanup cleanup = {upload, {.cancel = &cancel, .error = &error}};
     s3ckpt_status status = S3CKPT_OK;
-    if (upload->id && !upload->completed)
+    if (upload->id && !upload->stays)
         status = s3_abort(upload->client, upload->key, upload->id, &cleanup.call);
     if (status == S3CKPT_OK && upload->may_have_duplicates && upload->client->answered)
         status = s3_list_uploads(upload->client, upload->key, abort_duplicate, &cleanup, &cleanup.call);

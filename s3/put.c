@@ -118,7 +118,20 @@ s3ckpt_status s3_put(struct s3_client *client, const char *key, const struct s3_
     request.body = body;
     request.bulk = body->bulk;
     put_describe_object(&request, body->bulk);
+    fields_set(&request.headers, LABEL_HEADER, body->label);
     s3ckpt_status status = put_checked(&request, &(bool){!client->refuses_crc});
     http_reply_free(&request.reply);
     return status;
+}
+
+s3ckpt_status s3_has_label(struct s3_client *client, const char *key, const char *label, bool *has,
+                           const struct call *call)
+{
+    struct request request = request_new(client, "HeadObject", "s3:GetObject", "HEAD", key, call);
+    s3ckpt_status status = request_run(&request);
+    const char *found = status == S3CKPT_OK ? http_header(&request.reply, LABEL_HEADER) : NULL;
+    *has = found && strcmp(found, label) == 0;
+    bool refused = request.fault == FAULT_FINAL && request.reply.status / 100 == 4;
+    http_reply_free(&request.reply);
+    return refused ? S3CKPT_OK : status;
 }

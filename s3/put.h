@@ -4,6 +4,9 @@
 
 #include "s3/request.h"
 
+/* An object's label, in its metadata, tells it from any other that was stored under its key. */
+#define LABEL_HEADER "x-amz-meta-s3ckpt-upload"
+
 /* Adds the headers that a new object takes: encryption and, for bulk data, the storage class. */
 void put_describe_object(struct request *request, bool bulk);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "s3/sign.h"
 #include "s3/text.h"
 #include "s3/xml.h"
 
@@ -180,6 +181,8 @@ const char *parse_parts(struct page *page, const char *prefix, const char *data,
         struct s3_item item = {.modified_ms = time_of(node, "LastModified"),
                                .etag = copy_text(&reader, xml_text(node, "ETag"))};
         text_number(xml_text(node, "PartNumber"), &item.part);
+        text_number(xml_text(node, "Size"), &item.size);
+        item.with_crc = crc32c_from_base64(&item.crc32c, xml_text(node, "ChecksumCRC32C"));
         add(&reader, item);
     }
     page->next = copy_text(&reader, xml_text(reader.root, "NextPartNumberMarker"));

@@ -43,6 +43,7 @@ struct s3_body {
     uint32_t crc32c;
     s3_crc32c *recompute; /* If the store refuses `crc32c`, this shows whether the bytes changed. */
     bool bulk;            /* Bulk data takes the storage class, and is throttled. */
+    const char *label;    /* If this is set, s3_put stores it in the object's metadata. */
 };
 
 /* Takes a range's bytes in order, each once. A failure ends the read with that status. */
@@ -56,6 +57,9 @@ s3ckpt_status s3_get(struct s3_client *client, const char *key, uint64_t offset,
 /* Reads a whole object, and checks the store's checksum of it if any. One over `limit` is S3CKPT_DAMAGED. */
 s3ckpt_status s3_load(struct s3_client *client, const char *key, size_t limit, s3_crc32c *crc32c,
                       struct buffer *content, const struct call *call);
+/* Finds whether the object has this label. One that is missing, or may not be read, has none. */
+s3ckpt_status s3_has_label(struct s3_client *client, const char *key, const char *label, bool *has,
+                           const struct call *call);
 /* Missing keys are no failure. */
 s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_t count,
                         const struct call *call);
@@ -63,6 +67,13 @@ s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_
 /* Begins a multipart upload. A key must have only one uploader at a time. */
 s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct s3_upload **upload,
                               const struct call *call);
+/*
+ * Takes up the upload that `id` names. If that is empty or gone, this begins one and replaces `id`. The
+ * object gets the label, of up to 24 characters. s3_upload_end leaves such an upload open.
+ */
+s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label,
+                               struct buffer *id, struct s3_upload **upload, const struct call *call);
+bool s3_upload_has_part(struct s3_upload *upload, uint32_t number, uint64_t size);
 /* Parts count from 1, and may come in any order from any thread. */
 s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
                              const struct call *call);
@@ -78,6 +89,8 @@ struct s3_item {
     char *upload_id; /* Only an open upload has one. */
     char *etag;      /* Only a part has one, and a number. */
     uint64_t part;
+    uint32_t crc32c; /* This is a part's checksum, if `with_crc` is set. */
+    bool with_crc;
     bool folder;
     uint64_t size;
     int64_t modified_ms; /* It is 0 if unknown. */

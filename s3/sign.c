@@ -80,6 +80,15 @@ void crc32c_base64(char text[CRC32C_BASE64_SIZE], uint32_t crc)
     EVP_EncodeBlock((unsigned char *)text, bytes, sizeof bytes);
 }
 
+bool crc32c_from_base64(uint32_t *crc, const char *text)
+{
+    uint8_t bytes[6];
+    if (!text || strlen(text) != 8 || EVP_DecodeBlock(bytes, (const unsigned char *)text, 8) != sizeof bytes)
+        return false;
+    *crc = (uint32_t)bytes[0] << 24 | (uint32_t)bytes[1] << 16 | (uint32_t)bytes[2] << 8 | bytes[3];
+    return true;
+}
+
 static bool hash_canonical(char hex[SHA256_HEX_SIZE], const struct signing *signing,
                            const struct fields *headers, const char *names)
 {

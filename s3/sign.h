@@ -51,5 +51,7 @@ struct md5 {
 bool digest_sha256(char hex[SHA256_HEX_SIZE], const struct iovec *spans, size_t count);
 bool digest_md5(struct md5 *md5, const struct iovec *spans, size_t count);
 void crc32c_base64(char text[CRC32C_BASE64_SIZE], uint32_t crc);
+/* Returns false if the text, which may be NULL, is no such checksum. */
+bool crc32c_from_base64(uint32_t *crc, const char *text);
 
 #endif

@@ -664,8 +664,8 @@ typedef struct s3ckpt_export_options {
 
 /*
  * Writes a checkpoint to a folder or an s3:// prefix: imported files as they were, and a trainer's tensors as
- * safetensors beside its files. No partial file ever has its final name. In a folder, the same call takes up
- * an interrupted export where it stopped.
+ * safetensors beside its files. No partial file ever has its final name. The same call takes up an
+ * interrupted export where it stopped. Until then, its unfinished uploads in a store stay open.
  */
 S3CKPT_API s3ckpt_status s3ckpt_export(s3ckpt_checkpoint *checkpoint, const char *destination,
                                        const s3ckpt_export_options *options, s3ckpt_error *error);

@@ -44,18 +44,33 @@ static s3ckpt_status resolve(struct store *store, const char *key, struct full_k
     return resolve_prefix(store, key, full, call);
 }
 
-static struct s3_body body_of(const struct store_body *body)
+static struct s3_body body_of(const struct store_body *body, const char *label)
 {
-    return (struct s3_body){body->spans, body->span_count, body->size, body->crc32c, crc32c, body->bulk};
+    return (struct s3_body){body->spans, body->span_count, body->size, body->crc32c,
+                            crc32c,      body->bulk,       label};
+}
+
+static s3ckpt_status put_labelled(struct store *store, const char *key, const char *label,
+                                  const struct store_body *body, const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(store, key, &full, call));
+    struct s3_body bytes = body_of(body, label);
+    return s3_put(self(store)->client, full.text, &bytes, call);
 }
 
 static s3ckpt_status put(struct store *store, const char *key, const struct store_body *body,
                          const struct call *call)
 {
+    return put_labelled(store, key, NULL, body, call);
+}
+
+static s3ckpt_status has_label(struct store *store, const char *key, const char *label, bool *has,
+                               const struct call *call)
+{
     struct full_key full;
     TRY(resolve(store, key, &full, call));
-    struct s3_body bytes = body_of(body);
-    return s3_put(self(store)->client, full.text, &bytes, call);
+    return s3_has_label(self(store)->client, full.text, label, has, call);
 }
 
 static s3ckpt_status get(struct store *store, const char *key, uint64_t offset, uint64_t size,
@@ -168,10 +183,26 @@ static s3ckpt_status upload_begin(struct store *store, const char *key, uint64_t
     return S3CKPT_OK;
 }
 
+static s3ckpt_status upload_resume(struct store *store, const char *key, const char *label, struct buffer *id,
+                                   struct store_upload **upload, const struct call *call)
+{
+    struct full_key full;
+    struct s3_upload *resumed;
+    TRY(resolve(store, key, &full, call));
+    TRY(s3_upload_resume(self(store)->client, full.text, label, id, &resumed, call));
+    *upload = (struct store_upload *)resumed;
+    return S3CKPT_OK;
+}
+
+static bool upload_has_part(struct store_upload *upload, uint32_t number, uint64_t size)
+{
+    return s3_upload_has_part((struct s3_upload *)upload, number, size);
+}
+
 static s3ckpt_status upload_part(struct store_upload *upload, uint32_t number, const struct store_body *body,
                                  const struct call *call)
 {
-    struct s3_body bytes = body_of(body);
+    struct s3_body bytes = body_of(body, NULL);
     return s3_upload_part((struct s3_upload *)upload, number, &bytes, call);
 }
 
@@ -280,6 +311,10 @@ static const struct store_ops OPS = {.put = put,
                                      .latency_seconds = latency_seconds,
                                      .useful_connections = useful_connections,
                                      .limit_writes = limit_writes,
+                                     .put_labelled = put_labelled,
+                                     .has_label = has_label,
+                                     .upload_resume = upload_resume,
+                                     .upload_has_part = upload_has_part,
                                      .authenticate = authenticate,
                                      .describe = describe,
                                      .date_upload = date_upload};

@@ -114,6 +114,19 @@ struct store_ops {
     s3ckpt_status (*date_upload)(struct store *, const char *key, const char *upload_id, int64_t *modified_ms,
                                  const struct call *);
 
+    /* A label is a short text in an object's metadata. An object that may not be read has none. */
+    s3ckpt_status (*put_labelled)(struct store *, const char *key, const char *label,
+                                  const struct store_body *, const struct call *);
+    s3ckpt_status (*has_label)(struct store *, const char *key, const char *label, bool *has,
+                               const struct call *);
+    /*
+     * Takes up the upload that `id` names. If that is empty or gone, this begins one with the label, and
+     * replaces `id`. upload_end does not abort such an upload.
+     */
+    s3ckpt_status (*upload_resume)(struct store *, const char *key, const char *label, struct buffer *id,
+                                   struct store_upload **, const struct call *);
+    bool (*upload_has_part)(struct store_upload *, uint32_t number, uint64_t size);
+
     /* Only a cache has this. Bytes that it gave have failed their check, so it must stop giving its copies.
      */
     void (*forget)(struct store *);

@@ -23,7 +23,31 @@ s3ckpt_status upload_send(struct upload *upload, uint32_t number, bool last, con
 /* Call this once every part has been sent. When it succeeds, the object is stored. */
 s3ckpt_status upload_complete(struct upload *upload, const struct call *call);
 
-/* Frees the upload, which may be NULL, and aborts it if it was not completed. No part may be under way. */
+/*
+ * Frees the upload, which may be NULL. No part may be under way. One that was not completed is aborted,
+ * unless it is resumable.
+ */
 void upload_end(struct upload *upload);
+
+/*
+ * ---- Uploads that a later process can resume, in a store that is reached over a network ----
+ *
+ * While such an upload is open, a bookmark holds its label and its id. The bookmark is a small object whose
+ * key is the upload's key with this suffix.
+ */
+#define UPLOAD_BOOKMARK ".s3ckpt-partial"
+
+/*
+ * Call this first. The object gets the label, which is borrowed, and must stand for its bytes and part size.
+ * An earlier upload of the key is resumed if it has the same label, and is aborted if not.
+ */
+void upload_set_label(struct upload *upload, const char *label);
+/* Begins or resumes the multipart upload now. After that, upload_has_part tells what need not be sent. */
+s3ckpt_status upload_begin(struct upload *upload, const struct call *call);
+bool upload_has_part(struct upload *upload, uint32_t number, uint64_t size);
+/* True if the upload is open and has its bookmark. */
+bool upload_is_resumable(const struct upload *upload);
+/* Spends at most a few seconds on aborting the upload that the key's bookmark names, and deleting that. */
+void upload_discard(struct upload *upload);
 
 #endif

@@ -17,7 +17,6 @@ from folders import (
     noise,
     safetensors_bytes,
     snapshot,
-    stored,
 )
 
 PARTIAL = ".s3ckpt-partial"
@@ -191,12 +190,3 @@ def test_a_large_file_goes_past_the_page_cache_unless_told_not_to_wait(cli, tmp_
         cached.append(int(subprocess.check_output(["fincore", "-bno", "RES", out / "large"])) // MIB)
         assert snapshot(out) == snapshot(folder)
     assert cached[0] <= 2 < cached[1]
-
-
-def test_an_interrupted_restore_to_a_bucket_leaves_no_upload(cli, start, minio, bucket, tmp_path, root):
-    cli("save", make_folder(tmp_path / "in", {"large": noise(40 * MIB)}), root, "--step", 1)
-    process = start("restore", root, f"s3://{bucket}", "--limit-rate", "1MiB")
-    wait_until(lambda: stored(minio, bucket))
-    process.send_signal(signal.SIGINT)
-    assert process.wait(30) == -signal.SIGINT
-    assert stored(minio, bucket) == {}
