@@ -144,16 +144,38 @@ s3ckpt_status s3ckpt_open(s3ckpt_root **out, const char *url, const s3ckpt_optio
     return status;
 }
 
+static s3ckpt_status end_saves(s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error)
+{
+    s3ckpt_status drained = root_await_saves(root, cancel, error);
+    s3ckpt_status reaped = saver_reap(root->saver, NULL, error);
+    saver_end_sweep(root->saver, cancel);
+    return reaped ? reaped : drained;
+}
+
 s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error)
 {
     struct cancel cancel;
     if (root_enter(root, &cancel, NULL) != S3CKPT_OK)
         return S3CKPT_OK;
-    s3ckpt_status drained = root_await_saves(root, &cancel, error);
-    s3ckpt_status reaped = saver_reap(root->saver, NULL, error);
-    saver_end_sweep(root->saver, &cancel);
+    s3ckpt_status status = end_saves(root, &cancel, error);
     tear_down(root);
-    return reaped ? reaped : drained;
+    return status;
+}
+
+s3ckpt_status s3ckpt_relaunch(s3ckpt_root *root, const char *run_id, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    TRY(root_enter(root, &cancel, error));
+    if (root->ranks.group || !run_id || !run_id_valid(run_id))
+        return fail(error, S3CKPT_INVALID,
+                    "a relaunch needs an id from s3ckpt_new_run_id, and a root with no collective");
+    TRY(end_saves(root, &cancel, error));
+    TRY(ranks_relaunch(&root->ranks, run_id, error));
+    struct series *series = &root->series;
+    series->timeline = series->rewind_asked_ms = 0;
+    series->highest_step = S3CKPT_NO_STEP;
+    *series->restored_name = '\0';
+    return S3CKPT_OK;
 }
 
 s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error)

@@ -206,6 +206,13 @@ S3CKPT_API s3ckpt_status s3ckpt_close(s3ckpt_root *root, s3ckpt_error *error);
 #define S3CKPT_RUN_ID_SIZE 33
 S3CKPT_API s3ckpt_status s3ckpt_new_run_id(char id[S3CKPT_RUN_ID_SIZE], s3ckpt_error *error);
 
+/*
+ * Acts as closing the root and opening it with this new run id would, but keeps its connections, credentials
+ * and buffers. It is for callers that make each save a launch of its own. A root with a collective refuses
+ * it. After any other failure, close the root.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_relaunch(s3ckpt_root *root, const char *run_id, s3ckpt_error *error);
+
 /* For several GPUs in one process, this names a GPU's stream, in place of the one given to calls. */
 S3CKPT_API s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error);
 

@@ -88,6 +88,14 @@ s3ckpt_status ranks_start(struct ranks *ranks, struct store *store, struct log *
     return ranks->heartbeat || ranks->world_size == 1 ? S3CKPT_OK : fail_threads(error);
 }
 
+s3ckpt_status ranks_relaunch(struct ranks *ranks, const char *run_id, s3ckpt_error *error)
+{
+    heartbeat_free(ranks->heartbeat);
+    memcpy(ranks->run_id, run_id, S3CKPT_RUN_ID_SIZE);
+    ranks->saves = ranks->exchanges = 0;
+    return ranks_start(ranks, ranks->store, ranks->log, error);
+}
+
 void ranks_close(struct ranks *ranks)
 {
     heartbeat_free(ranks->heartbeat);

@@ -5,7 +5,8 @@
  * (exchange.h). Notes in the store work from any thread (notes.h), and heartbeats tell a slow rank from a
  * dead one (heartbeat.h).
  *
- * The counters belong to the trainer's thread. The other members do not change once the root is open.
+ * The counters belong to the trainer's thread. The other members change only when the root is opened or
+ * relaunched.
  */
 #ifndef RANKS_RANKS_H
 #define RANKS_RANKS_H
@@ -30,6 +31,8 @@ struct ranks {
 s3ckpt_status ranks_join(struct ranks *ranks, s3ckpt_options *options, const struct call *call);
 /* Makes notes and heartbeats available. */
 s3ckpt_status ranks_start(struct ranks *ranks, struct store *store, struct log *log, s3ckpt_error *error);
+/* Takes a new run id, and counts from 0 again. No save may be in flight. */
+s3ckpt_status ranks_relaunch(struct ranks *ranks, const char *run_id, s3ckpt_error *error);
 void ranks_close(struct ranks *ranks);
 
 static inline bool is_coordinator(const struct ranks *ranks)

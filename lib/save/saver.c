@@ -61,6 +61,8 @@ void saver_end_sweep(struct saver *saver, struct cancel *cancel)
     for (; saver && atomic_load(&saver->sweeping); clock_sleep(0.001))
         if (cancel_check(&patience, NULL) != S3CKPT_OK)
             cancel_request(&saver->stop_sweeping);
+    if (saver)
+        atomic_store(&saver->stop_sweeping.requested, false);
 }
 
 static s3ckpt_job *first_job(const struct saver *saver)

@@ -201,6 +201,10 @@ class Root:
             with self._owner.lock:
                 self._open.close()
 
+    def relaunch(self, run_id: str) -> None:
+        """Acts as closing and opening with this new run id would, but keeps the connections and buffers."""
+        self._call(lib.s3ckpt_relaunch, string(run_id))
+
     def __enter__(self) -> "Root":
         return self
 

@@ -119,3 +119,16 @@ def test_what_prepare_raises_comes_out_of_restore(root):
         memory = bytearray(1)
         assert opened.restore(None, lambda checkpoint, state: state.add_blob("a", memory, "value")).step == 1
         assert memory == b"1"
+
+
+def test_a_relaunch_waits_for_the_saves_and_takes_the_new_id(tmp_path):
+    state, run_id = s3ckpt.State(), s3ckpt.new_run_id()
+    state.add_blob("b", b"bytes")
+    with s3ckpt.Root(tmp_path) as root:
+        job = root.save(1, state)
+        with pytest.raises(s3ckpt.InvalidError, match="s3ckpt_new_run_id"):
+            root.relaunch("job-17")
+        root.relaunch(run_id)
+        assert job.done()
+        root.save(2, state).wait()
+        assert [item.save_id.startswith(f"{run_id}-00000000") for item in root.list()] == [False, True]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from documented import die_after, killed_and_resumed, listed, run_example, steps_in
+from fault_proxy import FaultProxy
 from launching import launch
 from s3ckpt.torch import Checkpointer, PerRank, StorageReader, StorageWriter, convert_dcp
 from s3ckpt.torch.dcp.target import Target
@@ -385,3 +386,40 @@ def test_the_conversion_example(root, tmp_path, monkeypatch):
     run_example("convert_dcp", root)
     with Checkpointer(root) as checkpoints:
         assert_same(checkpoints.read(1000), assorted())
+
+
+def test_new_writers_reuse_the_connections_of_the_last_save(minio, bucket, monkeypatch):
+    def save(step):
+        writer = StorageWriter(f"s3://{bucket}/run", step, connections=1)
+        dcp.save({"w": torch.full((3,), step)}, storage_writer=writer)
+
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    # The second round shows that a changed environment is noticed.
+    for first in (0, 10):
+        with FaultProxy(minio.endpoint) as proxy:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+            for step in range(first, first + 10):
+                save(step)
+            assert 0 < len({request.connection for request in proxy.requests}) < 10
+
+
+def test_a_kept_root_follows_what_others_did_between_saves(tmp_path):
+    def save(step, **options):
+        dcp.save({"w": torch.full((3,), step)}, storage_writer=StorageWriter(tmp_path, step, **options))
+
+    def latest():
+        with s3ckpt.Root(tmp_path) as root, root.open() as checkpoint:
+            return checkpoint.info.step
+
+    save(10)
+    save(20)
+    with Checkpointer(tmp_path) as other:
+        other.save(5, {"w": torch.zeros(3)}, rewind=True)
+    save(6)
+    assert latest() == 6
+    save(3, rewind=True)
+    assert latest() == 3
+    assert isinstance(failure_of(save, 3)[0], s3ckpt.ExistsError)
+    save(4)
+    assert latest() == 4

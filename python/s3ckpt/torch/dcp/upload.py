@@ -1,9 +1,11 @@
 """A save in two halves: each rank uploads what DCP gave it, and one commits with all their receipts."""
 
+import contextlib
 import dataclasses
 import io
+import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -99,9 +101,34 @@ class Share:
             self.state.add_value(name, value, allow_pickle=self._allow_pickle)
 
 
+#: The root of the last save that succeeded, with what it was opened from. DCP's users make a new writer for
+#: each save, so the process keeps the root. A save takes it out, so that no two threads share it.
+_idle: list[tuple[object, Root]] = []
+
+
+@contextlib.contextmanager
+def _launched(url: str, seat: Seat, options: RootOptions) -> Iterator[Root]:
+    """Gives a root for this seat. The last save's serves again, with its connections, if nothing changed."""
+    place = url if "://" in url else os.path.abspath(url)
+    origin = (os.getpid(), place, seat.rank, seat.world_size, options, dict(os.environ))
+    try:
+        known, root = _idle.pop()
+    except IndexError:
+        known, root = None, None
+    if root is None or known != origin:
+        root = Root(url, **dataclasses.asdict(seat), **options)
+    try:
+        root.relaunch(seat.run_id)
+        yield root
+    except BaseException:
+        root.close()
+        raise
+    _idle[:] = [(origin, root)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Save:
-    """Plain data, since DCP may pickle it into another process. Each half opens a root of its own."""
+    """Plain data, since DCP may pickle it into another process."""
 
     target: Target
     options: RootOptions
@@ -112,7 +139,7 @@ class Save:
     def _run(self, seat: Seat, share: Share, **half: Any) -> Report:
         target = self.target
         options: RootOptions = {**self.options, "template": target.template}
-        with Root(target.url, **dataclasses.asdict(seat), **options) as root:
+        with _launched(target.url, seat, options) as root:
             return root.save(
                 target.step,
                 share.state,
