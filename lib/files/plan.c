@@ -10,6 +10,8 @@
 #include "files/numbers.h"
 
 #define MODEL_PREFIX "model/"
+#define MODEL_CONFIG "config.json"
+#define ADAPTER_CONFIG "adapter_config.json"
 
 /* A region list holds what goes into one model, or into values.json. */
 struct region_list {
@@ -33,6 +35,12 @@ struct export_planner {
 static const s3ckpt_entry *entry_at(const struct export_planner *planner, size_t index)
 {
     return s3ckpt_checkpoint_entry(planner->plan->checkpoint, index);
+}
+
+static bool has_file(const struct export_planner *planner, const char *name)
+{
+    const s3ckpt_entry *entry = s3ckpt_checkpoint_find(planner->plan->checkpoint, name);
+    return entry && entry->kind == S3CKPT_KIND_FILE;
 }
 
 static const char *plain_name(struct export_planner *planner, const char *name)
@@ -102,11 +110,11 @@ static s3ckpt_status scan_selection(struct export_planner *planner)
                     "no selected entry starts with \"%s\"; `s3ckpt inspect` shows the names",
                     options->strip_prefix);
 
-    const s3ckpt_entry *config = s3ckpt_checkpoint_find(planner->plan->checkpoint, "config.json");
     planner->files_follow = tensor_named && !file_named;
     planner->as_imported = import_whole && !options->dtype && !options->strip_prefix &&
                            options->world_size <= 1 && !options->max_shard_bytes;
-    planner->split_model = has_model && config && config->kind == S3CKPT_KIND_FILE &&
+    planner->split_model = has_model &&
+                           (has_file(planner, MODEL_CONFIG) || has_file(planner, ADAPTER_CONFIG)) &&
                            planner->imported.files.count == 0 && !options->strip_prefix;
     return S3CKPT_OK;
 }
@@ -178,7 +186,10 @@ static s3ckpt_status add_region(struct export_planner *planner, struct region re
                         region.kind == S3CKPT_KIND_FILE ? "%s" : "blobs/%s.bin", name));
     const struct model_file *origin = imported_file_of(&planner->imported, region.entry);
     imported_permissions(planner->plan, origin ? origin->name : region.entry, output);
-    return output_add_region(output, &region, planner->error);
+    TRY(output_add_region(output, &region, planner->error));
+    if (planner->options->dtype && strcmp(output->path, MODEL_CONFIG) == 0)
+        return output_convert_config(output, planner->plan, planner->error);
+    return S3CKPT_OK;
 }
 
 /* Adds a per-rank entry. A slice for the saved world size takes that rank's copy; other exports take all. */
@@ -241,7 +252,8 @@ static s3ckpt_status add_model(struct export_planner *planner)
                        : planner->imported.files.count == 1 ? first->name
                                                             : "";
     bool keeps_stem = text_ends(stem, suffix);
-    stem = plain_name(planner, keeps_stem ? stem : "model");
+    bool is_adapter = has_file(planner, ADAPTER_CONFIG) && !has_file(planner, MODEL_CONFIG);
+    stem = plain_name(planner, keeps_stem ? stem : is_adapter ? "adapter_model" : "model");
     if (keeps_stem && !planner->plain.failed)
         buffer_truncate(&planner->plain, strlen(stem) - strlen(suffix));
     return plan_add_model(planner->plan, stem, planner->model.list.items, planner->model.list.count,

@@ -61,6 +61,9 @@ s3ckpt_status plan_add_output(struct export_plan *plan, struct output **output, 
 /* Call this once the head is complete, and before any region is added. */
 s3ckpt_status output_end_head(struct output *output, s3ckpt_error *error);
 s3ckpt_status output_add_region(struct output *output, const struct region *region, s3ckpt_error *error);
+/* Turns a config.json that has its region into one that names the export's dtype. */
+s3ckpt_status output_convert_config(struct output *output, const struct export_plan *plan,
+                                    s3ckpt_error *error);
 
 /* Adds STEM.safetensors, or shards and their index. `metadata` may be NULL. */
 s3ckpt_status plan_add_model(struct export_plan *plan, const char *stem, const struct named_region *tensors,

@@ -182,3 +182,39 @@ def test_dtype_equals_pytorch(cli, hard_floats, root, out):
     """
     python = subprocess.check_output([PROJECT / "scripts/setup-torch"], text=True).strip()
     assert len(subprocess.check_output([python, "-c", script, hard_floats, out]).split()) == 3 * 8
+
+
+@pytest.mark.parametrize(("option", "name"), [("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32")])
+def test_a_converted_model_has_its_new_dtype_in_its_config(cli, tmp_path, root, out, option, name):
+    config = (
+        '\ufeff{"note": "a \\"dtype\\": \\"float64\\" \\\\", "dtype" :\r\n"FIRST", "a": [1e-05, Infinity],\n'
+        ' "text": {"torch_dtype": "SECOND", "ids": {"dtype": "int8"}, "dtype": null},\n'
+        ' "keys": ["dtype", "float64"], "bnb_4bit_compute_dtype": "float64"}\n'
+    )
+    saved = config.replace("FIRST", "float64").replace("SECOND", "bfloat16").encode()
+    files = {"model.safetensors": save({"w": COUNTING}), "config.json": saved, "other/config.json": saved}
+    cli("save", make_folder(tmp_path / "in", files), root, "--step", 1)
+    cli("restore", root, out / "converted", "--dtype", option)
+    assert (out / "converted/config.json").read_bytes() == config.replace("FIRST", name).replace(
+        "SECOND", name
+    ).encode()
+    assert (out / "converted/other/config.json").read_bytes() == saved
+    cli("restore", root, out / "sharded", "--max-shard-size", "1KB")
+    assert (out / "sharded/config.json").read_bytes() == saved
+
+
+@pytest.mark.parametrize("config", [b"", b'{"dtype": "float32', b'"dtype', b'"\\', b'{}\0"dtype": "float32"'])
+def test_a_config_that_is_no_json_does_not_stop_a_conversion(cli, tmp_path, root, out, config):
+    files = {"model.safetensors": save({"w": COUNTING}), "config.json": config}
+    cli("save", make_folder(tmp_path / "in", files), root, "--step", 1)
+    cli("restore", root, out, "--dtype", "fp16")
+    assert (out / "config.json").read_bytes() == config.replace(
+        b': "float32', b': "float16"', config.endswith(b"2")
+    )
+
+
+def test_an_adapter_is_laid_out_for_peft(cli, save_sample, root, out):
+    assert save_sample(root, "adapter_config.json")
+    cli("restore", root, out, "--select", "model")
+    assert set(snapshot(out)) == {"adapter_config.json", "adapter_model.safetensors"}
+    assert set(load_file(out / "adapter_model.safetensors")) == {"layer.weight", "mask"}
