@@ -18,7 +18,7 @@ TEST_NEEDS_gpu += gpu-kit
 
 .PHONY: gpu-kit gpu-test gpu-bench
 gpu-kit: $(KIT)/run
-$(KIT)/run: $(KIT_PROGRAMS) test/gpu/bench_dcp.py test/gpu/run
+$(KIT)/run: $(KIT_PROGRAMS) test/gpu/bench_dcp.py test/gpu/resume_frameworks.py examples/frameworks/toy.py test/gpu/run
 	$(RM) -r $(KIT)
 	mkdir -p $(KIT)/lib
 	ldd $(KIT_PROGRAMS) | awk '$$2 == "=>" && $$1 !~ /^lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so/ { print $$3 }' | \

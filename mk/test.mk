@@ -6,6 +6,7 @@
 #                             A folder test/NAME is then left to it.
 #   TEST_NEEDS_NAME += TARGET made, in the plain flavour, before suite NAME runs
 #   CONDA_SUITES += NAME      a suite that is skipped where there is no micromamba, mamba or conda
+#   SEPARATE_SUITES += NAME   a folder test/NAME that has a make target of its own
 #   UNTHREADED_TESTS += test_X   a C test that gains nothing from TSan
 # What C tests load or start, in any flavour, is a prerequisite of test-programs.
 
@@ -17,7 +18,7 @@ UNTHREADED_TESTS += test_codec test_many_boxes test_crc32c test_governor test_en
 
 pytest_folders = $(sort $(patsubst test/%/,%,$(dir $(wildcard test/*/test_*.py))))
 skipped_suites = $(if $(HAS_CONDA),,$(CONDA_SUITES))
-pytest_suites = $(filter-out $(skipped_suites),$(PYTEST_SUITES) $(filter-out $(PYTEST_SUITES),$(pytest_folders)))
+pytest_suites = $(filter-out $(skipped_suites),$(PYTEST_SUITES) $(filter-out $(PYTEST_SUITES) $(SEPARATE_SUITES),$(pytest_folders)))
 pytest_command = $(or $(PYTEST_COMMAND_$1),$$tools/bin/python -m pytest test/$1)
 c_suites = $(foreach flavour,$(FLAVOURS),\
                $(addprefix $(BUILD)/$(flavour)/test/,\

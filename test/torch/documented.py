@@ -1,4 +1,4 @@
-"""Runs the examples of docs/integrations.md as they stand, and kills them."""
+"""Runs the examples of docs/integrations.md and its pages as they stand, and kills them."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from outside import blocks
 
 
 def run_example(word, root, **names):
-    (source,) = (block for block in blocks("docs/integrations.md", "python") if word in block)
+    pages = ("docs/integrations.md", "docs/frameworks/lightning.md", "docs/frameworks/transformers.md")
+    (source,) = (block for page in pages for block in blocks(page, "python") if word in block)
     assert len(source.splitlines()) < 10
     exec(source.replace("s3://bucket/run", root), names)
     return names

@@ -26,7 +26,9 @@ def _pieces(slot: Slot, tensor: torch.Tensor, where: str) -> Pieces:
 def save(writer: Writer, slot: Slot, state: Container, path: Path) -> None:
     for key, child in state.children.items():
         if isinstance(child, Tensor):
-            writer.tensor((*path, key), None, _pieces(slot, child.value, str(key)), Flags.NONE)
+            # Parameters that share one `step` here must not share it in an optimizer that counts for each.
+            tensor = child.value if child.value.ndim else child.value.clone()
+            writer.tensor((*path, key), None, _pieces(slot, tensor, str(key)), Flags.NONE)
         else:
             child.save(writer, (*path, key))
 
@@ -45,7 +47,8 @@ def plan(
             found.setdefault(key, []).append((slot, child))
     state = {}
     for key, pairs in found.items():
-        slot, first = pairs[0]
+        # Only a parameter that has dimensions tells state for each element from one number for all.
+        slot, first = max(pairs, key=lambda pair: bool(pair[0].shape))
         if (
             first.is_tensor
             and first.entry

@@ -31,6 +31,9 @@ def is_unit(module: torch.nn.Module) -> bool:
 
 def flat_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
     """The (offset, extent) of the boxes that make up a range of a row-major tensor, in order."""
+    if start < stop and not shape:
+        yield [], []
+        return
     while start < stop:
         sizes = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         offset = [start // size % length for size, length in zip(sizes, shape, strict=True)]
@@ -70,7 +73,9 @@ class Original:
 
     #: Each (module, attribute) that it goes by; several if it is tied.
     places: list[tuple[torch.nn.Module, str]]
-    pieces: Pieces
+    shape: tuple[int, ...]
+    #: None if the parameter still holds its own data.
+    pieces: Pieces | None
     #: What an optimizer holds for it, and where it lies in that; None if that is the whole parameter.
     optimized: torch.Tensor
     slice: FlatSlice | None
@@ -100,10 +105,10 @@ def originals(unit: Any, where: str) -> Iterator[Original]:
             if tied.prim_module is info.module and tied.prim_param_name == info.param_name
         ]
         if flat._params is None:
-            yield Original(places, found.cut(shard, where), flat, found)
+            yield Original(places, shape, found.cut(shard, where), flat, found)
         else:
             alone = replace(found, start=0, flat_length=count) if unit._handle.uses_sharded_strategy else None
-            yield Original(places, found.cut(shard, where), flat._params[index], alone)
+            yield Original(places, shape, found.cut(shard, where), flat._params[index], alone)
 
 
 def drop_gathered(unit: Any) -> None:

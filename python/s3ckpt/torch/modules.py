@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,11 +42,31 @@ class Slot:
     place: tuple[torch.nn.Module, str] | None = None
 
 
+@dataclass(eq=False)
+class View:
+    """A module as a framework's adapter has it stored."""
+
+    module: torch.nn.Module
+    #: Gives an entry's stored name, and says whether an entry of that name is stored.
+    rename: Callable[[str], str] = str
+    keeps: Callable[[str], bool] = lambda _name: True
+    #: The files that describe it, if they are not a Hugging Face model's config.
+    files: Mapping[str, bytes] | None = None
+    #: Parameters whose data, or whose stand-in for the optimizer, is not where PyTorch has it.
+    originals: Sequence[fsdp1.Original] = ()
+    #: Runs once the weights have been restored.
+    loaded: Callable[[], object] = lambda: None
+    #: What the first release put before each name.
+    former_prefix: str = ""
+
+
 def _without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_PARTS)
 
 
-def _namer(submodules: list[tuple[str, torch.nn.Module]]) -> Callable[[str], str]:
+def namer(
+    submodules: list[tuple[str, torch.nn.Module]], rename: Callable[[str], str] = str
+) -> Callable[[str], str]:
     """DDP's part is plain "module", which only its position tells from a user's own."""
     replicators = (
         name for name, module in submodules if isinstance(module, DistributedDataParallel | DataParallel)
@@ -60,7 +80,7 @@ def _namer(submodules: list[tuple[str, torch.nn.Module]]) -> Callable[[str], str
         for prefix in prefixes:
             if name.startswith(prefix):
                 name = prefix.removesuffix("module.") + name.removeprefix(prefix)
-        return name
+        return rename(name)
 
     return canonical
 
@@ -68,19 +88,22 @@ def _namer(submodules: list[tuple[str, torch.nn.Module]]) -> Callable[[str], str
 class Module(Item):
     goes_first = True
 
-    def __init__(self, module: torch.nn.Module, path: Path, describe: Describe) -> None:
-        self.module = module
+    def __init__(self, value: torch.nn.Module | View, path: Path, describe: Describe) -> None:
+        self.view = view = value if isinstance(value, View) else View(value)
+        self.module = module = view.module
+        self._value = value
         #: By the id of the tensor that an optimizer would hold.
         self.slots: dict[int, list[Slot]] = defaultdict(list)
         self.children: dict[str, Item] = {}
         #: The parameters and buffers, by name.
         self._own: dict[str, Any] = {}
         submodules = list(module.named_modules(remove_duplicate=False))
+        third_party.refuse_engines(submodules, path)
         self._units = list(dict.fromkeys(unit for _, unit in submodules if fsdp1.is_unit(unit)))
         # This comes before any look at the parameters, since it makes FSDP2 put its sharded ones back.
         with fsdp1.without_hooks(self._units):
             self._state = module.state_dict()
-        self._canonical = canonical = _namer(submodules)
+        self._canonical = canonical = namer(submodules, view.rename)
         self._prefixes = [prefix for prefix, _ in submodules]
         self._keys = {canonical(key): key for key in self._state}
         if len(self._keys) != len(self._state):
@@ -88,6 +111,8 @@ class Module(Item):
         self._add_flattened(submodules, canonical, path)
         flags = self._find_tensors(submodules, canonical, path)
         third_party.refuse_placeholders(self._own, path)
+        self._keys = {name: key for name, key in self._keys.items() if view.keeps(name)}
+        self.children = {name: child for name, child in self.children.items() if view.keeps(name)}
         for name, key in self._keys.items():
             hold = Hold.FIXED if name in flags else Hold.INTERNAL
             child = describe(self._state[key], (*path, name), flags.get(name, Flags.CAPTURE_NOW), hold)
@@ -102,16 +127,15 @@ class Module(Item):
         prefixes = defaultdict(list)
         for prefix, submodule in submodules:
             prefixes[submodule].append(prefix)
-        for unit in self._units:
+        originals: Iterable[fsdp1.Original] = self.view.originals
+        if self._units:
             self._keys = {name: key for name, key in self._keys.items() if not name.endswith("_flat_param")}
-            for original in fsdp1.originals(unit, join(path)):
-                places = (
-                    f"{prefix}.{name}" for holder, name in original.places for prefix in prefixes[holder]
-                )
-                names = list(dict.fromkeys(map(canonical, places)))
-                self.slots[id(original.optimized)].append(
-                    Slot(path, names, original.pieces.shape, original.slice)
-                )
+            originals = (each for unit in self._units for each in fsdp1.originals(unit, join(path)))
+        for original in originals:
+            places = (f"{prefix}.{name}" for holder, name in original.places for prefix in prefixes[holder])
+            names = list(dict.fromkeys(map(canonical, places)))
+            self.slots[id(original.optimized)].append(Slot(path, names, original.shape, original.slice))
+            if original.pieces:
                 for name in names:
                     self._keys.pop(name, None)
                     self.children[name] = Tensor(None, original.pieces, Flags.NONE)
@@ -150,13 +174,16 @@ class Module(Item):
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         if node is not None and not is_first_visit(reader, self.module, node, path):
-            return self.module
+            return self._value
         saved = {str(name): child for name, child in reader.children(node).items()}
+        if self.view.former_prefix and saved.keys().isdisjoint(self.children):
+            saved = {name.removeprefix(self.view.former_prefix): child for name, child in saved.items()}
         for slots in self.slots.values():
             for slot in slots:
                 # A file from elsewhere may hold a tied weight under only one of its names.
                 if present := next((saved[name] for name in slot.names if name in saved), None):
                     saved.update({name: saved.get(name, present) for name in slot.names})
+        reader.weights.update({(*path, name): child for name, child in saved.items()})
         handed, dropped = self._left_to_the_module(reader, saved)
         planned = {}
         with reader.placing(linked=True):
@@ -169,7 +196,8 @@ class Module(Item):
         if node is not None and not node.foreign:
             load = functools.partial(self._load, reader, path, planned, bool(handed or dropped))
             reader.later(path, load, Phase.MODULES)
-        return self.module
+            reader.later(path, self.view.loaded, Phase.MODULES)
+        return self._value
 
     def _device(self, reader: Reader) -> torch.device:
         tensors = (value for value in self._state.values() if isinstance(value, torch.Tensor))

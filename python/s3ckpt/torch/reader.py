@@ -123,6 +123,8 @@ class Reader:
         self.closing: list[Callable[[], object]] = []
         #: The tensors of the plan, by the memory that they had at the save.
         self.twins: dict[str, torch.Tensor] = {}
+        #: By its live path, what was saved for each entry of a module. Modules are planned first.
+        self.weights: dict[Path, Node] = {}
         self.loads: list[tuple[Phase, Path, Callable[[], object]]] = []
         self._targets: set[tuple[Any, ...]] = set()
 

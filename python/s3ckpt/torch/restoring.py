@@ -134,9 +134,9 @@ class Restore:
             reader.expect(nodes.get(key))
         pairs = zip(root.value.items(), planned.values(), strict=True)
         if changed := {key: new for (key, old), new in pairs if new is not old}:
-            if not isinstance(root.value, MutableMapping):
+            if not isinstance(survey.state, MutableMapping):
                 raise InvalidError(f"the state cannot take new values for {list(changed)}. Pass a dict")
-            reader.later((), functools.partial(root.value.update, changed))
+            reader.later((), functools.partial(survey.state.update, changed))
         for step in reader.closing:
             step()
         return reader

@@ -36,7 +36,8 @@ def state_to_save(
             optimizer.agreed = agreed
         survey.root.save(writer, ())
         model = survey.modules.get(("model",))
-        for name, data in ((model_config(model.module) if model else {}) | read_files(files)).items():
+        described = (model.view.files or model_config(model.module)) if model else {}
+        for name, data in {**described, **read_files(files)}.items():
             writer.file(name, data)
         return writer.facts()
 

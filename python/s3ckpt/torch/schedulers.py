@@ -32,6 +32,10 @@ def _follow(state: Any, sources: Sequence[int], saved_count: int) -> bool:
     return followed
 
 
+def _state(optimizer: Any) -> object:
+    return getattr(optimizer, "state", optimizer)
+
+
 def follow_groups(
     reader: Reader, optimizer: Any, path: Path, sources: Sequence[int] | None, count: int
 ) -> None:
@@ -40,7 +44,9 @@ def follow_groups(
         return
     reader.warnings["has its parameter groups in other positions than at the save"].append(join(path))
     for where, holder, state in reader.given.values():
-        if not any(found is optimizer for found in loading.held_by(holder, torch.optim.Optimizer)):
+        # A wrapper around an optimizer, or an adapter's twin of one, has the same state.
+        held = loading.held_by(holder, torch.optim.Optimizer)
+        if not any(found is optimizer or _state(found) is _state(optimizer) for found in held):
             continue
         is_known = isinstance(holder, torch.optim.lr_scheduler.LRScheduler) and isinstance(state, dict)
         if not (sources is not None and is_known and _follow(state, sources, count)):

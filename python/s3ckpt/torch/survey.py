@@ -11,16 +11,17 @@ from ..errors import InvalidError, UnsupportedError
 from ..paths import RESERVED, Coded, Path, join, order
 from ..standard_types import is_record
 from ..state import Flags
-from . import containers, items, loading, positions, subclasses, third_party
+from . import adapting, containers, items, loading, positions, subclasses, third_party
 from .markers import PerRank, Scoped, Shard
-from .modules import Module, Slot
+from .modules import Module, Slot, View
 from .objects import Stateful
 from .optimizers import Optimizer, is_standard
-from .pieces import is_dtensor, is_sharded_tensor, local_of, pieces_of
+from .pieces import Pieces, is_dtensor, is_sharded_tensor, local_of, pieces_of
 from .reader import Hold
 from .tensors import is_wrapper, needs_pickle
 
 _SCALARS = {bool, int, float, str, bytes, type(None)}
+_KNOWN = (torch.Tensor, torch.Generator, PerRank, Scoped, Shard, Pieces, View, adapting.Adapted)
 
 
 def _is_stateful(value: object) -> bool:
@@ -31,7 +32,7 @@ def _is_stateful(value: object) -> bool:
 def _is_plain(value: object) -> bool:
     if type(value) in _SCALARS:
         return True
-    if isinstance(value, torch.Tensor | torch.Generator | PerRank | Scoped | Shard) or _is_stateful(value):
+    if isinstance(value, _KNOWN) or _is_stateful(value):
         return False
     if is_record(type(value)):
         value = vars(value)
@@ -65,9 +66,11 @@ class Survey:
             )
         if RESERVED in state:
             raise InvalidError(f"the key {RESERVED!r} is s3ckpt's own")
+        #: As the user gave it, where the root has what the frameworks' objects in it stand for.
+        self.state = state
         try:
             with torch.no_grad():
-                self.root = self._container(state, (), Flags.CAPTURE_NOW, Hold.LOOSE)
+                self.root = self._container(adapting.expanded(state), (), Flags.CAPTURE_NOW, Hold.LOOSE)
         except RecursionError:
             raise UnsupportedError("the state contains itself, or is nested too deeply") from None
 
@@ -81,13 +84,18 @@ class Survey:
             return items.Plain(value, hold != Hold.LOOSE)
         if isinstance(value, torch.Tensor | Shard):
             return self._tensor(value, path, flags, hold)
+        if isinstance(value, Pieces):
+            self._note(value.sharded, [box.tensor for box in value.boxes], path)
+            return items.Tensor(None, value, flags)
+        if isinstance(value, adapting.Adapted):
+            return value.item(path, self._item, self._labels.slots)
         if isinstance(value, PerRank):
             return items.OwnCopy(value, self._item(value.value, path, flags, hold))
         if isinstance(value, Scoped):
             if isinstance(containers.key_for(value.scope, path, False), Coded):
                 raise UnsupportedError(f"{join(path)} has the scope {value.scope!r}. Use an int or a string")
             return items.Scope(value, self._item(value.value, (*path, value.scope), flags, hold))
-        if isinstance(value, torch.nn.Module):
+        if isinstance(value, torch.nn.Module | View):
             return self._module(value, path)
         if isinstance(value, torch.Generator):
             state = self._state(value.get_state(), path, Flags.CAPTURE_NOW)
@@ -154,7 +162,7 @@ class Survey:
         if sharded:
             self.sharded.append(path)
 
-    def _module(self, value: torch.nn.Module, path: Path) -> Module:
+    def _module(self, value: torch.nn.Module | View, path: Path) -> Module:
         module = self.modules[path] = Module(value, path, self._item)
         for identity, slots in module.slots.items():
             self._labels.slots.setdefault(identity, slots)

@@ -10,6 +10,18 @@ from ..paths import Path, join
 from .tensors import is_instance
 
 
+def is_engine(value: object) -> bool:
+    return is_instance(value, "DeepSpeedEngine", "deepspeed.runtime.engine")
+
+
+def refuse_engines(submodules: list[tuple[str, torch.nn.Module]], path: Path) -> None:
+    """An engine stands for several keys beside its own, which only the top of a state has room for."""
+    if any(is_engine(module) for _, module in submodules):
+        raise UnsupportedError(
+            f"{join(path)} holds a DeepSpeed engine. Give the engine a key of its own at the top of the state"
+        )
+
+
 def refuse_placeholders(tensors: Mapping[Any, Any], path: Path) -> None:
     """DeepSpeed ZeRO-3 leaves empty tensors in a model, and keeps the real ones elsewhere.
 
@@ -21,7 +33,7 @@ def refuse_placeholders(tensors: Mapping[Any, Any], path: Path) -> None:
         if hasattr(tensor, "ds_id") or (tensor.shape == (0,) and str(key).rpartition(".")[2] == "weight"):
             raise UnsupportedError(
                 f"{join((*path, str(key)))} is a placeholder for data that lies elsewhere, as under "
-                "DeepSpeed ZeRO-3. Let the framework write a folder, and save that with s3ckpt.Root.save_path"
+                "DeepSpeed ZeRO-3. Put the engine itself in the state"
             )
 
 

@@ -1,0 +1,10 @@
+# `make test-frameworks` tests the adapters with the real trainers, which it installs. ONLY=deepspeed picks tests by name.
+
+SEPARATE_SUITES += frameworks
+
+.PHONY: test-frameworks
+test-frameworks:
+	@scripts/setup test
+	+@$(PARALLEL_MAKE) $(PYTHON_BUILT)
+	@python=$$(scripts/setup-torch frameworks) && S3CKPT_BUILD=$(BUILD) \
+	    $$python -m pytest -q test/frameworks $(if $(ONLY),-k '$(ONLY)')

@@ -1,0 +1,20 @@
+"""Lets megatron-core's own GPT train on the CPU. It wants Triton, and CUDA's device and generator."""
+
+import contextlib
+import sys
+import warnings
+from unittest import mock
+
+import torch
+
+
+def prepare():
+    torch.cuda.current_device = lambda: "cpu"
+    names = ("triton", "triton.language", "triton.language.extra", "triton.language.extra.libdevice")
+    sys.modules.update({name: mock.MagicMock(__version__="0") for name in names})
+    with warnings.catch_warnings(action="ignore"):
+        import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
+        from megatron.core.tensor_parallel import random
+    for name in names:
+        del sys.modules[name]
+    random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
