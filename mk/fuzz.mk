@@ -34,7 +34,8 @@ $(FUZZ)/libfuzzed.a: $(FUZZED:%.c=$(FUZZ)/obj/%.o)
 	$(RM) $@
 	$(AR) qcs $@ $^
 
-$(FUZZ)/fuzz_restore: EXTRA_LIBS += -Wl,--wrap=crc32c,--wrap=crc32c_uncached,--wrap=frame_pack,--wrap=frame_unpack
+$(FUZZ)/fuzz_restore: EXTRA_LIBS += -Wl,--wrap=crc32c,--wrap=crc32c_uncached,--wrap=crc32c_join \
+                                   -Wl,--wrap=frame_pack,--wrap=frame_unpack
 $(FUZZ_PROGRAMS): $(FUZZ)/%: $(FUZZ)/obj/test/fuzz/%.o $(FUZZ)/obj/test/fuzz/fuzz.o \
                              $(BUILD)/obj/test/support/testing.o $(FUZZ)/libfuzzed.a $(INTERNAL_LIB)
 	$(FUZZ_CC) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $(filter %.o,$^) \

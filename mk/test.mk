@@ -14,7 +14,7 @@ JOBS ?= $(shell nproc)
 PARALLEL_MAKE = $(MAKE) -s --no-print-directory $(if $(findstring -j,$(MAKEFLAGS)),,-j$(JOBS))
 HAS_CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 FLAVOURS ?= asan tsan
-UNTHREADED_TESTS += test_codec test_many_boxes test_crc32c test_governor test_endurance test_allocation
+UNTHREADED_TESTS += test_codec test_many_boxes test_crc32c test_endurance test_allocation
 
 pytest_folders = $(sort $(patsubst test/%/,%,$(dir $(wildcard test/*/test_*.py))))
 skipped_suites = $(if $(HAS_CONDA),,$(CONDA_SUITES))

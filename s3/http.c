@@ -63,8 +63,6 @@ static size_t on_send(char *to, size_t unit, size_t count, void *user)
             exchange->span_offset = 0;
         }
     }
-    if (exchange->call->traffic)
-        exchange->call->traffic->body_bytes += filled;
     return pace(exchange, filled) ? filled : CURL_READFUNC_ABORT;
 }
 

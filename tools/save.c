@@ -120,8 +120,8 @@ static int run(const struct command_line *settings)
 static const struct option options[] = {
     {"step", "N", OPTION_STEP, SETTING(step), "save it as this step of the series", 0},
     {"name", "NAME", OPTION_TEXT, SETTING(name), "or under this name, never to be pruned", 0},
-    {"compress", "auto|on|off", OPTION_CHOICE, SETTING(compress), "auto: while the network is the bottleneck",
-     0},
+    {"compress", "auto|on|off|compatible", OPTION_CHOICE, SETTING(compress),
+     "compatible: for readers of 0.1.0", 0},
     {"overwrite", NULL, OPTION_FLAG, SETTING(overwrite), "replace the checkpoint if it exists", 0},
     {"skip-existing", NULL, OPTION_FLAG, SETTING(skip_existing), "succeed without saving if it exists", 0},
     {"rewind", NULL, OPTION_FLAG, SETTING(rewind), "make this the latest, abandoning higher steps", 0},

@@ -25,7 +25,6 @@ struct cancel {
 
 struct traffic {
     atomic_uint_least64_t requests, retries;
-    atomic_uint_least64_t body_bytes; /* Requests that are still running count here too. */
 };
 
 /* Each member may be NULL. */

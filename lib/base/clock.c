@@ -2,26 +2,11 @@
 
 #include <time.h>
 
-static double seconds_of(clockid_t clock)
-{
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 double clock_now(void)
 {
-    return seconds_of(CLOCK_MONOTONIC);
-}
-
-double clock_thread_seconds(void)
-{
-    return seconds_of(CLOCK_THREAD_CPUTIME_ID);
-}
-
-double clock_process_seconds(void)
-{
-    return seconds_of(CLOCK_PROCESS_CPUTIME_ID);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 int64_t clock_wall_ms(void)

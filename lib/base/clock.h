@@ -7,9 +7,6 @@
 
 /* Returns seconds on the monotonic clock. */
 double clock_now(void);
-/* These return the processor time that this thread, or the whole process, has used. */
-double clock_thread_seconds(void);
-double clock_process_seconds(void);
 /* Returns milliseconds since 1970, by this machine's clock. */
 int64_t clock_wall_ms(void);
 void clock_sleep(double seconds);

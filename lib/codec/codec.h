@@ -7,26 +7,41 @@
 #define CHUNK_MAX ((size_t)1 << 20)
 
 /* Indexes store these numbers, so they must never change. */
-enum codec { CODEC_RAW, CODEC_ZEROS, CODEC_ZSTD, CODEC_PLANES, CODEC_COUNT };
+enum codec { CODEC_RAW, CODEC_ZEROS, CODEC_ZSTD, CODEC_PLANES, CODEC_EXPONENTS, CODEC_COUNT };
+
+/* A set of codecs is an unsigned of these bits. The fast ones keep pace with a copy, and the slow ones use
+ * zstd. */
+#define CODEC_BIT(codec) (1U << (codec))
+#define FAST_CODECS (CODEC_BIT(CODEC_ZEROS) | CODEC_BIT(CODEC_EXPONENTS))
+#define SLOW_CODECS (CODEC_BIT(CODEC_ZSTD) | CODEC_BIT(CODEC_PLANES))
 
 /* A coder holds working memory, which it allocates at first use. One thread may use it at a time. */
 struct coder;
 struct coder *coder_new(void);
 void coder_free(struct coder *coder);
 
-/* True if every byte is zero. `size` must be at least 1. */
-bool codec_is_zeros(const void *raw, size_t size);
+struct encoded_chunk {
+    enum codec codec;
+    uint32_t stored_size, raw_crc32c, stored_crc32c;
+};
 
 /*
- * Encodes 1 to CHUNK_MAX bytes of whole elements, at any alignment. If they do not shrink, or memory runs
- * out, it returns CODEC_RAW and *stored is `raw`. Otherwise *stored belongs to the coder, and is valid until
- * the coder's next use.
+ * Encodes and checksums 1 to CHUNK_MAX bytes of whole elements, with the best of a set of codecs. `to` has
+ * room for `size` bytes, and either equals `raw` or does not overlap it. If the bytes do not shrink, or
+ * memory runs out, the codec is CODEC_RAW and the caller stores `raw`, which is unchanged. `coder` may be
+ * NULL.
  */
-enum codec codec_encode(struct coder *coder, s3ckpt_dtype dtype, const void *raw, size_t size,
-                        const void **stored, size_t *stored_size);
+struct encoded_chunk codec_encode(struct coder *coder, unsigned codecs, s3ckpt_dtype dtype, const void *raw,
+                                  size_t size, void *to);
 
-/* Decodes untrusted bytes to exactly `size` raw ones, or returns S3CKPT_DAMAGED or S3CKPT_NO_MEMORY. */
+/* Output that nothing reads soon is faster to write past the processor's cache. */
+enum cache_use { KEEP_IN_CACHE, BYPASS_CACHE };
+
+/*
+ * Decodes untrusted bytes to exactly `size` raw ones, and gives their checksum for the caller to compare. It
+ * may return S3CKPT_DAMAGED or S3CKPT_NO_MEMORY.
+ */
 s3ckpt_status codec_decode(struct coder *coder, enum codec codec, const void *stored, size_t stored_size,
-                           void *raw, size_t size);
+                           void *raw, size_t size, enum cache_use cache, uint32_t *raw_crc32c);
 
 #endif

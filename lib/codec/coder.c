@@ -14,7 +14,7 @@ struct coder *coder_new(void)
 {
     struct coder *coder = calloc(1, sizeof *coder);
     if (coder)
-        coder->path = shuffle_best();
+        coder->path = exponent_path(0);
     return coder;
 }
 

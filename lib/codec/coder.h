@@ -6,7 +6,7 @@
 #include <zstd.h>
 
 #include "codec/codec.h"
-#include "codec/shuffle.h"
+#include "codec/exponents.h"
 
 /* zstd uses its fastest Huffman loop only if the output has room for a block that does not shrink. */
 #define CODER_OUTPUT_BYTES (CHUNK_MAX + CHUNK_MAX / 4)
@@ -18,7 +18,7 @@ enum zstd_search {
 };
 
 struct coder {
-    enum shuffle_path path;
+    const struct exponent_path *path;
     bool no_symbols_mode; /* This zstd refused the parameter that SEARCH_SYMBOLS needs. */
     uint8_t *output;      /* CODER_OUTPUT_BYTES */
     uint8_t *scratch;     /* CHUNK_MAX */

@@ -54,6 +54,14 @@ uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_size)
     return first ^ second;
 }
 
+uint32_t crc32c_preimage(uint32_t crc)
+{
+    uint32_t word = ~crc;
+    for (int bit = 0; bit < 32; bit++) /* Each turn divides by x. */
+        word = word >> 31 ? (word ^ POLYNOMIAL) << 1 | 1 : word << 1;
+    return word;
+}
+
 #ifdef __x86_64__
 
 enum { LANES = 4, LINE = 64, SHORTEST_LANE = 16 << 10, FETCH_AHEAD = 512 };

@@ -11,5 +11,7 @@ uint32_t crc32c(uint32_t crc, const void *data, size_t size);
 uint32_t crc32c_uncached(const void *data, size_t size);
 /* Given the checksums of two byte strings, returns the checksum of their concatenation. */
 uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_size);
+/* Returns the four bytes for which crc32c(UINT32_MAX, bytes, 4) is `crc`. */
+uint32_t crc32c_preimage(uint32_t crc);
 
 #endif

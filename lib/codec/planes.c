@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "codec/sample.h"
+#include "codec/shuffle.h"
 
 /* The header is the width, then for each plane a 32-bit word: its mode in the low byte, its size above. */
 #define HEADER_BYTES(width) (1 + 4 * (width))
@@ -106,7 +107,7 @@ size_t planes_encode(struct coder *coder, size_t width, const uint8_t *raw, size
         planes[p] = (placed ? next : coder->scratch) + p * count;
     }
     if (width > 1)
-        shuffle_split(coder->path, width, raw, count, planes);
+        shuffle_split(width, raw, count, planes);
 
     header[0] = (uint8_t)width;
     for (size_t p = 0; p < width; p++) {
@@ -162,7 +163,7 @@ s3ckpt_status planes_decode(struct coder *coder, const uint8_t *stored, size_t s
     if (at != stored_size)
         return S3CKPT_DAMAGED;
     if (width > 1)
-        shuffle_join(coder->path, width, planes, count, raw);
+        shuffle_join(width, planes, count, raw);
     else if (planes[0] != raw)
         memcpy(raw, planes[0], size);
     return S3CKPT_OK;

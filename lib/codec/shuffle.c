@@ -1,4 +1,4 @@
-/* The portable path is written for the compiler to vectorise, which gcc does at -O2 only when told to. */
+/* These loops are written for the compiler to vectorise, which gcc does at -O2 only when told to. */
 #ifndef __clang__
 #pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic")
 #endif
@@ -18,11 +18,11 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored elements are l
 #define UNROLLED _Pragma("GCC unroll 8")
 
 #define DEFINE_PORTABLE(bits)                                                                                \
-    static void split##bits(const uint8_t *raw, size_t first, size_t count, uint8_t *const planes[])         \
+    static void split##bits(const uint8_t *raw, size_t count, uint8_t *const planes[])                       \
     {                                                                                                        \
         uint8_t *to[bits / 8];                                                                               \
         memcpy(to, planes, sizeof to);                                                                       \
-        NO_OVERLAP for (size_t i = first; i < count; i++)                                                    \
+        NO_OVERLAP for (size_t i = 0; i < count; i++)                                                        \
         {                                                                                                    \
             uint##bits##_t value;                                                                            \
             memcpy(&value, raw + i * sizeof value, sizeof value);                                            \
@@ -30,11 +30,11 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored elements are l
             UNROLLED for (size_t p = 0; p < sizeof value; p++) to[p][i] = (uint8_t)(value >> 8 * p);         \
         }                                                                                                    \
     }                                                                                                        \
-    static void join##bits(const uint8_t *const planes[], size_t first, size_t count, uint8_t *raw)          \
+    static void join##bits(const uint8_t *const planes[], size_t count, uint8_t *raw)                        \
     {                                                                                                        \
         const uint8_t *from[bits / 8];                                                                       \
         memcpy(from, planes, sizeof from);                                                                   \
-        NO_OVERLAP for (size_t i = first; i < count; i++)                                                    \
+        NO_OVERLAP for (size_t i = 0; i < count; i++)                                                        \
         {                                                                                                    \
             uint##bits##_t value = 0;                                                                        \
             UNROLLED for (size_t p = 0; p < sizeof value; p++) value |=                                      \
@@ -48,29 +48,12 @@ DEFINE_PORTABLE(16)
 DEFINE_PORTABLE(32)
 DEFINE_PORTABLE(64)
 
-#ifdef __x86_64__
-#define HAS_AVX2 __builtin_cpu_supports("avx2")
-#else
-#define HAS_AVX2 false
-#define shuffle_split_avx2(...) 0
-#define shuffle_join_avx2(...) 0
-#endif
-
-enum shuffle_path shuffle_best(void)
+void shuffle_split(size_t width, const uint8_t *raw, size_t count, uint8_t *const planes[])
 {
-    return HAS_AVX2 ? SHUFFLE_AVX2 : SHUFFLE_PORTABLE;
+    (width == 2 ? split16 : width == 4 ? split32 : split64)(raw, count, planes);
 }
 
-void shuffle_split(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
-                   uint8_t *const planes[])
+void shuffle_join(size_t width, const uint8_t *const planes[], size_t count, uint8_t *raw)
 {
-    size_t done = path == SHUFFLE_AVX2 ? shuffle_split_avx2(width, raw, count, planes) : 0;
-    (width == 2 ? split16 : width == 4 ? split32 : split64)(raw, done, count, planes);
-}
-
-void shuffle_join(enum shuffle_path path, size_t width, const uint8_t *const planes[], size_t count,
-                  uint8_t *raw)
-{
-    size_t done = path == SHUFFLE_AVX2 ? shuffle_join_avx2(width, planes, count, raw) : 0;
-    (width == 2 ? join16 : width == 4 ? join32 : join64)(planes, done, count, raw);
+    (width == 2 ? join16 : width == 4 ? join32 : join64)(planes, count, raw);
 }

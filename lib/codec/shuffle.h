@@ -10,19 +10,7 @@
 
 #define PLANES_MAX 8
 
-enum shuffle_path { SHUFFLE_PORTABLE, SHUFFLE_AVX2 };
-
-/* Returns the fastest path that this processor can run. */
-enum shuffle_path shuffle_best(void);
-void shuffle_split(enum shuffle_path path, size_t width, const uint8_t *raw, size_t count,
-                   uint8_t *const planes[]);
-void shuffle_join(enum shuffle_path path, size_t width, const uint8_t *const planes[], size_t count,
-                  uint8_t *raw);
-
-#ifdef __x86_64__
-/* These handle whole vectors only, and return the number of elements done. shuffle.c does the rest. */
-size_t shuffle_split_avx2(size_t width, const uint8_t *raw, size_t count, uint8_t *const planes[]);
-size_t shuffle_join_avx2(size_t width, const uint8_t *const planes[], size_t count, uint8_t *raw);
-#endif
+void shuffle_split(size_t width, const uint8_t *raw, size_t count, uint8_t *const planes[]);
+void shuffle_join(size_t width, const uint8_t *const planes[], size_t count, uint8_t *raw);
 
 #endif

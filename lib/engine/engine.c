@@ -30,7 +30,7 @@ static s3ckpt_status choose_limits(struct engine *engine, s3ckpt_options *option
         return fail(error, S3CKPT_INVALID, "the memory budget must be at least 4 MiB");
     if (options->part_size && (options->part_size < STORE_MIN_PART || options->part_size > 5 * GIB))
         return fail(error, S3CKPT_INVALID, "the part size must be from 5 MiB to 5 GiB");
-    if ((unsigned)options->compression > S3CKPT_COMPRESS_OFF)
+    if ((unsigned)options->compression > S3CKPT_COMPRESS_COMPATIBLE)
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
     if ((unsigned)options->differing_replicas > S3CKPT_REPLICAS_FIRST)
         return fail(error, S3CKPT_INVALID, "the differing_replicas option is out of range");
@@ -98,7 +98,8 @@ s3ckpt_status engine_enter(const struct engine *engine, struct cancel *cancel, s
 
 size_t engine_connections(const struct engine *engine, struct store *store, bool writing)
 {
-    size_t first = (size_t)(store_is_distant(store) ? engine->distant_connections : engine->nearby_connections);
+    size_t first =
+        (size_t)(store_is_distant(store) ? engine->distant_connections : engine->nearby_connections);
     size_t useful = store->ops->useful_connections ? store->ops->useful_connections(store, writing) : 0;
     return MIN(MAX(first, useful), (size_t)engine->options->connections);
 }

@@ -135,22 +135,3 @@ int machine_connection_limit(size_t descriptors)
     size_t connections = MIN(descriptors / FOR_EACH_CONNECTION, INT_MAX);
     return MAX((int)connections - OTHER_CONNECTIONS, 1);
 }
-
-double machine_idle_seconds(void)
-{
-    char text[128] = "";
-    int file = descriptor_open(AT_FDCWD, "/proc/stat", O_RDONLY, 0);
-    if (file < 0)
-        return -1;
-    ssize_t size = read(file, text, sizeof text - 1);
-    close(file);
-    /*
-     * The line holds "cpu", then the ticks of user, nice, system, idle and iowait. Some sandboxes give only
-     * zeros.
-     */
-    char *at = text + 3;
-    double ticks[5] = {0};
-    for (size_t i = 0; size > 0 && i < COUNT_OF(ticks); i++)
-        ticks[i] = (double)strtoull(at, &at, 10);
-    return ticks[3] > 0 ? (ticks[3] + ticks[4]) / (double)sysconf(_SC_CLK_TCK) : -1;
-}

@@ -23,10 +23,5 @@ int machine_distant_connections(int world_size, int most);
 int machine_nearby_connections(int cpus, int most);
 /* Returns the most connections that a root may use with this many file descriptors, and at least 1. */
 int machine_connection_limit(size_t descriptors);
-/*
- * Returns how long all the machine's processors together have been idle, or a negative number if that is
- * unknown.
- */
-double machine_idle_seconds(void);
 
 #endif

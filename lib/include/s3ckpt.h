@@ -89,9 +89,12 @@ typedef struct s3ckpt_root s3ckpt_root;
 typedef enum s3ckpt_log_level { S3CKPT_LOG_WARNING = 1, S3CKPT_LOG_INFO, S3CKPT_LOG_DEBUG } s3ckpt_log_level;
 
 typedef enum s3ckpt_compression {
-    S3CKPT_COMPRESS_AUTO, /* Compress while the network is the bottleneck. */
+    S3CKPT_COMPRESS_AUTO, /* Always compress weights and moments, and other data while the network is the
+                             limit. */
     S3CKPT_COMPRESS_ON,
-    S3CKPT_COMPRESS_OFF
+    S3CKPT_COMPRESS_OFF,
+    S3CKPT_COMPRESS_COMPATIBLE /* Use only the codecs that release 0.1.0 reads, while the network is the
+                                  limit. */
 } s3ckpt_compression;
 
 /* This sets what a save does if the replicas of a box of over 64 KiB differ. */

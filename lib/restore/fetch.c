@@ -101,11 +101,11 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
     const struct chunk *chunk = &reads[receiver->next].chunk;
     s3ckpt_status decoded = S3CKPT_OK;
     if (chunk->codec != CODEC_RAW) {
+        enum cache_use cache = receiver->raw == receiver->scratch->raw ? KEEP_IN_CACHE : BYPASS_CACHE;
         decoded = codec_decode(receiver->scratch->coder, chunk->codec, receiver->scratch->stored,
-                               chunk->stored_size, receiver->raw, chunk->raw_size);
+                               chunk->stored_size, receiver->raw, chunk->raw_size, cache, &receiver->crc);
         if (decoded == S3CKPT_NO_MEMORY)
             return fail_memory(error);
-        receiver->crc = decoded ? 0 : crc32c(0, receiver->raw, chunk->raw_size);
     }
     bool good = !decoded && receiver->crc == chunk->crc32c;
     size_t first = receiver->next;

@@ -13,7 +13,6 @@
 #define SAVE_JOB_H
 
 #include "engine/engine.h"
-#include "save/governor.h"
 #include "save/peers.h"
 #include "save/plan.h"
 #include "save/saver.h"
@@ -54,11 +53,8 @@ struct capture {
 };
 
 struct encoding {
-    size_t next;    /* This batch is the next to be encoded. */
-    int running;    /* This many batches are queued or being encoded. */
-    double seconds; /* Compressing has taken this much processor time so far... */
-    uint64_t bytes; /* ...for this many bytes. */
-    struct governor governor;
+    size_t next; /* This batch is the next to be encoded. */
+    int running; /* This many batches are queued or being encoded. */
 };
 
 struct stream {
@@ -68,7 +64,7 @@ struct stream {
     struct stream_part *filling;
     ARRAY(struct stream_part *) waiting; /* These parts are full, and wait for a connection. */
     size_t parts_running, parts_ended, blocks_released;
-    uint64_t stored_bytes, raw_bytes_ended;
+    uint64_t stored_bytes;
 };
 
 struct s3ckpt_job {

@@ -63,7 +63,7 @@ struct save_plan {
     size_t early_batches;            /* This many batches belong to the first two phases. */
     uint64_t bytes;                  /* This rank stores this many bytes, before compression. */
     uint64_t devices, early_devices; /* These have one bit for each GPU. */
-    unsigned features;               /* The state says that it uses these format features. */
+    unsigned features;               /* The state or its chunks use these format features. */
 };
 
 /* Free the plan whatever happens. */

@@ -5,27 +5,10 @@
 
 /* A GPU queues copies in one direction across streams, so more at once would stall the trainer's own. */
 #define PACED_BYTES (24 * MIB)
-/* The encoder prepares this many parts beyond one for each connection. */
-enum { PARTS_AHEAD = 2 };
 
 size_t window_for(const struct pool *pool, uint64_t part_size, size_t connections)
 {
     return part_size * (connections + 4) * 3 / 2 / pool_block_size(pool);
-}
-
-static size_t parts_in(const s3ckpt_job *job, size_t blocks)
-{
-    return blocks * pool_block_size(job->engine->pool) / job->stream.part_size;
-}
-
-struct upload_queue job_upload_queue(const s3ckpt_job *job)
-{
-    const struct stream *stream = &job->stream;
-    /* Encoded batches that wait behind a slower one will make parts too. */
-    size_t held_up = job->encoding.next - (size_t)job->encoding.running - stream->next_batch;
-    return (struct upload_queue){stream->waiting.count + stream->parts_running + parts_in(job, held_up),
-                                 stream->parts_ended,
-                                 MIN(job->connections, MAX(parts_in(job, job->window) / 2, 1))};
 }
 
 bool job_may_return(const s3ckpt_job *job)
@@ -42,8 +25,11 @@ bool job_may_fence(const s3ckpt_job *job)
 bool job_may_capture(const s3ckpt_job *job)
 {
     const struct capture *capture = &job->capture;
+    size_t unencoded = capture->submitted - job->encoding.next;
+    /* A block that is taken late is likely to be one that has just come back, rather than fresh memory. */
     if (job->blocking)
-        return capture->submitted - job->stream.blocks_released < job->window;
+        return capture->submitted - job->stream.blocks_released < job->window &&
+               unencoded < 2 * (size_t)job->engine->options->threads;
     return capture->hurried || job->batches[capture->submitted].plan->phase != PHASE_DEVICE ||
            capture->device_copies * pool_block_size(job->engine->pool) < PACED_BYTES;
 }
@@ -56,10 +42,7 @@ static bool may_encode(const s3ckpt_job *job)
     /* While the trainer waits for host copies, they get the processors, unless they need blocks back. */
     if (!job->blocking && !job_may_return(job) && !job->capture.pool_exhausted)
         return false;
-    /* Encoding stays just ahead of the uploads, so that `auto` judges each batch by how they go now. */
-    struct upload_queue queue = job_upload_queue(job);
-    return encoding->running < 2 * job->engine->options->threads &&
-           queue.pending < job->connections + PARTS_AHEAD && !governor_holds_back(&encoding->governor, queue);
+    return encoding->running < 2 * job->engine->options->threads;
 }
 
 /*
@@ -87,9 +70,6 @@ static void follow_store(s3ckpt_job *job)
     job->connections = connections;
     size_t wanted = job->blocking ? window_for(job->engine->pool, stream->part_size, connections) : SIZE_MAX;
     job->window = MIN(MAX(job->window, wanted), job->pool_blocks);
-    if (job->engine->options->compression == S3CKPT_COMPRESS_AUTO && !stream->parts_running &&
-        !stream->parts_ended)
-        job->encoding.governor = governor_begin(job->plan.bytes / stream->part_size, connections);
 }
 
 void job_schedule(s3ckpt_job *job)

@@ -16,8 +16,6 @@ bool job_may_return(const s3ckpt_job *job);
 /* True once s3ckpt_fence may return, since only the GPU's own copies are left. */
 bool job_may_fence(const s3ckpt_job *job);
 
-/* Tells how the uploads stand, for the governor. */
-struct upload_queue job_upload_queue(const s3ckpt_job *job);
 /* Returns how many staging blocks it takes to keep this many connections busy. */
 size_t window_for(const struct pool *pool, uint64_t part_size, size_t connections);
 

@@ -80,7 +80,6 @@ static void send_part(struct task *task)
     pthread_mutex_lock(&job->lock);
     for (size_t i = 0; i < part->batches.count; i++)
         batch_release(part->batches.items[i]);
-    job->stream.raw_bytes_ended += part->raw_size;
     job->stream.parts_running--;
     job->stream.parts_ended++;
     part_free(part);

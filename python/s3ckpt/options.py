@@ -67,7 +67,7 @@ class RootOptions(TypedDict, total=False):
     part_size: int | None
     connections: int | None
     threads: int | None
-    compression: Literal["auto", "on", "off"]
+    compression: Literal["auto", "on", "off", "compatible"]
     differing_replicas: Literal["fail", "first"]
 
 

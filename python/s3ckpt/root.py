@@ -133,7 +133,7 @@ class Root:
         part_size: int | None = None,
         connections: int | None = None,
         threads: int | None = None,
-        compression: Literal["auto", "on", "off"] = "auto",
+        compression: Literal["auto", "on", "off", "compatible"] = "auto",
         differing_replicas: Literal["fail", "first"] = "fail",
         collective: Collective | None = None,
         rank: int = 0,
@@ -167,6 +167,7 @@ class Root:
                 auto=lib.S3CKPT_COMPRESS_AUTO,
                 on=lib.S3CKPT_COMPRESS_ON,
                 off=lib.S3CKPT_COMPRESS_OFF,
+                compatible=lib.S3CKPT_COMPRESS_COMPATIBLE,
             ),
             interrupted=interrupted,
             differing_replicas=choice(

@@ -1,7 +1,7 @@
 """One run of each contestant: it is given the server's variables, and returns its figures.
 
-`save` and `restore` are raw GB/s, `save_cpu` and `restore_cpu` CPU-seconds per GB, `stored` a percentage
-of the raw size, and `memory` MiB.
+`save` and `restore` are raw GB/s, `save_cpu` and `restore_cpu` CPU-seconds per GB, `save_cycles` and
+`restore_cycles` cycles a raw byte, `stored` a percentage of the raw size, and `memory` MiB.
 """
 
 import functools
@@ -108,6 +108,17 @@ class Contestants:
 
     def library(self, file: Path, both: bool, compression: str) -> Run:
         return self.program("save_restore", file, ROOT, "both" if both else "save", compression)
+
+    def in_directory(self, file: Path, compression: str) -> Run:
+        def run(variables: Variables) -> Figures:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as root:
+                return self.program("save_restore", file, root, "both", compression)(variables)
+
+        return run
+
+    def codec_paths(self) -> list[str]:
+        """The codec's paths that this processor can run, fastest first."""
+        return subprocess.check_output([self.build / "bench/codec_speed"], text=True).splitlines()
 
     def memory(self, file: Path, copies: int, budget: int) -> Run:
         return self.program("save_restore", file, ROOT, "memory", copies, budget)

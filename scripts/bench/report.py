@@ -7,6 +7,8 @@ COLUMNS = {
     "restore": "restore, GB/s",
     "save_cpu": "save, CPU s/GB",
     "restore_cpu": "restore, CPU s/GB",
+    "save_cycles": "save, cycles a byte",
+    "restore_cycles": "restore, cycles a byte",
     "stored": "stored, %",
     "memory": "extra memory, MiB",
 }

@@ -23,13 +23,22 @@ NAMES = (
     "streamer",
     "s5cmd",
     "codec",
+    "directory",
 )
 OURS, CURL, LEAN_CURL = "s3ckpt", "bare libcurl", "libcurl, no CA bundle"
 STATES = {"bf16": "bf16 weights", "adam": "Adam state"}
+COMPRESSION = {"auto": OURS, "on": f"{OURS}, compression on", "off": f"{OURS}, compression off"}
+COPIES = ("memcpy of each tensor", "memcpy of all at once")
 
 
 def size_of(file: Path) -> str:
     return f"{file.stat().st_size / 1e9:.2f} GB"
+
+
+def judge_auto(table: Table) -> None:
+    auto, on, off = (row["save"] for row in table.rows[:3])
+    what = "save with `auto` against the better of `on` and `off`"
+    table.targets.append(Target(what, auto / max(on, off), 0.97))
 
 
 def from_torch(file: Path, both: bool, peer: str, *settings: tuple[int, int]) -> Run | Settings:
@@ -50,16 +59,11 @@ class Sections:
         self, title: str, place: places.Place, file: Path, threads: list[int], rounds: int, both: bool = True
     ) -> Table:
         contestants: dict[str, Run | Settings] = {
-            OURS: self.of.library(file, both, "auto"),
-            f"{OURS}, compression on": self.of.library(file, both, "on"),
-            f"{OURS}, compression off": self.of.library(file, both, "off"),
+            **{label: self.of.library(file, both, setting) for setting, label in COMPRESSION.items()},
             CURL: {f"{n} threads": self.of.curl(file, both, n) for n in threads},
         }
         table = contest(f"{title}, {size_of(file)} from C", place, contestants, self.rounds(rounds))
-        auto, on, off = (row["save"] for row in table.rows[:3])
-        table.targets.append(
-            Target("save with `auto` against the better of `on` and `off`", auto / max(on, off), 0.95)
-        )
+        judge_auto(table)
         return table
 
     def minio(self) -> Iterator[Table]:
@@ -103,12 +107,13 @@ class Sections:
     def aws(self) -> Iterator[Table]:
         file = self.of.state("adam", 1.5)
         contestants: dict[str, Run | Settings] = {
-            OURS: self.of.library(file, True, "auto"),
+            **{label: self.of.library(file, True, setting) for setting, label in COMPRESSION.items()},
             CURL: {f"{n} threads": self.of.curl(file, True, n) for n in (16, 32)},
             LEAN_CURL: {f"{n} threads": self.of.curl_without_bundle(file, n) for n in (32, 64, 96)},
         }
         place = partial(places.like_aws, file.stat().st_size)
         table = contest(f"AWS-like, {size_of(file)} from C", place, contestants, self.rounds(5))
+        judge_auto(table)
         for peer in (CURL, LEAN_CURL):
             table.faster(OURS, peer, save=0.9, restore=0.9)
         yield table
@@ -197,16 +202,32 @@ class Sections:
             yield table
 
     def codec(self) -> Iterator[Table]:
-        for state, name in STATES.items():
+        paths = self.of.codec_paths()
+        for state, most_stored in (("bf16", 0.675), ("adam", 0.84)):
             file = self.of.state(state, 0.5)
             contestants: dict[str, Run | Settings] = {
-                OURS: self.of.program("codec_speed", file),
-                f"{OURS}, portable C": self.of.program("codec_speed", file, "portable"),
+                **{f"{OURS}, {path}": self.of.program("codec_speed", file, path) for path in paths},
+                f"{OURS}, `compatible`": self.of.program("codec_speed", file, "compatible"),
+                **{copy: self.of.program("codec_speed", file, copy) for copy in COPIES},
                 "ZipNN": in_python("zipnn", file),
             }
-            title = f"Codec on one thread, {size_of(file)} of {name}"
-            table = contest(title, places.nowhere, contestants, self.rounds(5))
-            table.faster(OURS, "ZipNN", save=1.5, restore=1.5)
-            ratio = table.rows[0]["stored"] / table.rows[-1]["stored"]
-            table.targets.append(Target("size against ZipNN", ratio, 1.005, at_most=True))
+            title = f"Codec on one thread, {size_of(file)} of {STATES[state]}"
+            table, ours = contest(title, places.nowhere, contestants, self.rounds(5)), f"{OURS}, {paths[0]}"
+            table.faster(ours, "ZipNN", save=4, restore=3)
+            for copy in COPIES:
+                table.faster(ours, copy, save=0.8, restore=1)
+            stored = table.rows[0]["stored"] / 100
+            table.targets.append(Target("size against the raw bytes", stored, most_stored, at_most=True))
+            yield table
+
+    def directory(self) -> Iterator[Table]:
+        for state, name in STATES.items():
+            file = self.of.state(state, 1)
+            contestants: dict[str, Run | Settings] = {
+                label: self.of.in_directory(file, setting) for setting, label in COMPRESSION.items()
+            }
+            title = f"A directory in RAM, {size_of(file)} of {name}"
+            table = contest(title, places.nowhere, contestants, self.rounds(9))
+            judge_auto(table)
+            table.thriftier(COMPRESSION["on"], COMPRESSION["off"], save=1.05, restore=1.25)
             yield table

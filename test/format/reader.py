@@ -13,7 +13,7 @@ Form = namedtuple("Form", "kind dtype shape")
 Entry = namedtuple("Entry", "form per_rank writers difference")
 Writer = namedtuple("Writer", "name head")
 SEAL = 27
-FEATURES = {"differing-copies", "python-trees"}
+FEATURES = {"differing-copies", "exponent-codec", "python-trees"}
 ALIKE, ALL_KEPT, ONE_KEPT = range(3)
 TENSOR = 3
 
@@ -29,6 +29,9 @@ class Cursor:
         self.at += count
         assert self.at <= len(self.data)
         return self.data[self.at - count : self.at]
+
+    def array(self, count):
+        return np.frombuffer(self.take(count), np.uint8)
 
     def uint(self):
         value = 0
@@ -172,6 +175,7 @@ class Checkpoint:
                 stored = (self.folder / "data" / f"{writer.name}-{number}").read_bytes()[offset:end]
                 raw = self._planes(Cursor(stored), raw_size) if codec == 3 else stored
                 raw = unzstd(raw, raw_size) if codec == 2 else raw
+                raw = self._exponents(Cursor(stored), raw_size) if codec == 4 else raw
             assert (len(raw), google_crc32c.value(raw)) == (raw_size, crc32c)
             parts.append(raw)
         return b"".join(parts)
@@ -185,6 +189,45 @@ class Checkpoint:
         assert not stored
         rotated = np.stack([np.frombuffer(data, np.uint8) for data in planes], 1).view(f"<u{width}")
         return (rotated if width == 1 else rotated >> 1 | rotated << (8 * width - 1)).tobytes()
+
+    def _exponents(self, stored, raw_size):
+        width, rotation, symbol_bits, level_count = stored.take(4)
+        levels = [stored.array(2 ** stored.take(1)[0] - 1) for _ in range(level_count)]
+        groups, tail = divmod(raw_size, 64 * width)
+        blocks = []
+        for count in (min(groups - first, 128) for first in range(0, groups, 128)):
+            plain = stored.array(count * 8 * (8 * width - symbol_bits)).reshape(count, -1)
+            counts = [64 * count, *stored.array(2 * level_count).view("<u2").tolist()]
+            symbols = self._symbols(stored, levels, counts).reshape(count, 64) & 2**symbol_bits - 1
+            later_rows, planes = np.split(plain, [64 * (width - 1)], axis=1)
+            first_row = symbols | from_planes(planes, count, 8 - symbol_bits) << symbol_bits
+            rows = np.hstack([first_row.astype(np.uint8), later_rows]).reshape(count, width, -1, width)
+            for k in range(1, width):
+                rows[:, [0, k], :, k] = rows[:, [k, 0], :, k]
+            turned = np.ascontiguousarray(rows).view(f"<u{width}").astype(np.uint64)
+            left = ((rotation - 8 * np.arange(width)) % (8 * width)).astype(np.uint64).reshape(-1, 1, 1)
+            blocks.append((turned << left | turned >> (8 * width - left)).astype(f"<u{width}").tobytes())
+        blocks.append(stored.take(tail))
+        assert not stored
+        return b"".join(blocks)
+
+    def _symbols(self, stored, levels, counts):
+        if not levels:
+            self.seen["literals"] += counts[0]
+            return stored.array(counts[0])
+        groups, bits = -(-counts[0] // 64), len(levels[0]).bit_length()
+        codes = from_planes(stored.array(groups * bits * 8), groups, bits).ravel()
+        symbols = np.append(levels[0], np.uint8(0))[codes]
+        escapes = codes == len(levels[0])
+        assert escapes.sum() == counts[1]
+        symbols[escapes] = self._symbols(stored, levels[1:], counts[1:])
+        return symbols[: counts[0]]
+
+
+def from_planes(stored, groups, bits):
+    """The 64 numbers of each group, whose planes run from the lowest bit up."""
+    planes = np.unpackbits(stored, bitorder="little").reshape(groups, bits, 64)
+    return (planes << np.arange(bits).reshape(-1, 1)).sum(axis=1)
 
 
 def unzstd(stored, size):

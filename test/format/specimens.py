@@ -109,10 +109,10 @@ def state_of(rank):
     return state
 
 
-def save(root):
+def save(root, compression="on"):
     run_id, receipts = s3ckpt.new_run_id(), []
     for rank in range(RANKS):
-        with s3ckpt.Root(root, rank=rank, world_size=RANKS, run_id=run_id, compression="on") as opened:
+        with s3ckpt.Root(root, rank=rank, world_size=RANKS, run_id=run_id, compression=compression) as opened:
             receipts.append(opened.save(100, state_of(rank), upload_only=True).wait().receipt)
     with s3ckpt.Root(root, world_size=RANKS, run_id=run_id) as opened:
         opened.save(100, state_of(None), receipts=receipts, metadata={"loss": 2.5}).wait()
@@ -121,7 +121,7 @@ def save(root):
         Path(folder, "sub").mkdir()
         for name, data in files().items():
             Path(folder, name).write_bytes(data)
-        s3ckpt.save_folder(folder, root, "imported", compression="on")
+        s3ckpt.save_folder(folder, root, "imported", compression=compression)
     shutil.rmtree(Path(root, ".s3ckpt"), ignore_errors=True)
 
 

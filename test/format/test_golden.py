@@ -18,7 +18,7 @@ KINDS = ["blob", "value", "file", "tensor"]
 def root(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("root")
     if request.param == "fresh":
-        specimens.save(folder)
+        specimens.save(folder, "compatible")
     else:
         shutil.copytree(GOLDEN[0].with_name(request.param), folder, dirs_exist_ok=True)
     return folder

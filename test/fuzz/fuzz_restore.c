@@ -10,6 +10,7 @@
 
 #include "fuzz.h"
 #include "ranks/notes.h"
+#include "root.h"
 #include "s3/profile.h"
 #include "test/support/testing.h"
 
@@ -26,13 +27,21 @@ static atomic_uint next_frame = FIRST_FRAME;
 // NOLINTBEGIN(bugprone-reserved-identifier)
 uint32_t __wrap_crc32c(uint32_t crc, const void *data, size_t size);
 uint32_t __wrap_crc32c_uncached(const void *data, size_t size);
+uint32_t __wrap_crc32c_join(uint32_t first, uint32_t second, uint64_t second_size);
 __typeof__(frame_pack) __wrap_frame_pack;
 __typeof__(frame_unpack) __wrap_frame_unpack;
 
 uint32_t __wrap_crc32c(uint32_t crc, const void *data, size_t size)
 {
     REQUIRE(!size || __builtin_memchr(data, 0, size) || data); /* so that the sanitizer sees the range */
-    return crc;
+    (void)crc;
+    return 0;
+}
+
+uint32_t __wrap_crc32c_join(uint32_t first, uint32_t second, uint64_t second_size)
+{
+    (void)first, (void)second, (void)second_size;
+    return 0;
 }
 
 uint32_t __wrap_crc32c_uncached(const void *data, size_t size)
@@ -78,12 +87,13 @@ static s3ckpt_state *describe(int rank, bool ragged)
     static char zeros[64], words[300] = "words";
     static int64_t tokens = 12345;
     for (size_t i = 0; i < COUNT_OF(floats); i++)
-        floats[i] = (float)(i % 7);
+        floats[i] = i < 256 ? 1 / (float)(i + 1000) : (float)(i % 7);
     s3ckpt_state *state;
     REQUIRE(s3ckpt_state_new(&state) == S3CKPT_OK);
     s3ckpt_add_tensor(state, "grid",
-                      &S3CKPT_TENSOR(.data = floats, .dtype = S3CKPT_F32, .ndim = 2, .shape = {16, 32},
-                                     .offset = S3CKPT_DIMS(0, 16L * rank), .extent = S3CKPT_DIMS(16, 16)));
+                      &S3CKPT_TENSOR(.data = floats + 256L * rank, .dtype = S3CKPT_F32, .ndim = 2,
+                                     .shape = {16, 32}, .offset = S3CKPT_DIMS(0, 16L * rank),
+                                     .extent = S3CKPT_DIMS(16, 16)));
     s3ckpt_add_int(state, "tokens", &tokens);
     if (!ragged)
         return state;

@@ -8,6 +8,7 @@ import differing
 import pytest
 import s3ckpt
 import specimens
+import weights
 from launch import Cluster
 
 #: Prints every entry of a step in hex, by name and rank, as one rank of a world of some size sees them.
@@ -70,8 +71,8 @@ def test_we_read_the_one_copy_that_it_keeps_of_those_that_differ(released, ours,
     assert dump(released, tmp_path, 2, 2, differing.RANKS, ours) == unowned(differing.restored(2, None))
 
 
-def test_it_reads_every_specimen_that_we_write(released, tmp_path):
-    specimens.save(tmp_path / "root")
+def test_it_reads_every_specimen_that_we_write_with_compatible_compression(released, tmp_path):
+    specimens.save(tmp_path / "root", "compatible")
     assert dump(released, tmp_path / "root", 100) == SPECIMENS
     released.cli("restore", tmp_path / "root/imported", tmp_path / "back")
     assert files_in(tmp_path / "back") == specimens.files()
@@ -107,7 +108,12 @@ FALL_BACK = "import sys, s3ckpt; s3ckpt.Root(sys.argv[1]).restore(None, lambda *
 
 
 @pytest.mark.parametrize(
-    ("save", "feature"), [(differing.save, "differing-copies"), (save_with_python_trees, "python-trees")]
+    ("save", "feature"),
+    [
+        (differing.save, "differing-copies"),
+        (weights.save, "exponent-codec"),
+        (save_with_python_trees, "python-trees"),
+    ],
 )
 def test_it_asks_for_an_upgrade_and_deletes_nothing_that_we_need(released, cli, tmp_path, save, feature):
     root, upgrade = tmp_path / "root", f'requires the feature "{feature}"; upgrade s3ckpt'
