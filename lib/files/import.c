@@ -128,10 +128,10 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source_
 
 static s3ckpt_status add_file(struct importer *importer, const struct source_file *source)
 {
-    bool named = text_ends(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
+    bool named = name_has_suffix(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
     bool in_model = json_object_get(importer->model_files, source->relative);
     if (!named)
-        TRY(weights_check(source, importer->error));
+        TRY(weights_check(&importer->tree, source, importer->log, importer->error));
     struct safetensors file = {0};
     s3ckpt_error problem;
     s3ckpt_status status = named || in_model ? read_header(source, &file, &problem) : S3CKPT_OK;

@@ -1,6 +1,7 @@
 #include "files/names.h"
 
 #include <string.h>
+#include <strings.h>
 
 #include "base/size.h"
 
@@ -58,4 +59,10 @@ bool name_is_safe_path(const char *path)
         if (!*at)
             return true;
     }
+}
+
+bool name_has_suffix(const char *name, const char *suffix)
+{
+    size_t length = strlen(name), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcasecmp(name + length - suffix_length, suffix) == 0;
 }

@@ -23,6 +23,9 @@
 /* Returns what follows `prefix` in `text`, or NULL if the text does not start with it. */
 const char *name_after(const char *text, const char *prefix);
 
+/* True if the name ends with the suffix, in upper or lower case. */
+bool name_has_suffix(const char *name, const char *suffix);
+
 /* Sets the buffer to `attribute` followed by the entry name for a relative path or a tensor's name. */
 const char *name_of_entry(struct buffer *name, const char *attribute, const char *outside);
 

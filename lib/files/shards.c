@@ -181,7 +181,10 @@ static bool has_sibling(const struct tree *tree, const struct shard *shard, uint
     return false;
 }
 
-/* Shards count from 1, or from 0 if a shard 0 exists. They are complete if each has its neighbours. */
+/*
+ * Shards count from 1, or from 0 if they are TensorFlow's or a shard 0 exists. They are complete if each has
+ * its neighbours.
+ */
 static s3ckpt_status check_neighbours(const struct tree *tree, const struct source_file *source,
                                       s3ckpt_error *error)
 {
@@ -189,8 +192,9 @@ static s3ckpt_status check_neighbours(const struct tree *tree, const struct sour
     /* PyTorch's distributed writer adds "shard-RANK-", and a rank may lack a part of some files. */
     if (!parse_shard(source, &shard) || is_like(source, "shard-[0-9]*-model-*") || !shard.count)
         return S3CKPT_OK;
-    uint64_t last = shard.count - has_sibling(tree, &shard, 0), missing;
-    if (shard.number > 1 && !has_sibling(tree, &shard, shard.number - 1))
+    uint64_t first = source_is_tensorflow_shard(source) || has_sibling(tree, &shard, 0) ? 0 : 1;
+    uint64_t last = first + (shard.count - 1), missing;
+    if (shard.number > first && !has_sibling(tree, &shard, shard.number - 1))
         missing = shard.number - 1;
     else if (shard.number < last && !has_sibling(tree, &shard, shard.number + 1))
         missing = shard.number + 1;
@@ -212,7 +216,8 @@ s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *
             status = check_index(tree, &tree->sources.items[i], indexed, log, error);
     for (size_t i = 0; i < tree->sources.count && by_number && !status; i++) {
         const struct source_file *source = &tree->sources.items[i];
-        if (source_is_weights(source) && !json_object_get(indexed, source->relative))
+        if ((source_is_weights(source) || source_is_tensorflow_shard(source)) &&
+            !json_object_get(indexed, source->relative))
             status = check_neighbours(tree, source, error);
     }
     json_decref(indexed);

@@ -1,5 +1,6 @@
 #include "files/weights.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,10 +13,21 @@
 #define ZIP_END "PK\5\6"
 enum { ZIP_MAGIC = 4, ZIP_END_RECORD = 22, ZIP_TAIL = ZIP_END_RECORD + 65535 };
 
+/* Git LFS leaves a short text in place of a file that it has not fetched. */
+#define POINTER_START "version https://"
+#define POINTER_HASH "\noid sha256:"
+enum { POINTER_LIMIT = 1024 };
+
 static bool is_named_like_torch(const char *name)
 {
-    return text_ends(name, ".bin") || text_ends(name, ".pt") || text_ends(name, ".pth") ||
-           text_ends(name, ".ckpt");
+    return name_has_suffix(name, ".bin") || name_has_suffix(name, ".pt") || name_has_suffix(name, ".pth") ||
+           name_has_suffix(name, ".ckpt");
+}
+
+bool source_is_tensorflow_shard(const struct source_file *source)
+{
+    return S_ISREG(source->seen.st_mode) && !source_is_lookalike(source) &&
+           fnmatch("*.data-[0-9]*-of-*[0-9]", source->relative, 0) == 0;
 }
 
 bool source_is_weights(const struct source_file *source)
@@ -24,9 +36,9 @@ bool source_is_weights(const struct source_file *source)
     if (!S_ISREG(source->seen.st_mode) || source_is_lookalike(source))
         return false;
     /* Other kinds of file have the remaining extensions too. */
-    return text_ends(name, SAFETENSORS_SUFFIX) || text_ends(name, ".gguf") ||
-           (strstr(name, "model") &&
-            (is_named_like_torch(name) || text_ends(name, ".h5") || text_ends(name, ".msgpack")));
+    return name_has_suffix(name, SAFETENSORS_SUFFIX) || name_has_suffix(name, ".gguf") ||
+           (strcasestr(name, "model") &&
+            (is_named_like_torch(name) || name_has_suffix(name, ".h5") || name_has_suffix(name, ".msgpack")));
 }
 
 static s3ckpt_status truncated(const struct source_file *source, const char *sign, s3ckpt_error *error)
@@ -51,8 +63,50 @@ static s3ckpt_status check_zip_end(const struct source_file *source, s3ckpt_erro
     return ends ? S3CKPT_OK : truncated(source, "it is an archive that lacks its end", error);
 }
 
-s3ckpt_status weights_check(const struct source_file *source, s3ckpt_error *error)
+/* A file that cannot be read counts as no pointer, since saving it will fail and say why. */
+static bool is_pointer(const struct source_file *source)
 {
+    char text[POINTER_LIMIT] = "";
+    return source->seen.st_size < POINTER_LIMIT &&
+           !source_read(source, 0, text, (size_t)source->seen.st_size) && name_after(text, POINTER_START) &&
+           strstr(text, POINTER_HASH);
+}
+
+/* True if weights of another format lie in the pointer's folder, or in one above it. */
+static bool was_left_on_purpose(const struct tree *tree, const struct source_file *pointer)
+{
+    for (size_t i = 0; i < tree->sources.count; i++) {
+        const struct source_file *other = &tree->sources.items[i];
+        const char *slash = strrchr(other->relative, '/');
+        if (strncmp(other->relative, pointer->relative, slash ? (size_t)(slash + 1 - other->relative) : 0) ==
+                0 &&
+            source_is_weights(other) && !name_has_suffix(pointer->relative, strrchr(other->relative, '.')) &&
+            !is_pointer(other))
+            return true;
+    }
+    return false;
+}
+
+/* People often fetch one format of a model, and leave the pointers to the others. */
+static s3ckpt_status judge_pointer(const struct tree *tree, const struct source_file *source, struct log *log,
+                                   s3ckpt_error *error)
+{
+    if (!was_left_on_purpose(tree, source))
+        return fail(error, S3CKPT_DAMAGED,
+                    "%s is a Git LFS pointer, not the weights. Run `git lfs pull`, or download it again.",
+                    source->path);
+    log_print(log, S3CKPT_LOG_WARNING, "%s is saved as it is, but it is only a Git LFS pointer",
+              source->path);
+    return S3CKPT_OK;
+}
+
+s3ckpt_status weights_check(const struct tree *tree, const struct source_file *source, struct log *log,
+                            s3ckpt_error *error)
+{
+    bool may_be_weights = source_is_weights(source) || source_is_tensorflow_shard(source) ||
+                          is_named_like_torch(source->relative) || name_has_suffix(source->relative, ".onnx");
+    if (may_be_weights && is_pointer(source))
+        return judge_pointer(tree, source, log, error);
     if (!source->seen.st_size && source_is_weights(source))
         return truncated(source, "it is empty", error);
     if (source->seen.st_size < ZIP_MAGIC || !is_named_like_torch(source->relative))

@@ -38,6 +38,7 @@ def test_broken_models(refuses, tmp_path):
         ({"model.safetensors": GOOD[:-1]}, "truncated"),
         ({"model.safetensors": GOOD[:20]}, "truncated"),
         ({"model.safetensors": b""}, "truncated"),
+        ({"MODEL.SAFETENSORS": GOOD[:-1]}, "truncated"),
         ({"weights.safetensors": GOOD + b"\n"}, "too long"),
         ({"model.safetensors": b"version https://example.com/spec/v1\n"}, "git lfs pull"),
         ({"model.safetensors": b"<!DOCTYPE html>"}, "not a valid safetensors file"),
@@ -64,6 +65,7 @@ def test_truncated_models_of_other_formats(refuses, cli, tmp_path):
     whole = archive()
     cases = {"pytorch_model.bin": whole[:-1], "a/optimizer.pt": whole[:70_000], "a/b/last.ckpt": whole[:30]}
     cases |= {"consolidated.00.pth": whole[:4], "a/pytorch_model.bin": b"", "llama.gguf": b""}
+    cases |= {"Model.PT": whole[:-1]}
     for number, (name, content) in enumerate(cases.items()):
         folder = make_folder(tmp_path / str(number), {name: content, "config.json": b"{}"})
         refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[name, "is truncated"])
@@ -73,7 +75,24 @@ def test_truncated_models_of_other_formats(refuses, cli, tmp_path):
     cli("save", make_folder(tmp_path / "fine", fine), tmp_path / "root", "--step", 1)
 
 
-def test_missing_shards(refuses, tmp_path):
+def test_pointers_in_place_of_weights(refuses, cli, tmp_path):
+    pointer = b"version https://example.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 548118077\n"
+    names = ["pytorch_model.bin", "llama.gguf", "a/last.ckpt", "tf_model.h5", "variables.data-00000-of-00001"]
+    cases = [{name: pointer} for name in names] + [
+        {"pytorch_model.bin": pointer, "tf_model.h5": pointer},
+        {"model-00001-of-00002.bin": GOOD, "model-00002-of-00002.bin": pointer},
+        {"unet/model.bin": pointer, "vae/model.safetensors": GOOD},
+    ]
+    for number, files in enumerate(cases):
+        folder = make_folder(tmp_path / str(number), files)
+        refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=["git lfs pull"])
+
+    others = {"pytorch_model.bin": pointer, "original/consolidated.00.pth": pointer}
+    folder = make_folder(tmp_path / "fine", others | {"model.safetensors": GOOD, "logo.png": pointer})
+    assert cli("save", folder, tmp_path / "root", "--step", 1).stderr.count("Git LFS pointer") == len(others)
+
+
+def test_missing_shards(refuses, cli, tmp_path):
     index = b'{"weight_map": {"a": "pytorch_model-a.bin", "b": "pytorch_model-b.bin"}}'
     cases = [
         (["model-00001-of-00002.safetensors"], "shard 2 is missing"),
@@ -87,6 +106,9 @@ def test_missing_shards(refuses, tmp_path):
         (["model-00001-of-00002.pt"], "shard 2 is missing"),
         (["flax_model-00002-of-00002.msgpack"], "shard 1 is missing"),
         (["llama-00002-of-00003.gguf"], "shard 1 is missing"),
+        (["variables/variables.data-00000-of-00002"], "shard 1 is missing"),
+        (["variables/variables.data-00001-of-00002"], "shard 0 is missing"),
+        (["ckpt-7.data-00000-of-00003", "ckpt-7.data-00002-of-00003"], "shard 1 is missing"),
         (["x/pytorch_model.bin.index.json", "x/pytorch_model-a.bin"], "pytorch_model-b.bin"),
         (
             ["model.safetensors", "x/model.safetensors.index.fp16.json", "x/adapter.safetensors"],
@@ -100,6 +122,8 @@ def test_missing_shards(refuses, tmp_path):
         refuses("save", folder, "ROOT", "--step", 2, "--keep", 1, status=1, saying=[cause, "again"])
     alone = tmp_path / "0/model-00001-of-00002.safetensors"
     refuses("save", alone, "ROOT", "--step", 2, "--keep", 1, status=1, saying=["Save the folder"])
+    whole = {"v.data-00000-of-00002": b"", "v.data-00001-of-00002": GOOD, "w.data-00000-of-00001": GOOD}
+    cli("save", make_folder(tmp_path / "whole", whole), tmp_path / "root", "--step", 1)
 
 
 def test_folders_with_nothing_in_them(refuses, tmp_path):
