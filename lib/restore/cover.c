@@ -4,6 +4,9 @@
 
 #include "format/tiling.h"
 
+/* In a longer row, the slices of some dozens of ranks have few chunks in common. */
+#define LONGEST_SHARED_ROW (32 * CHUNK_MAX)
+
 /* This tracks how much of one target the pieces have covered so far. */
 struct filling {
     struct tiling tiling;
@@ -41,11 +44,11 @@ s3ckpt_status demand_tree(const struct demand *demand, struct box_tree *tree, s3
 
 /* The functions below that return a bool return false if memory runs out. */
 
-/* Returns the outermost dimension, but never the first, from which on a row of the piece fits in a chunk. */
+/* Returns the outermost dimension, but never the first, from which on the piece's rows are shared. */
 static int first_row_dimension(int ndim, const struct piece *piece)
 {
     uint64_t bytes = piece->item_size;
-    while (ndim > 1 && (bytes *= (uint64_t)piece->box.extent[ndim - 1]) <= CHUNK_MAX)
+    while (ndim > 1 && (bytes *= (uint64_t)piece->box.extent[ndim - 1]) <= LONGEST_SHARED_ROW)
         ndim--;
     return ndim;
 }
@@ -67,9 +70,31 @@ static bool add_origin(struct cover *cover, const struct read_target *target, co
 }
 
 /*
- * Adds the read once for each target that shares a row with its chunk. Going by whole rows gives ranks that
- * hold different columns the very same chunks, even where a chunk is shorter than a row.
+ * Adds a chunk that no target overlaps, if it shares a row with a sliced one. Going by whole rows gives ranks
+ * that hold different columns the very same chunks, even where a chunk is shorter than a row.
  */
+static bool add_read_for_others(struct cover *cover, const struct piece *piece, struct read read)
+{
+    int ndim = cover->targets.ndim;
+    int64_t count = (int64_t)(read.chunk.raw_size / piece->item_size);
+    read.for_others = true;
+    for (int64_t done = 0; done < count;) {
+        struct box rows;
+        done += box_take(ndim, &piece->box, read.start + done, count - done, &rows);
+        for (int d = first_row_dimension(ndim, piece); d < ndim; d++) {
+            rows.offset[d] = piece->box.offset[d];
+            rows.extent[d] = piece->box.extent[d];
+        }
+        for (size_t i = 0, hits = box_tree_search(&cover->targets, &rows); i < hits; i++) {
+            read.origin = cover->fillings[cover->targets.found[i]].origin;
+            if (cover->plan->origins.items[read.origin].sliced)
+                return array_push(&cover->plan->reads, read);
+        }
+    }
+    return true;
+}
+
+/* Adds the read once for each target that its chunk overlaps. */
 static bool add_reads(struct cover *cover, const struct piece *piece, struct read read)
 {
     struct read_plan *plan = cover->plan;
@@ -82,10 +107,6 @@ static bool add_reads(struct cover *cover, const struct piece *piece, struct rea
     for (int64_t done = 0; done < count;) {
         struct box part;
         done += box_take(cover->targets.ndim, &piece->box, read.start + done, count - done, &part);
-        for (int d = first_row_dimension(cover->targets.ndim, piece); d < cover->targets.ndim; d++) {
-            part.offset[d] = piece->box.offset[d];
-            part.extent[d] = piece->box.extent[d];
-        }
         for (size_t i = 0, hits = box_tree_search(&cover->targets, &part); i < hits; i++) {
             struct filling *filling = &cover->fillings[cover->targets.found[i]];
             if (filling->last_read > first)
@@ -96,7 +117,7 @@ static bool add_reads(struct cover *cover, const struct piece *piece, struct rea
             filling->last_read = plan->reads.count;
         }
     }
-    return true;
+    return plan->reads.count > first || add_read_for_others(cover, piece, read);
 }
 
 static s3ckpt_status add_piece(struct cover *cover, size_t writer, struct piece piece)

@@ -312,6 +312,11 @@ static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct
 s3ckpt_status fetch_state(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, void *stream,
                           const struct call *call)
 {
+    size_t kept = 0;
+    for (size_t i = 0; i < plan->reads.count; i++)
+        if (!plan->reads.items[i].for_others)
+            plan->reads.items[kept++] = plan->reads.items[i];
+    plan->reads.count = kept;
     if (plan->devices)
         TRY(prepare_devices(checkpoint, plan, stream, call));
     TRY(fetch_chunks(checkpoint, plan, NULL, &(struct fetch_progress){.total = raw_bytes(plan)}, call));

@@ -39,6 +39,8 @@ struct read {
     int64_t start; /* This is the number of the chunk's first element in its piece. */
     /* A chunk of zeros is not stored, so its offset only serves to tell it from others. */
     struct chunk chunk;
+    /* This rank wants nothing of the chunk, but ranks with other slices do. Only a team reads it. */
+    bool for_others;
 };
 
 /* It is empty when zeroed. */

@@ -28,7 +28,7 @@ struct read_ahead {
     atomic_bool forgotten;
     struct side_task task;
     struct traffic traffic;
-    char name[NAME_SIZE];
+    struct guess guess;
 };
 
 bool read_ahead_pays(const struct series *series, int world_size)
@@ -58,8 +58,12 @@ static s3ckpt_status fetch_copies(void *user, const struct call *given)
 {
     struct read_ahead *ahead = user;
     const struct call *call = BRIEF_CALL(READ_AHEAD_SECONDS, given->cancel, given->traffic);
-    TRY(folder_list_small(ahead->series->store, ahead->name, MOST_OBJECTS, &ahead->folder, call));
-    const struct folder_object *head = folder_head(&ahead->folder);
+    const struct folder_object *head = NULL;
+    for (size_t i = 0; !head && i < COUNT_OF(ahead->guess.names) && ahead->guess.names[i][0]; i++) {
+        TRY(folder_list_small(ahead->series->store, ahead->guess.names[i], MOST_OBJECTS, &ahead->folder,
+                              call));
+        head = folder_head(&ahead->folder);
+    }
     for (size_t i = 0; head && i < ahead->folder.objects.count; i++) {
         const struct folder_object *object = &ahead->folder.objects.items[i];
         uint64_t wanted = bytes_wanted(object, head);
@@ -109,7 +113,7 @@ static void forget(struct store *self)
     atomic_store(&CONTAINER_OF(self, struct read_ahead, store)->forgotten, true);
 }
 
-struct read_ahead *read_ahead_start(struct series *series, const char *name, struct cancel *cancel)
+struct read_ahead *read_ahead_start(struct series *series, const struct guess *guess, struct cancel *cancel)
 {
     static const struct store_ops ops = {.get = get, .load = load, .forget = forget};
     struct read_ahead *ahead = calloc(1, sizeof *ahead);
@@ -117,15 +121,20 @@ struct read_ahead *read_ahead_start(struct series *series, const char *name, str
         return NULL;
     ahead->store = (struct store){.ops = &ops, .url = series->store->url};
     ahead->series = series;
-    text_print(ahead->name, NAME_SIZE, "%s", name);
+    ahead->guess = *guess;
     side_start(&ahead->task, series->network, fetch_copies, ahead,
                &(struct call){cancel, &ahead->traffic, NULL});
     return ahead;
 }
 
-bool read_ahead_is_for(const struct read_ahead *ahead, const char *name)
+bool read_ahead_is_for(struct read_ahead *ahead, const char *name)
 {
-    return ahead && strcmp(ahead->name, name) == 0;
+    for (size_t i = 0; ahead && i < COUNT_OF(ahead->guess.names); i++)
+        if (strcmp(ahead->guess.names[i], name) == 0) {
+            side_finish(&ahead->task, S3CKPT_OK, NULL);
+            return strcmp(ahead->folder.name, name) == 0;
+        }
+    return false;
 }
 
 struct store *read_ahead_finish(struct read_ahead *ahead, struct traffic *traffic)

@@ -10,7 +10,7 @@
 #ifndef RESTORE_READ_AHEAD_H
 #define RESTORE_READ_AHEAD_H
 
-#include "series/series.h"
+#include "series/choose.h"
 
 struct read_ahead;
 
@@ -18,9 +18,9 @@ struct read_ahead;
 bool read_ahead_pays(const struct series *series, int world_size);
 
 /* Begins to fetch in the background. It returns NULL if memory runs out. */
-struct read_ahead *read_ahead_start(struct series *series, const char *name, struct cancel *cancel);
-/* This and read_ahead_free accept NULL. */
-bool read_ahead_is_for(const struct read_ahead *ahead, const char *name);
+struct read_ahead *read_ahead_start(struct series *series, const struct guess *guess, struct cancel *cancel);
+/* It may wait to see which guess was taken. This and read_ahead_free accept NULL. */
+bool read_ahead_is_for(struct read_ahead *ahead, const char *name);
 /*
  * Waits for the fetches, and adds them to `traffic`. Returns a store that has only `get`, `load` and
  * `forget`, and that asks the series' own store for whatever it lacks.

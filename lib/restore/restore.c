@@ -105,30 +105,31 @@ struct choice {
     int64_t timeline;
 };
 
-static void read_ahead_of(struct restore *restore, const char *name)
+static void read_ahead_of(struct restore *restore, const struct guess *guess)
 {
     s3ckpt_root *root = restore->root;
-    if (!name[0] || read_ahead_is_for(restore->ahead, name) ||
-        !read_ahead_pays(&root->series, root->ranks.world_size))
+    if (!guess->names[0][0] || !read_ahead_pays(&root->series, root->ranks.world_size))
         return;
     read_ahead_free(restore->ahead);
-    restore->ahead = read_ahead_start(&root->series, name, restore->call.cancel);
+    restore->ahead = read_ahead_start(&root->series, guess, restore->call.cancel);
 }
 
 /* The ranks begin to read the likely checkpoint while the coordinator makes sure that it is the right one. */
 static s3ckpt_status guess(struct restore *restore, int64_t step, head_list *listed, s3ckpt_error *failure)
 {
     struct ranks *ranks = &restore->root->ranks;
-    char likely[NAME_SIZE] = "";
+    struct guess likely = {0};
     if (is_coordinator(ranks)) {
         heartbeat_start(ranks->heartbeat);
-        failure->status = choose_likely(&restore->root->series, step, restore->options.name, listed, likely,
+        failure->status = choose_likely(&restore->root->series, step, restore->options.name, listed, &likely,
                                         &(struct call){restore->call.cancel, NULL, failure});
         heartbeat_stop(ranks->heartbeat);
     }
     if (ranks->group)
-        TRY(exchange_share(ranks, likely, NAME_SIZE - 1, ranks->coordinator, &restore->call));
-    read_ahead_of(restore, likely);
+        TRY(exchange_share(ranks, &likely, sizeof likely, ranks->coordinator, &restore->call));
+    for (size_t i = 0; i < COUNT_OF(likely.names); i++)
+        likely.names[i][NAME_SIZE - 1] = '\0';
+    read_ahead_of(restore, &likely);
     return S3CKPT_OK;
 }
 
@@ -175,7 +176,11 @@ static s3ckpt_status open_chosen(struct restore *restore, int64_t step)
         return fail(&restore->error, S3CKPT_MISMATCH,
                     "rank %d asks for another checkpoint than %s, which the coordinator asks for",
                     restore->root->options.rank, head->name);
-    read_ahead_of(restore, head->name);
+    if (!read_ahead_is_for(restore->ahead, head->name)) {
+        struct guess known = {0};
+        memcpy(known.names[0], head->name, NAME_SIZE);
+        read_ahead_of(restore, &known);
+    }
     struct read_ahead *ahead = restore->ahead;
     restore->ahead = NULL;
     return checkpoint_load(&restore->checkpoint, restore->root, head, ahead, &restore->call);

@@ -118,9 +118,12 @@ static s3ckpt_status join_teams(struct share *share, size_t window, void *stream
         TRY(device_follow(share->engine->devices, __builtin_ctzll(left), stream, call->error));
     size_t kept = 0;
     for (size_t i = 0; i < plan->reads.count; i++) {
-        share->progress.total += plan->reads.items[i].chunk.raw_size;
-        if (!in_team(share, read_sharing(plan, &plan->reads.items[i])))
-            plan->reads.items[kept++] = plan->reads.items[i];
+        const struct read *read = &plan->reads.items[i];
+        bool shared = in_team(share, read_sharing(plan, read));
+        if (shared || !read->for_others)
+            share->progress.total += read->chunk.raw_size;
+        if (!shared && !read->for_others)
+            plan->reads.items[kept++] = *read;
     }
     plan->reads.count = kept;
     plan->slices_alone &= !in_team(share, SHARED_BY_SLICES);

@@ -78,7 +78,7 @@ struct s3ckpt_job {
     s3ckpt_job *next;
     struct task capture_task, commit_task;
     bool blocking, skip, upload_only;
-    bool hasty;              /* It is urgent or has a deadline, so the process may be about to end. */
+    bool urgent;             /* The process may be about to end. */
     bool among_peers;        /* The ranks meet in the store, rather than through the caller's receipts. */
     int64_t rewind_asked_ms; /* This is the time of the call if it rewinds, and otherwise 0. */
     /* These are copied from the plan, which is freed at the end. They stay 0 if planning fails. */

@@ -137,7 +137,7 @@ static s3ckpt_status prune(s3ckpt_job *job, const struct call *call)
         log_warn(series->log, &commit->warnings,
                  "%s is committed, but pruning failed; the next prune will catch up: %s", commit->name,
                  call->error->message);
-    if (sweep && !job->hasty)
+    if (sweep && !job->urgent)
         saver_start_sweep(job->saver, series);
     return S3CKPT_OK;
 }

@@ -54,7 +54,7 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     const struct series *series = commit->series;
     int64_t lookalike;
     job->blocking = options->blocking;
-    job->hasty = options->urgent || options->deadline_seconds > 0;
+    job->urgent = options->urgent;
     job->upload_only = options->upload_only;
     job->among_peers = !options->upload_only && !commits_receipts(options);
     commit->asked_ms = MAX(clock_wall_ms(), 1);
@@ -164,6 +164,7 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
         job_cancel_earlier(job);
     if (status)
         job_fail(job, error);
+    job->saver->due = job->urgent ? job->started : job->cancel.deadline;
     job->report.blocked_seconds = clock_now() - job->started;
     capture_start(job);
     workers_submit(job->saver->commit, &job->commit_task);

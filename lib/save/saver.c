@@ -39,7 +39,12 @@ static void sweep(struct task *task)
     struct saver *saver = CONTAINER_OF(task, struct saver, sweep_task);
     s3ckpt_error error;
     s3ckpt_status status = retain_sweep(saver->swept, &(struct call){&saver->stop_sweeping, NULL, &error});
-    if (status && !atomic_load(&saver->stop_sweeping.requested))
+    if (status && atomic_load(&saver->stop_sweeping.requested))
+        log_print(saver->swept->log, saver->due ? S3CKPT_LOG_INFO : S3CKPT_LOG_WARNING,
+                  "%s was closed before the remains of unfinished saves were swept; `s3ckpt prune` sweeps "
+                  "them however long it takes",
+                  saver->swept->store->url);
+    else if (status)
         log_print(saver->swept->log, S3CKPT_LOG_WARNING,
                   "the remains of unfinished saves could not be swept; the next sweep will catch up: %s",
                   error.message);
@@ -57,8 +62,11 @@ void saver_start_sweep(struct saver *saver, struct series *series)
 
 void saver_end_sweep(struct saver *saver, struct cancel *cancel)
 {
-    struct cancel patience = {.deadline = clock_now() + TIDY_UP_SECONDS, .parent = cancel};
-    for (; saver && atomic_load(&saver->sweeping); clock_sleep(0.001))
+    if (!saver)
+        return;
+    struct cancel due = {.deadline = saver->due, .parent = cancel};
+    struct cancel patience = {.deadline = clock_now() + TIDY_UP_SECONDS, .parent = &due};
+    for (; atomic_load(&saver->sweeping); clock_sleep(0.001))
         if (cancel_check(&patience, NULL) != S3CKPT_OK)
             cancel_request(&saver->stop_sweeping);
     if (saver)

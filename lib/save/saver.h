@@ -1,4 +1,4 @@
-/* The saver holds a root's saving threads and its saves in flight.  Only the trainer's thread changes the
+/* The saver holds a root's saving threads and its saves in flight. Only the trainer's thread changes the
  * list of saves. */
 #ifndef SAVE_SAVER_H
 #define SAVE_SAVER_H
@@ -10,6 +10,7 @@ struct saver {
     struct workers *capture, *gpu_wait, *commit, *sweep;
     struct workers *copiers;
     s3ckpt_job *jobs; /* A job stays listed until it has ended and any failure has been reported. */
+    double due; /* The last save had to end by this time, from clock_now. It is 0 if there was no hurry. */
 
     /* The commit thread starts a sweep, which then runs on its own. */
     struct task sweep_task;
@@ -27,7 +28,9 @@ struct saver *saver_new(int copy_threads);
 s3ckpt_status saver_reap(struct saver *saver, const s3ckpt_job *before, s3ckpt_error *error);
 /* Sweeps the series in the background, unless a sweep is still running. Only the commit thread calls this. */
 void saver_start_sweep(struct saver *saver, struct series *series);
-/* Gives a running sweep a few seconds, and then stops it. Call it once every save has ended. It accepts NULL.
+/*
+ * Gives a running sweep a few seconds, but no time past `due`, and then stops it. Call it once every save has
+ * ended. It accepts NULL.
  */
 void saver_end_sweep(struct saver *saver, struct cancel *cancel);
 /* Call this once every save has been reaped. */

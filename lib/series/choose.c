@@ -72,12 +72,13 @@ static s3ckpt_status choose_last(struct series *series, head_list *listed, const
 }
 
 s3ckpt_status choose_likely(struct series *series, int64_t step, const char *name, head_list *listed,
-                            char likely[NAME_SIZE], const struct call *call)
+                            struct guess *guess, const struct call *call)
 {
     if (name || step != S3CKPT_LATEST)
-        return series_folder_name(series, step, name, likely, call->error);
+        return series_folder_name(series, step, name, guess->names[0], call->error);
     TRY(series_list(series, listed, call));
-    text_print(likely, NAME_SIZE, "%s", listed->count ? listed->items[listed->count - 1].name : "");
+    for (size_t i = 0; i < MIN(listed->count, COUNT_OF(guess->names)); i++)
+        text_print(guess->names[i], NAME_SIZE, "%s", listed->items[listed->count - 1 - i].name);
     return S3CKPT_OK;
 }
 

@@ -11,12 +11,17 @@
 s3ckpt_status series_folder_name(const struct series *series, int64_t step, const char *name,
                                  char folder[NAME_SIZE], s3ckpt_error *error);
 
+/* The checkpoint is probably the first of these that has a manifest. A save that crashed leaves none. */
+struct guess {
+    char names[2][NAME_SIZE]; /* Those that are not used are empty. */
+};
+
 /*
- * Guesses which folder choose_first will choose, in at most one listing. `likely` is empty if there is none.
+ * Guesses which folder choose_first will choose, in at most one listing. `guess` must be zeroed.
  * Pass `listed` on to choose_first, and free its items whatever happens.
  */
 s3ckpt_status choose_likely(struct series *series, int64_t step, const char *name, head_list *listed,
-                            char likely[NAME_SIZE], const struct call *call);
+                            struct guess *guess, const struct call *call);
 
 /*
  * Finds the checkpoint called `name`, or if that is NULL the one of `step`, which may be S3CKPT_LATEST.

@@ -24,6 +24,7 @@ static struct cast {
     int groups;       /* of replicas, each holding other rows of the weights */
     int odd_rank;     /* if not 0, it asks for no bias */
     bool drift;       /* each rank's bias is its own */
+    int planes;       /* if not 0, rank 0 saves this many planes, and each group restores a slice of each */
     double downloads; /* of the weights, over all ranks */
 } cast;
 
@@ -47,7 +48,7 @@ static void on_progress(void *user, uint64_t done, uint64_t total)
 static void begin(struct trainer *t, struct rank *rank, double timeout)
 {
     int groups = MAX(cast.groups, 1);
-    *t = (struct trainer){.rank = rank, .before = gpu_counts(), .rows = ROWS / groups};
+    *t = (struct trainer){.rank = rank, .before = gpu_counts(), .rows = ROWS / MAX(cast.planes, 1) / groups};
     t->first_row = rank->rank % groups * t->rows;
     t->stream = gpu_stream_new();
     t->weights = gpu_alloc(SIZE);
@@ -83,20 +84,32 @@ static void set(struct trainer *t, uint32_t version)
     t->step = version;
 }
 
-/* Odd ranks add the entries in another order. */
-static s3ckpt_state *describe(struct trainer *t, bool with_bias)
+static void add_weights(s3ckpt_state *state, const struct trainer *t, bool saving)
 {
-    int rank = t->rank->rank, count = t->rank->count, groups = MAX(cast.groups, 1);
+    int rank = t->rank->rank, groups = MAX(cast.groups, 1), planes = MAX(cast.planes, 1);
+    s3ckpt_tensor tensor = S3CKPT_TENSOR(.data = t->weights, .dtype = S3CKPT_U32, .ndim = 3,
+                                         .shape = {planes, ROWS / planes, COLUMNS},
+                                         .strides = S3CKPT_DIMS(ROWS / planes * COLUMNS, COLUMNS, 1));
+    s3ckpt_tensor slice = tensor;
+    slice.data = t->weights + t->first_row * COLUMNS;
+    slice.offset = S3CKPT_DIMS(0, t->first_row, 0);
+    slice.extent = S3CKPT_DIMS(planes, t->rows, COLUMNS);
+    slice.replica = rank / groups;
+    slice.replicas = t->rank->count / groups;
+    bool whole = saving && cast.planes;
+    if (!whole || rank == 0)
+        s3ckpt_add_tensor(state, "weights", whole ? &tensor : &slice);
+}
+
+/* Odd ranks add the entries in another order. */
+static s3ckpt_state *describe(struct trainer *t, bool saving, bool with_bias)
+{
+    int rank = t->rank->rank, count = t->rank->count;
     s3ckpt_state *state;
     ok(s3ckpt_state_new(&state));
     for (int i = 0; i < 2; i++) {
         if (i == rank % 2)
-            s3ckpt_add_tensor(state, "weights",
-                              &S3CKPT_TENSOR(.data = t->weights + t->first_row * COLUMNS, .dtype = S3CKPT_U32,
-                                             .ndim = 2, .shape = {ROWS, COLUMNS},
-                                             .offset = S3CKPT_DIMS(t->first_row, 0),
-                                             .extent = S3CKPT_DIMS(t->rows, COLUMNS),
-                                             .replica = rank / groups, .replicas = count / groups));
+            add_weights(state, t, saving);
         else if (with_bias)
             s3ckpt_add_tensor(state, "bias",
                               &S3CKPT_TENSOR(.data = t->bias, .dtype = S3CKPT_U8, .ndim = 1, .shape = {BIAS},
@@ -109,7 +122,7 @@ static s3ckpt_state *describe(struct trainer *t, bool with_bias)
 
 static void save(struct trainer *t, uint32_t step)
 {
-    s3ckpt_state *state = describe(t, true);
+    s3ckpt_state *state = describe(t, true, true);
     set(t, step);
     ok(s3ckpt_save(t->root, step, state, t->stream, NULL, NULL, &error));
     ok(s3ckpt_fence(t->root, t->stream, &error));
@@ -122,7 +135,7 @@ static void save(struct trainer *t, uint32_t step)
 static s3ckpt_status restore(struct trainer *t, bool fallback, uint32_t expected)
 {
     bool with_bias = !cast.odd_rank || t->rank->rank != cast.odd_rank;
-    s3ckpt_state *state = describe(t, with_bias);
+    s3ckpt_state *state = describe(t, false, with_bias);
     set(t, STALE);
     t->progress = 0;
     s3ckpt_restore_options options = S3CKPT_RESTORE_OPTIONS(.fallback = fallback);
@@ -130,11 +143,11 @@ static s3ckpt_status restore(struct trainer *t, bool fallback, uint32_t expected
     s3ckpt_state_free(state);
     if (status != S3CKPT_OK)
         return status;
-    int64_t first = t->first_row * COLUMNS;
     assert_int_equal(t->step, expected);
     assert_int_equal(t->progress, 0);
-    assert_true(gpu_is_filled(t->weights + first, (size_t)t->rows * COLUMNS * 4, FILL_WORD(expected, first),
-                              t->stream));
+    for (int64_t row = t->first_row; row < ROWS; row += ROWS / MAX(cast.planes, 1))
+        assert_true(gpu_is_filled(t->weights + row * COLUMNS, (size_t)t->rows * COLUMNS * 4,
+                                  FILL_WORD(expected, row * COLUMNS), t->stream));
     assert_true(gpu_is_filled(t->shard, SHARD, expected + 100 * (uint32_t)t->rank->rank, t->stream));
     assert_true(host_is_filled(t->bias, BIAS, bias_version(t, with_bias ? expected : STALE)));
     return status;
@@ -194,6 +207,14 @@ TEST(each_group_of_replicas_fetches_its_rows_once)
     play((struct cast){4, OVER_NCCL, .groups = 2, .downloads = 1}, round_trip);
 }
 
+/* The bias goes to a team of replicas, after the rounds of the slices. */
+TEST(slices_of_planes_are_fetched_once_with_or_without_replicas)
+{
+    play((struct cast){4, OVER_NCCL, .groups = 2, .planes = 13, .downloads = 1}, round_trip);
+    play((struct cast){5, OVER_CALLBACKS, .budget = 4 * MIB, .groups = 5, .planes = 2, .downloads = 1},
+         round_trip);
+}
+
 TEST(groups_too_small_for_a_broadcast_read_for_themselves)
 {
     play((struct cast){10, OVER_CALLBACKS, .groups = 5, .downloads = 2}, round_trip);
@@ -248,6 +269,7 @@ TEST(damage_that_one_rank_meets_fails_all_and_all_fall_back)
     if (gpu_is_real())
         skip();
     play((struct cast){3, OVER_NCCL, .budget = 4 * MIB}, meet_damage);
+    play((struct cast){2, OVER_NCCL, .budget = 4 * MIB, .groups = 2, .planes = 13}, meet_damage);
 }
 
 static void fail_driver_calls_of_one_rank(struct rank *rank)
@@ -278,6 +300,8 @@ TEST(a_driver_failure_on_one_rank_fails_all_and_leaves_them_in_step)
     if (gpu_is_real())
         skip();
     play((struct cast){2, OVER_CALLBACKS, .budget = 4 * MIB}, fail_driver_calls_of_one_rank);
+    play((struct cast){2, OVER_CALLBACKS, .budget = 4 * MIB, .groups = 2, .planes = 13},
+         fail_driver_calls_of_one_rank);
 }
 
 static s3ckpt_collective honest;
@@ -345,6 +369,7 @@ int main(void)
         cmocka_unit_test(replicated_bytes_are_fetched_once_over_callbacks),
         cmocka_unit_test(the_smallest_pool_shares_in_many_rounds),
         cmocka_unit_test(each_group_of_replicas_fetches_its_rows_once),
+        cmocka_unit_test(slices_of_planes_are_fetched_once_with_or_without_replicas),
         cmocka_unit_test(groups_too_small_for_a_broadcast_read_for_themselves),
         cmocka_unit_test(a_rank_whose_state_differs_reads_for_itself),
         cmocka_unit_test(each_rank_gets_its_own_small_copy_and_the_rest_is_still_shared),

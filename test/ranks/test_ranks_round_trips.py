@@ -5,8 +5,8 @@ import re
 import threading
 
 import pytest
-from fault_proxy import FaultProxy, Reply, flip_reply, hold
-from launch import LATEST, succeeded, wait_until
+from fault_proxy import FaultProxy, Reply, error, flip_reply, hold
+from launch import LATEST, failed, succeeded, wait_until
 
 
 @pytest.fixture
@@ -92,9 +92,28 @@ def test_a_bit_that_flips_in_the_read_ahead_is_fetched_again(on_minio, proxy, ki
     assert flipped.hits == 1 and [label(request) for request in proxy.requests].count(f"GetObject {kind}") > 1
 
 
-def test_the_highest_folder_is_only_a_guess(on_minio, minio, bucket):
-    on_minio.launch(1).save(1, seed=1)
+def test_a_resume_after_a_crashed_save_takes_six_round_trips(on_minio, proxy, minio, bucket):
+    on_minio.launch(1, shape=(256, 1024)).save(1, seed=1)
     minio.client.put_object(Bucket=bucket, Key="run/9steps/unfinished")
+    looks = ["list 1steps/manifest-", "list 9steps/manifest-"]
+    records = [f"GetObject {kind}" for kind in ("manifest", "catalog", "index", "data")]
+    rounds = Lockstep(
+        ["list "],
+        [*looks, "list 9steps/"],
+        ["list ", "list 1steps/"],
+        looks + records,
+        ["list "],
+        ["GetObject data"],
+    )
+    proxy.on("*", rounds, times=None)
+    assert on_minio.launch(1, shape=(256, 1024), endpoint=proxy.endpoint, connections=16).restore() == (1, 1)
+    rounds.check()
+
+
+def test_the_highest_folders_are_only_a_guess(on_minio, minio, bucket):
+    on_minio.launch(1).save(1, seed=1)
+    for step in (8, 9):
+        minio.client.put_object(Bucket=bucket, Key=f"run/{step}steps/unfinished")
     assert on_minio.launch(1).restore() == (1, 1)
 
 
@@ -115,6 +134,69 @@ def test_rows_that_are_restored_as_columns_are_fetched_once_or_reported(on_minio
         assert 1 <= copies < 1.25 and not any("fetched" in reply.warnings for reply in replies)
     else:
         assert copies >= 4 and all("with a collective" in reply.warnings for reply in replies)
+
+
+def test_rows_of_several_chunks_are_shared_too_and_never_fetched_for_nothing(on_minio, proxy, tmp_path):
+    shape = (2, 4 << 18)  # Each rank's quarter of a row lies in one chunk or two.
+    on_minio.launch(1, shape=shape).save(1, seed=1)
+    assert on_minio.launch(4, shape=shape, endpoint=proxy.endpoint).restore(grid=(1, 4)) == (1, 1)
+    assert data_bytes(proxy) < 2 * 4 * shape[0] * shape[1]
+
+    proxy.clear()
+    shape = (6, 300_000)  # Each rank wants a quarter of each row, which is less than a chunk.
+    on_minio.launch(1, shape=shape).save(2, seed=2)
+    ranks = on_minio.launch(4, shape=shape, endpoint=proxy.endpoint, meeting=str(tmp_path))
+    assert ranks.restore(grid=(1, 4)) == (2, 2)
+    assert data_bytes(proxy) < 1.25 * 4 * shape[0] * shape[1]
+
+
+def test_a_refused_save_leaves_no_upload_though_it_had_begun_one(on_minio, proxy, minio, bucket):
+    on_minio.launch(1).save(1, seed=1)
+    created, ended = threading.Event(), threading.Event()
+
+    def create_and_answer_late(request):
+        reply = request.forward()
+        created.set()
+        ended.wait(30)
+        return reply
+
+    proxy.on("CreateMultipartUpload", create_and_answer_late)
+    proxy.on("ListObjectsV2", hold(created), times=None)
+    ranks = on_minio.launch(1, endpoint=proxy.endpoint, connections=16)
+    failed(ranks.run("save", step=1, seed=2, ballast=12 << 20), "exists")
+    ended.set()
+    assert not minio.client.list_multipart_uploads(Bucket=bucket).get("Uploads")
+    assert ranks.restore() == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("operation", "key"), [("CompleteMultipartUpload", ""), ("PutObject", "index"), ("PutObject", "catalog")]
+)
+def test_a_failure_beside_the_completion_leaves_nothing(on_minio, proxy, minio, bucket, operation, key):
+    proxy.on(operation, error(403, "AccessDenied"), key=key, times=None)
+    ranks = on_minio.launch(1, endpoint=proxy.endpoint, connections=16)
+    failed(ranks.run("save", step=1, seed=1, ballast=6 << 20), "denied")
+    assert not minio.client.list_objects_v2(Bucket=bucket)["KeyCount"]
+    assert not minio.client.list_multipart_uploads(Bucket=bucket).get("Uploads")
+
+
+def test_a_trainer_whose_saves_all_have_deadlines_still_sweeps(on_minio, proxy):
+    ranks = on_minio.launch(1, endpoint=proxy.endpoint, keep=1)
+    ranks.save(1, seed=1, deadline=80)
+    ranks.ranks[0].do("close")
+    assert proxy.count("ListMultipartUploads")
+
+
+def test_closing_after_an_urgent_save_does_not_wait_for_the_sweep(on_minio, proxy):
+    released = threading.Event()
+    sweep = proxy.on("ListMultipartUploads", hold(released))
+    ranks = on_minio.launch(1, endpoint=proxy.endpoint, keep=1)
+    ranks.save(1, seed=1)
+    wait_until(lambda: sweep.hits)
+    ranks.save(2, seed=2, urgent=True)
+    threading.Timer(5, released.set).start()
+    ranks.ranks[0].do("close")
+    assert not released.is_set()
 
 
 def test_a_save_does_not_wait_for_the_sweep_but_does_for_keep(on_minio, proxy):
