@@ -12,6 +12,8 @@ enum { FEWEST_PEERS = 8, FEWEST_IN_ROUND = 4 };
 
 /* Twice the connections that the measured rate needs are used, so that a higher rate can show itself. */
 static const double HEADROOM = 2;
+/* None are added once a connection has less than this share of its best rate. */
+static const double CROWDED = 0.75;
 /* A connection's own rate shows only while the link has room, so one round uses only this fraction. */
 static const double REMEASURING_FRACTION = 0.35, REMEASURE_SECONDS = 10;
 /* The time that a shorter transfer takes says little about the link's rate. */
@@ -77,15 +79,16 @@ static void add_peer(struct meter *meter, double wait, double silence, double se
  * While each connection keeps its rate, their number thus doubles in every round. Once the link or the
  * processors are the limit, each connection slows down as others are added, and their number stays.
  */
-static void add_to_round(struct meter *meter, double began, double now, double rate, unsigned running)
+static void add_to_round(struct meter *meter, double began, double now, uint64_t bytes, unsigned running)
 {
     struct meter_round *round = &meter->round;
     if (began < round->began)
         return;
     round->count++;
-    round->rate_sum += rate;
+    round->bytes += (double)bytes;
+    round->seconds += now - began;
     round->running_sum += running;
-    double mean_rate = round->rate_sum / round->count, mean_running = round->running_sum / round->count;
+    double mean_rate = round->bytes / round->seconds, mean_running = round->running_sum / round->count;
     if (round->count < MAX(mean_running / 2, FEWEST_IN_ROUND))
         return;
     if (meter->best_rate == 0)
@@ -95,6 +98,8 @@ static void add_to_round(struct meter *meter, double began, double now, double r
     if (now >= meter->expires) {
         meter->best_rate = 0;
         connections *= REMEASURING_FRACTION;
+    } else if (mean_rate < CROWDED * meter->best_rate) {
+        connections = MIN(connections, mean_running);
     }
     meter->connections = (unsigned)lround(connections);
     *round = (struct meter_round){.began = now};
@@ -110,7 +115,7 @@ void meter_end(struct metered *attempt, double now, uint64_t bytes, double wait)
     if (bytes && seconds > 0)
         add_peer(meter, wait, attempt->longest_silence, seconds / (double)bytes);
     if (bytes >= LEAST_MEASURED_BYTES && seconds > 0)
-        add_to_round(meter, attempt->began, now, (double)bytes / seconds, running);
+        add_to_round(meter, attempt->began, now, bytes, running);
     pthread_mutex_unlock(&meter->lock);
 }
 

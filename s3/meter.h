@@ -29,7 +29,7 @@ struct meter {
 
     /* A round of measurement counts only transfers that began after it did. */
     struct meter_round {
-        double began, rate_sum, running_sum;
+        double began, bytes, seconds, running_sum;
         unsigned count;
     } round;
     double best_rate; /* This is the highest mean rate of a connection in any round. */

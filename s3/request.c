@@ -11,8 +11,11 @@
 
 static const double MISTYPED_RETRY_SECONDS = 2;
 static const double SLOW_REPLY_FACTOR = 4;
-/* No request is a straggler before it lags by so many seconds. AWS advises 2 where nothing else is known. */
-static const double BULK_PATIENCE = 0.5, SMALL_PATIENCE = 1, FIRST_PATIENCE = 2;
+/*
+ * No request is a straggler before it lags by so many seconds. A ranged read loses no bytes by being dropped.
+ * AWS advises 2 seconds where nothing else is known.
+ */
+static const double RANGE_PATIENCE = 0.5, USUAL_PATIENCE = 1, FIRST_PATIENCE = 2;
 /* Larger bodies go unsigned, since SHA-256 is many times slower than the CRC32C that guards them. */
 enum { SIGNED_BODY_LIMIT = 1 << 20, EXPECT_CONTINUE_ABOVE = 64 << 10 };
 
@@ -117,7 +120,7 @@ static s3ckpt_status send_metered(const struct attempts *run, struct http_reques
     bool read = is_read(request);
     if (!read && !request->bulk && !request->repeatable)
         return http_send(&client->connections, &http, reply, request->call);
-    double patience = request->bulk ? BULK_PATIENCE : SMALL_PATIENCE;
+    double patience = request->bulk && read ? RANGE_PATIENCE : USUAL_PATIENCE;
     struct metered metered = {.meter = !request->bulk ? &client->small_requests
                                        : read         ? &client->bulk_reads
                                                       : &client->bulk_writes,

@@ -99,12 +99,12 @@ int machine_cpus(void)
 }
 
 /*
- * A cloud store carries some 85 MB/s on a connection, so 400 Gbit/s takes 600 of them. One processor can feed
- * about 20, and each has buffers of its own.
+ * A cloud store carries some 85 MB/s on a connection, so 400 Gbit/s takes 600 of them. Over TLS one processor
+ * can feed about 16, and more only crowd its caches. Each also has buffers of its own.
  */
 int machine_most_connections(uint64_t budget, int cpus)
 {
-    enum { FEWEST = 16, MOST = 1024, FOR_EACH_CPU = 32 };
+    enum { FEWEST = 16, MOST = 1024, FOR_EACH_CPU = 16 };
     uint64_t affordable = MIN(budget / (16 * MIB), (uint64_t)MAX(cpus, 2) * FOR_EACH_CPU);
     return (int)MAX(MIN(affordable, MOST), FEWEST);
 }

@@ -108,8 +108,8 @@ class Sections:
         file = self.of.state("adam", 1.5)
         contestants: dict[str, Run | Settings] = {
             **{label: self.of.library(file, True, setting) for setting, label in COMPRESSION.items()},
-            CURL: {f"{n} threads": self.of.curl(file, True, n) for n in (16, 32)},
-            LEAN_CURL: {f"{n} threads": self.of.curl_without_bundle(file, n) for n in (32, 64, 96)},
+            CURL: {f"{n} threads": self.of.curl(file, True, n) for n in (8, 16, 32)},
+            LEAN_CURL: {f"{n} threads": self.of.curl_without_bundle(file, n) for n in (16, 32, 64)},
         }
         place = partial(places.like_aws, file.stat().st_size)
         table = contest(f"AWS-like, {size_of(file)} from C", place, contestants, self.rounds(5))
@@ -144,7 +144,9 @@ class Sections:
 
     def streamer(self) -> Iterator[Table]:
         peer = "Run:ai model streamer"
-        cases = [("MinIO", places.minio, self.of.state("adam", 1), 1.0)]
+        cases: list[tuple[str, places.Place, Path, float]] = [
+            ("MinIO", places.minio, self.of.state("adam", 1), 1.0)
+        ]
         if places.in_own_namespace():
             cases += [("MinIO at 1 Gbit/s, bf16 weights", places.capped, self.of.state("bf16", 0.35), 1.4)]
         for title, place, file, bound in cases:

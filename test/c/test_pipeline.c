@@ -71,8 +71,8 @@ static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
 {
     (void)state;
     /* Each case has processors and ranks, the first connections to a distant and a nearby store, and the most. */
-    const int cases[][5] = {{1, 1, 64, 8, 64},      {4, 1, 64, 16, 128},    {192, 1, 64, 64, 1024},      {192, 2, 64, 64, 1024},
-                            {192, 4, 32, 32, 1024}, {24, 8, 16, 16, 768}, {192, 1 << 20, 16, 16, 1024}};
+    const int cases[][5] = {{1, 1, 32, 8, 32},      {4, 1, 64, 16, 64},    {192, 1, 64, 64, 1024},      {192, 2, 64, 64, 1024},
+                            {192, 4, 32, 32, 1024}, {24, 8, 16, 16, 384}, {192, 1 << 20, 16, 16, 1024}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int most = machine_most_connections(64 * GIB, cases[i][0]);
         int distant = machine_distant_connections(cases[i][1], most);

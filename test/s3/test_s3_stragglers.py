@@ -107,7 +107,7 @@ def test_a_small_write_is_never_dropped_for_being_slow(store, proxy):
 
 def test_a_store_that_slows_down_as_a_whole_gets_few_extra_requests(store, proxy):
     store.put("usual", b"x", count=PEERS, bulk=True)
-    proxy.on("PutObject", delay(1), times=None)
+    proxy.on("PutObject", delay(1.5), times=None)
     store.put("k", b"x", count=32, threads=32, bulk=True)
     assert store.last.retries <= 8 + 32 / 20
 
