@@ -204,20 +204,21 @@ class Sections:
             yield table
 
     def codec(self) -> Iterator[Table]:
-        paths = self.of.codec_paths()
+        fastest, *others = self.of.codec_paths()
         for state, most_stored in (("bf16", 0.675), ("adam", 0.84)):
             file = self.of.state(state, 0.5)
             contestants: dict[str, Run | Settings] = {
-                **{f"{OURS}, {path}": self.of.program("codec_speed", file, path) for path in paths},
+                OURS: {fastest: self.of.program("codec_speed", file, fastest)},
+                **{f"{OURS}, {path}": self.of.program("codec_speed", file, path) for path in others},
                 f"{OURS}, `compatible`": self.of.program("codec_speed", file, "compatible"),
                 **{copy: self.of.program("codec_speed", file, copy) for copy in COPIES},
                 "ZipNN": in_python("zipnn", file),
             }
             title = f"Codec on one thread, {size_of(file)} of {STATES[state]}"
-            table, ours = contest(title, places.nowhere, contestants, self.rounds(5)), f"{OURS}, {paths[0]}"
-            table.faster(ours, "ZipNN", save=4, restore=3)
+            table = contest(title, places.nowhere, contestants, self.rounds(5))
+            table.faster(OURS, "ZipNN", save=4, restore=3)
             for copy in COPIES:
-                table.faster(ours, copy, save=0.8, restore=1)
+                table.faster(OURS, copy, save=0.8, restore=1)
             stored = table.rows[0]["stored"] / 100
             table.targets.append(Target("size against the raw bytes", stored, most_stored, at_most=True))
             yield table

@@ -27,11 +27,11 @@ def run(kind, seed):
     return state, state | {"random": PerRank(torch.default_generator), "more": golden.specimen(1 - seed)}
 
 
-def save_runs(_rank, folder):
+def save_runs(_rank, folder, compression="auto"):
     for kind in KINDS:
         state, whole = run(kind, 0)
         train(state, 2)
-        with Checkpointer(f"{folder}/{kind}") as checkpoints:
+        with Checkpointer(f"{folder}/{kind}", compression=compression) as checkpoints:
             checkpoints.save(2, whole | {"step": 2})
 
 
@@ -77,7 +77,7 @@ print(pickle.dumps(results).hex())
 
 
 def test_both_ways(released, tmp_path):
-    launch(2, save_runs, tmp_path / "ours")
+    launch(2, save_runs, tmp_path / "ours", "compatible")
     launch(trees.RANKS, save_trees, tmp_path / "trees")
     calls = ["resume_runs", tmp_path / "ours", "save_runs", tmp_path / "its", "fall_back", tmp_path / "trees"]
     path = os.pathsep.join([released.env["PYTHONPATH"], os.path.dirname(__file__)])
