@@ -8,6 +8,7 @@ import numpy
 import pytest
 import s3ckpt
 import torch
+from s3ckpt.torch import PerRank
 from torch import nn
 from torch.optim import lr_scheduler
 from training import Holder, assert_same, copied
@@ -439,11 +440,99 @@ def test_modules_in_other_forms_come_back(checkpoints, make):
     assert_same(new.state_dict(), old.state_dict())
 
 
-def test_a_loader_that_alters_what_it_is_given_in_place_is_caught(checkpoints):
-    class Doubling(Holder):
-        def load_state_dict(self, state):
-            self.state = {"total": state["total"].mul_(2)}
+class Scaling(Holder):
+    """It gives its total times one factor, and multiplies what it takes by another, in place."""
 
-    checkpoints.save(1, {"meter": Doubling({"total": torch.ones(1)})})
-    with pytest.raises(s3ckpt.MismatchError, match="did not take meter/total as saved"):
-        checkpoints.restore({"meter": Doubling({"total": torch.zeros(1)})})
+    def __init__(self, total, gives, takes):
+        self.total, self.gives, self.takes = total, gives, takes
+
+    def state_dict(self):
+        return {"total": self.total * self.gives}
+
+    def load_state_dict(self, state):
+        state["total"].data.mul_(self.takes)
+        self.total = state["total"]
+
+
+class ScalingModule(nn.Module):
+    def __init__(self, total, gives, takes):
+        super().__init__()
+        self.register_buffer("total", total)
+        self.gives, self.takes = gives, takes
+
+    def _save_to_state_dict(self, state, prefix, _keep_vars):
+        state[f"{prefix}total"] = self.total * self.gives
+
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.total = state[f"{prefix}total"].data.mul_(self.takes)
+
+
+@pytest.mark.parametrize("kind", [Scaling, ScalingModule])
+@pytest.mark.parametrize("size", [1, 1021 * 32])
+def test_a_loader_may_compute_in_place_if_it_then_gives_what_was_saved(checkpoints, kind, size):
+    checkpoints.save(1, {"meter": kind(torch.ones(size), 2, 0.5)})
+    checkpoints.restore({"meter": (fresh := kind(torch.zeros(size), 2, 0.5))})
+    assert_same(fresh.total, torch.ones(size))
+    for factor in (2, -1):
+        with pytest.raises(s3ckpt.MismatchError, match="did not take meter/total as saved"):
+            checkpoints.restore({"meter": kind(torch.zeros(size), 1, factor)})
+
+
+def test_a_loader_that_merges_may_not_keep_what_was_not_saved(checkpoints):
+    class Merging(Holder):
+        def load_state_dict(self, state):
+            self.state["counts"].update(state["counts"])
+
+    checkpoints.save(1, {"seen": Merging({"counts": {3: 1}})})
+    with pytest.raises(s3ckpt.MismatchError, match="did not take seen/counts/#4 as saved"):
+        checkpoints.restore({"seen": Merging({"counts": {3: 2, 4: 1}})})
+
+
+def test_what_one_loader_does_to_other_items_is_undone_or_named(checkpoints):
+    class Meddling(Holder):
+        def __init__(self, meddle):
+            self.state, self.meddle = {"step": 1}, meddle
+
+        def load_state_dict(self, _state):
+            self.meddle()
+
+    def meddle():
+        optimizer.param_groups[0]["lr"].fill_(9)
+        optimizer.param_groups[0]["momentum"] = 9
+        torch.rand(1, generator=generator)
+        legacy.rand()
+        history.append(9)
+
+    model, generator, legacy, history = nn.Linear(1, 1), torch.Generator(), numpy.random.RandomState(1), [1]
+    optimizer, counter = torch.optim.SGD(model.parameters(), torch.tensor(0.5)), Holder({"n": torch.ones(1)})
+    state = {"model": model, "optimizer": optimizer, "data": [generator, legacy, history], "counter": counter}
+    checkpoints.save(1, state | {"z": Meddling(None)})
+    draws = torch.rand(1, generator=generator), legacy.rand()
+    checkpoints.restore(state | {"z": Meddling(meddle)})
+    assert (torch.rand(1, generator=generator), legacy.rand()) == draws and history == [1]
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.5, 0)
+    with pytest.raises(s3ckpt.MismatchError, match="did not take counter/n as saved"):
+        checkpoints.restore(state | {"z": Meddling(lambda: counter.state["n"].zero_())})
+
+
+def test_extra_state_must_be_taken_and_may_differ_by_rank(checkpoints):
+    class Giving(nn.Module):
+        def __init__(self, steps):
+            super().__init__()
+            self.steps = steps
+
+        def get_extra_state(self):
+            return {"steps": self.steps}
+
+    class Marking(Giving):
+        def get_extra_state(self):
+            return {"steps": PerRank(self.steps)}
+
+        def set_extra_state(self, state):
+            self.steps = state["steps"].value
+
+    checkpoints.save(1, {"giving": Giving(5), "marking": Marking(5)})
+    checkpoints.restore({"marking": (fresh := Marking(0))})
+    assert fresh.steps == 5
+    with pytest.raises(s3ckpt.MismatchError, match="did not take giving/_extra_state/steps as saved"):
+        checkpoints.restore({"giving": Giving(0)})

@@ -381,3 +381,78 @@ def test_a_subclass_of_dict_keeps_its_type_and_its_attributes(checkpoints, caplo
     for value, restored in enumerate((batch, inner.state["batch"]), 1):
         assert restored.count == value
         assert_same(restored, make(value))
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int
+    losses: list
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    step: int
+    losses: list
+
+
+def test_a_dataclass_of_plain_data_stays_the_same_object(checkpoints):
+    checkpoints.save(1, {"run": [Progress(7, [0.5])], "frozen": Frozen(7, [0.5]), "pair": Pair(7, [0.5])})
+    progress, frozen, pair = Progress(0, []), Frozen(0, []), Pair(0, [])
+    checkpoints.restore(state := {"run": [progress], "frozen": frozen, "pair": pair})
+    assert state["run"][0] is progress and progress == Progress(7, [0.5])
+    assert (state["frozen"], frozen) == (Frozen(7, [0.5]), Frozen(0, [0.5]))
+    assert type(state["pair"]) is Pair and state["pair"] == (7, [0.5]) and state["pair"][1] is pair[1]
+
+
+def test_an_array_is_filled_in_place_where_it_can_be(checkpoints):
+    values = numpy.arange(1.0, 7).reshape(2, 3)
+    held = {
+        "plain": numpy.zeros((2, 3)),
+        "columns": numpy.zeros((3, 2)).T,
+        "backwards": numpy.zeros((2, 6))[::-1, ::-2],
+    }
+    replaced = {
+        "shape": numpy.zeros(2),
+        "dtype": numpy.zeros((2, 3), int),
+        "read-only": numpy.broadcast_to(0.0, (2, 3)),
+        "repeating": numpy.lib.stride_tricks.as_strided(numpy.zeros(3), (2, 3), (0, 8)),
+    }
+    saved = dict.fromkeys(held | replaced, values) | {"scalar": numpy.array(3), "none": numpy.zeros((0, 2))}
+    checkpoints.save(1, {"arrays": saved})
+    held |= {"scalar": numpy.array(0), "none": numpy.zeros((0, 2))}
+    checkpoints.restore(state := {"arrays": held | replaced})
+    assert all(state["arrays"][key] is array for key, array in held.items())
+    assert all(numpy.array_equal(state["arrays"][key], array) for key, array in saved.items())
+
+
+def test_an_array_gives_way_to_whatever_shares_its_memory(checkpoints):
+    def state(start, shared):
+        model, buffer = nn.Linear(2, 1, bias=False), numpy.zeros(3)
+        nn.init.constant_(model.weight, start)
+        if shared:
+            best = model.weight.detach().numpy()
+            return {"model": model, "best": best, "copy": best, "a": buffer[:2], "b": buffer[1:]}
+        ones = numpy.ones((1, 2), "f")
+        return {"model": model, "best": ones, "copy": ones, "a": numpy.full(2, 3.0), "b": numpy.full(2, 4.0)}
+
+    checkpoints.save(1, state(2, shared=False))
+    checkpoints.restore(fresh := state(0, shared=True))
+    assert fresh.pop("model").weight.tolist() == [[2, 2]]
+    assert [array.tolist() for array in fresh.values()] == [[[1, 1]], [[1, 1]], [3, 3], [4, 4]]
+
+
+@pytest.mark.parametrize("repeat", [lambda t: t[:2].expand(2, 2), lambda t: t.unfold(0, 2, 1)])
+def test_a_buffer_that_repeats_its_elements_takes_only_what_it_can_hold(checkpoints, repeat):
+    def module(buffer):
+        made = nn.Module()
+        made.register_buffer("table", buffer)
+        return made
+
+    checkpoints.save(1, {"model": module(repeat(torch.arange(3.0)))})
+    checkpoints.save(2, {"model": module(torch.arange(4.0).view(2, 2))})
+    fresh = module(repeat(torch.zeros(3)))
+    with pytest.raises(s3ckpt.MismatchError, match="model/table") as refusal:
+        checkpoints.restore({"model": fresh}, 2)
+    assert not refusal.value.partly_written and not fresh.table.any()
+    checkpoints.restore({"model": fresh}, 1)
+    assert_same(fresh.table, repeat(torch.arange(3.0)))

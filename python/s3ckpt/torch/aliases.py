@@ -44,7 +44,7 @@ def _conflicts(reader: Reader) -> Iterator[tuple[Claim, Claim]]:
                     yield first, second
 
 
-def _saved_values(reader: Reader, claims: tuple[Claim, Claim]) -> list[torch.Tensor]:
+def _saved_values(reader: Reader, claims: tuple[Claim, ...]) -> list[torch.Tensor]:
     side, found = Reader(reader.saved, torch.device("cpu")), []
     for claim in claims:
         assert claim.node.entry is not None
@@ -63,6 +63,12 @@ class Aliases:
         self.displaced: set[Path] = set()
         self._clashes: list[tuple[Path, Path]] = []
         self._guarded: list[tuple[Claim, Path]] = []
+        self._too_small = [
+            claim.path
+            for claim in first_plan.claims
+            if memory.may_repeat(claim.box.tensor)
+            and not memory.can_hold(claim.box.tensor, *_saved_values(first_plan, (claim,)))
+        ]
         for first, second in _conflicts(first_plan):
             if first.path in self.displaced or second.path in self.displaced:
                 continue
@@ -76,6 +82,9 @@ class Aliases:
                 self._clashes.append((first.path, second.path))
 
     def settle(self, plan: Reader) -> None:
+        for path in self._too_small:
+            what = "repeats its elements, as after expand, but was saved with different values for them"
+            plan.inexact(path, what, "Give it memory of its own with clone")
         for kept, lost in dict.fromkeys(self._clashes):
             plan.inexact(
                 lost,

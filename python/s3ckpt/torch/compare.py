@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,25 +10,53 @@ import torch
 from .. import values
 from .._native import address, ffi
 from ..errors import UnsupportedError
-from ..paths import Path
+from ..paths import Key, Path
 from ..standard_types import is_record
 from . import containers, memory, subclasses
 from .pieces import local_of
 from .tensors import is_wrapper, needs_pickle
 
-_RUN_BYTES = 16 << 20
+#: The words in a row of `_checksum`. It is odd, so that no change to every word can wrap around to nothing.
+_ROW_WORDS = 1021
 
 
-def snapshot(tree: Any, copied_bytes: int = 0) -> Any:
-    """New containers around the same leaves, so that a loader which pops items does not change them.
+@dataclass(frozen=True)
+class Digest:
+    """Stands for a tensor as it was before a loader, which may compute in the memory that it is given."""
 
-    Plain tensors of up to `copied_bytes` are copied, for a loader that computes in the memory it is given.
-    """
+    shape: torch.Size
+    dtype: torch.dtype
+    checksum: int
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """The words are summed by row and by column where they lie, so little has to leave a GPU."""
+    flat = memory.as_bytes(tensor).view(-1)
+    whole = len(flat) - len(flat) % (4 * _ROW_WORDS)
+    parts = [flat[whole:]]
+    if whole:
+        aligned = flat[:whole].clone() if flat.storage_offset() % 4 else flat[:whole]
+        rows = aligned.view(torch.int32).view(-1, _ROW_WORDS)
+        parts += (rows.sum(dim, dtype=torch.int32) for dim in (0, 1))
+    crc = 0
+    for part in map(torch.Tensor.cpu, parts):
+        crc = zlib.crc32(ffi.buffer(address(part.data_ptr()), part.nbytes), crc) if part.nbytes else crc
+    return crc
+
+
+def digest(value: Any) -> Any:
+    """A Digest of this rank's elements of a tensor, or the value itself if it has no plain ones."""
+    local = local_of(value)
+    if not isinstance(local, torch.Tensor) or is_wrapper(local) or needs_pickle(local) or local.is_meta:
+        return value
+    return Digest(value.shape, value.dtype, _checksum(local))
+
+
+def snapshot(tree: Any, keep: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """New containers around what `keep` makes of the leaves, so that a loader which pops items leaves them."""
     if isinstance(tree, dict):
-        return {key: snapshot(item, copied_bytes) for key, item in tree.items()}
-    if type(tree) is torch.Tensor and not needs_pickle(tree) and 0 < tree.nbytes <= copied_bytes:
-        return tree.detach().clone()
-    return [snapshot(item, copied_bytes) for item in tree] if type(tree) is list else tree
+        return {key: snapshot(item, keep) for key, item in tree.items()}
+    return type(tree)(snapshot(item, keep) for item in tree) if type(tree) in (list, tuple) else keep(tree)
 
 
 def _views(tensor: Any) -> list[Any]:
@@ -73,6 +102,10 @@ def _may_be_same_data(expected: Any, actual: Any) -> bool:
         return type(expected) is type(actual)  # Other objects need not have an equality.
 
 
+def _step(key: Any) -> Key:
+    return key if type(key) in (int, str) else repr(key)
+
+
 def differences(
     expected: Any, actual: Any, same_data: Callable[[Any, Any], bool] = _may_be_same_data, path: Path = ()
 ) -> Iterator[Path]:
@@ -83,7 +116,7 @@ def differences(
         expected, actual = vars(expected), vars(actual)
     if isinstance(expected, Mapping) and isinstance(actual, Mapping):
         for key, item in expected.items():
-            below = (*path, key if type(key) in (int, str) else repr(key))
+            below = (*path, _step(key))
             yield from differences(item, actual[key], same_data, below) if key in actual else [below]
     elif isinstance(expected, containers.SEQUENCES):
         if containers.kind_of(expected) != containers.kind_of(actual) or len(expected) != len(actual):
@@ -91,6 +124,9 @@ def differences(
             return
         for index, pair in enumerate(zip(expected, actual, strict=True)):
             yield from differences(*pair, same_data, (*path, index))
+    elif isinstance(expected, Digest):
+        if not (isinstance(found := digest(actual), Digest) and found == expected):
+            yield path
     elif isinstance(expected, torch.Tensor):
         if not (isinstance(actual, torch.Tensor) and _same_tensor(expected, actual)):
             yield path
@@ -98,18 +134,17 @@ def differences(
         yield path
 
 
+def leftovers(given: Any, before: Any, after: Any, path: Path = ()) -> Iterator[Path]:
+    """The paths of what a loader was not given and kept from before, as one does that merges dicts."""
+    if not all(isinstance(each, Mapping) for each in (given, before, after)):
+        return
+    for key, item in after.items():
+        if key in before and key in given:
+            yield from leftovers(given[key], before[key], item, (*path, _step(key)))
+        elif key in before and not (isinstance(item, Mapping) and not item):
+            yield (*path, _step(key))
+
+
 def equal(first: Any, second: Any) -> bool:
     both_ways = ((first, second), (second, first))
     return all(next(differences(*pair, is_same_data), None) is None for pair in both_ways)
-
-
-def checksum(tensor: Any) -> int | None:
-    """Of this rank's elements, or None if they are not plain ones."""
-    local = local_of(tensor)
-    if not isinstance(local, torch.Tensor) or is_wrapper(local) or needs_pickle(local) or local.is_meta:
-        return None
-    crc = 0
-    for run in memory.as_bytes(local).view(-1).split(_RUN_BYTES):
-        on_host = run.cpu()
-        crc = zlib.crc32(ffi.buffer(address(on_host.data_ptr()), on_host.nbytes), crc)
-    return crc

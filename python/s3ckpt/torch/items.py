@@ -14,7 +14,7 @@ from ..state import Flags
 from . import containers, creating, making, memory, plain, subclasses
 from .markers import PerRank, Scoped
 from .pieces import Pieces, is_dtensor, pieces_of
-from .reader import Hold, Reader
+from .reader import Hold, Phase, Reader
 from .saved import Node
 from .tensors import dense
 from .writer import Writer
@@ -87,10 +87,6 @@ class Lazy(Item):
         return self.value
 
 
-def _is_displaced(reader: Reader, path: Path) -> bool:
-    return reader.findings is not None and path in reader.findings.displaced
-
-
 def _replacement(reader: Reader, live: Any, node: Node, path: Path) -> Any:
     """A new tensor where the live one is: on its device and, if it is a DTensor, spread as it is."""
     like = live if is_dtensor(live) and reader.place.like is None else reader.place.like
@@ -132,10 +128,8 @@ class Tensor(Item):
             reader.use(node)
             reader.problems.append(f"{join(path)} {misfit}")
             return self.value
-        repeats = any(
-            memory.may_repeat_elements(b.tensor.shape, b.tensor.stride()) for b in self.pieces.boxes
-        )
-        if self.hold != Hold.FIXED and (repeats or _is_displaced(reader, path)):
+        repeats = any(memory.may_repeat(box.tensor) for box in self.pieces.boxes)
+        if self.hold != Hold.FIXED and (repeats or reader.is_displaced(path)):
             own = torch.empty_like(self.value).requires_grad_(self.value.requires_grad)
             reader.fill(pieces_of(own, join(path)), node, path, cast=self._casts(reader))
             return own
@@ -199,7 +193,7 @@ class Subclass(Item):
         if not reader.has(node, path) or node is None:
             return self.value
         misfit = self.misfit(reader, node)
-        if (misfit and self.hold == Hold.INTERNAL) or (not misfit and _is_displaced(reader, path)):
+        if (misfit and self.hold == Hold.INTERNAL) or (not misfit and reader.is_displaced(path)):
             return _replacement(reader, self.value, node, path)
         reader.use(node)
         if misfit:
@@ -301,10 +295,10 @@ class Container(Item):
             for key, item in items.items()
         }
         if list(items) != list(own) or any(item is not self.value[key] for key, item in contents.items()):
-            reader.later(path, functools.partial(containers.refill, self.value, contents))
+            reader.later(path, functools.partial(containers.refill, self.value, contents), Phase.DATA)
         attributes = containers.attributes_in(reader.saved.note(node), node.name)
         if attributes and hasattr(self.value, "__dict__"):
-            reader.later(path, functools.partial(vars(self.value).update, attributes))
+            reader.later(path, functools.partial(vars(self.value).update, attributes), Phase.DATA)
         return self.value
 
 
@@ -352,7 +346,7 @@ class OwnCopy(Item):
             reader.tolerated.append(reader.missing.pop())
         else:
             planned = self.inner.plan(reader, node, path)
-            reader.later(path, functools.partial(setattr, self.marker, "value", planned))
+            reader.later(path, functools.partial(setattr, self.marker, "value", planned), Phase.COPIES)
         return self.marker
 
 
@@ -371,5 +365,5 @@ class Scope(Item):
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         scope = self.marker.scope
         planned = self.inner.plan(reader, reader.children(node).get(scope), (*path, scope))
-        reader.later(path, functools.partial(setattr, self.marker, "value", planned))
+        reader.later(path, functools.partial(setattr, self.marker, "value", planned), Phase.COPIES)
         return self.marker

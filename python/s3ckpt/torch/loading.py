@@ -9,6 +9,7 @@ import collections
 import contextlib
 import types
 from collections.abc import Iterable, Iterator
+from numbers import Number
 from typing import Any, TypeVar
 
 import torch
@@ -76,6 +77,28 @@ def put_back(optimizer: Any, given: dict[str, Any]) -> None:
                 )
             elif loaded is not None:
                 optimizer.state[tensor] = _exact(state, loaded)
+
+
+def settings_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Copies of the numbers in each parameter group, which is what a scheduler sets."""
+    return [
+        {
+            key: value.detach().clone() if isinstance(value, torch.Tensor) else value
+            for key, value in group.items()
+            if isinstance(value, Number | tuple) or (type(value) is torch.Tensor and value.numel() == 1)
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def reset_settings(optimizer: Any, settings: list[dict[str, Any]]) -> None:
+    """Undoes the work of a scheduler whose loader sets the rates, perhaps to those of another step."""
+    for group, saved in zip(optimizer.param_groups, settings, strict=False):
+        for key, value in saved.items():
+            if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
+                group[key].detach().copy_(value)
+            else:
+                group[key] = value
 
 
 class _Hooks:

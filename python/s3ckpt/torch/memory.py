@@ -24,6 +24,10 @@ def _length(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
+def may_repeat(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and may_repeat_elements(tensor.shape, tensor.stride())
+
+
 def may_repeat_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether two indices may name one element, as after `expand` or `unfold`."""
     reach = 1
@@ -96,3 +100,13 @@ def can_hold_both(targets: Sequence[torch.Tensor], contents: Sequence[torch.Tens
     for view, value in zip(views, wanted, strict=True):
         view.copy_(value)
     return torch.equal(views[0], wanted[0])
+
+
+def can_hold(target: torch.Tensor, contents: torch.Tensor) -> bool:
+    """Whether the contents are equal at all the indices that name one element of the target."""
+    elements = _length(target) // target.element_size()
+    places = torch.arange(elements, device="cpu").as_strided(target.shape, target.stride())
+    wanted = as_bytes(contents.to(target.dtype))
+    held = wanted.new_empty(elements, target.element_size())
+    held[places] = wanted
+    return torch.equal(held[places], wanted)

@@ -17,7 +17,7 @@ from ..paths import Path, join
 from ..state import Flags
 from . import compare, creating, fsdp1, rehearsal, third_party
 from .items import Item, Lazy, Subclass, Tensor
-from .objects import is_first_visit, report_changes
+from .objects import check_taken, is_first_visit, report_changes
 from .reader import Hold, Phase, Reader
 from .saved import Node
 from .tensors import torch_dtype
@@ -278,31 +278,37 @@ class Module(Item):
             in_place = isinstance(self.children.get(name), Subclass) and self._is_own_memory(name)
             if not in_place and (name in self._keys or name not in self.children):
                 state[self._key(name)] = value
-        others = {name: value for name, value in planned.items() if self._needs_check(name, value)}
-        versions = {name: value._version for name, value in others.items()}
-        hooked = () if self._units else tuple(self._canonical(f"{at}.x")[:-1] for at in _hooked(self.module))
-        # Once a hook has changed the module's own memory, no copy of the saved values is left.
-        checksums = {
-            name: compare.checksum(value)
-            for name, value in planned.items()
-            if name.startswith(hooked) and name in self._own and name not in others
+        hooked = tuple(self._canonical(f"{at}.x")[:-1] for at in _hooked(self.module))
+        given = {
+            name: compare.snapshot(value, compare.digest)
+            for name, value in (() if self._units else planned.items())
+            if not self._is_in_place(name, value) or (name.startswith(hooked) and name in self._own)
         }
+        before = {name: compare.snapshot(self._state[self._keys[name]]) for name in given if name in self._keys}
         third_party.load_quantization(self.module, state)
         for unit in self._units:
             fsdp1.drop_gathered(unit)
         takes_strict = "strict" in inspect.signature(self.module.load_state_dict).parameters
         with fsdp1.without_hooks(self._units):
             self.module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
-        if (others or checksums) and not self._units:
-            now = {self._canonical(key): value for key, value in self.module.state_dict().items()}
-            # A hook that renames an entry, or converts it where it lies, leaves nothing to compare.
-            given = {
-                name: value.to(now[name].dtype) if reader.cast and name in now else value
-                for name, value in others.items()
-                if value._version == versions[name] and (name in now or not reshapes)
-            }
-            altered = [(name,) for name, crc in checksums.items() if compare.checksum(now.get(name)) != crc]
-            report_changes(reader, path, [*compare.differences(given, now), *altered])
+        if not given:
+            return
+        now = {self._canonical(key): value for key, value in self.module.state_dict().items()}
+        tensors, extra = {}, {}
+        for name, value in given.items():
+            saved = planned[name]
+            if reshapes and name not in now:
+                continue  # A hook that renames an entry leaves nothing to compare.
+            if not isinstance(saved, torch.Tensor):
+                extra[name] = value
+            elif name.endswith("_extra_state"):
+                # It may be a pickle, as Transformer Engine's is, whose bytes need not repeat.
+                report_changes(reader, path, compare.differences({name: value}, now), lenient=True)
+            else:
+                dtype = getattr(now.get(name), "dtype", saved.dtype)
+                tensors[name] = saved.to(dtype) if reader.cast and dtype != saved.dtype else value
+        report_changes(reader, path, compare.differences(tensors, now))
+        check_taken(reader, path, extra, before, {name: now[name] for name in extra if name in now})
 
     def _is_own_memory(self, name: str) -> bool:
         """Whether the entry of the state dict is the parameter's own memory, and not a copy."""
@@ -313,12 +319,9 @@ class Module(Item):
             and compare.is_same_memory(child.value, own)
         )
 
-    def _needs_check(self, name: str, value: Any) -> bool:
-        """Whether it is a tensor that reaches the module only if load_state_dict takes it."""
-        if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
-            return False
-        child = self.children.get(name)
-        return child is None or value is not getattr(child, "value", None) or not self._is_own_memory(name)
+    def _is_in_place(self, name: str, value: Any) -> bool:
+        """Anything else reaches the module only if load_state_dict takes it."""
+        return value is getattr(self.children.get(name), "value", None) and self._is_own_memory(name)
 
 
 def _hooked(module: torch.nn.Module) -> Iterator[str]:

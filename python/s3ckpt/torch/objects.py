@@ -1,6 +1,5 @@
 """Objects that give their state and take it back, such as schedulers and data loaders."""
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from . import compare, creating, loading
 from .items import Item
 from .reader import Phase, Reader
 from .saved import Node
-from .writer import SMALL_BYTES, Writer
+from .writer import Writer
 
 
 def is_first_visit(reader: Reader, value: object, node: Node, path: Path) -> bool:
@@ -50,6 +49,18 @@ def report_changes(reader: Reader, path: Path, changed: Iterable[Path], *, lenie
     reader.warnings["was not taken as saved by its load_state_dict"] += names
 
 
+def check_taken(reader: Reader, path: Path, given: Any, before: Any, after: Any) -> None:
+    """Compares an object's state after a load with what it was given, and with its state before."""
+    changed = [*compare.differences(given, after), *compare.leftovers(given, before, after)]
+    if not changed:
+        return
+    # Plain data that is neither as saved nor as it was before moves by itself, as a clock does.
+    moving = {*compare.differences(before, after)} - {*compare.differences(given, after, lambda *_: True)}
+    is_resized = reader.saved.info.world_size != reader.world_size
+    report_changes(reader, path, [each for each in changed if each not in moving], lenient=is_resized)
+    report_changes(reader, path, [each for each in changed if each in moving], lenient=True)
+
+
 @dataclass
 class Stateful(Item):
     value: Any
@@ -71,30 +82,29 @@ class Stateful(Item):
                 state = self.state.plan(reader, node, path)
             check_class(reader, self.value, node, path)
             reader.given[id(self.value)] = path, self.value, state
-            is_optimizer = isinstance(self.value, torch.optim.Optimizer)
-            load = functools.partial(self._load, reader, path, state)
-            reader.later(path, load, Phase.OPTIMIZERS if is_optimizer else Phase.OTHERS)
+            self._load_later(reader, path, state)
         return self.value
 
-    def _load(self, reader: Reader, path: Path, state: Any) -> None:
-        """It asks for the state again even if the load fails, since other ranks may be in that collective."""
-        given = compare.snapshot(state, SMALL_BYTES)
-        before = compare.snapshot(getattr(self.state, "value", None))
+    def _load_later(self, reader: Reader, path: Path, state: Any) -> None:
+        """It is asked for its state once all is loaded, since another object's loader may change it.
+
+        That happens even if the load fails, since other ranks may be in that collective.
+        """
         is_trusted = any(map(_loads_when_iterated, loading.held_by(self.value, object)))
-        try:
+        given = before = None
+
+        def load() -> None:
+            nonlocal given, before
+            if not is_trusted:
+                given = compare.snapshot(state, compare.digest)
+                before = compare.snapshot(getattr(self.state, "value", None))
             with loading.exact_optimizers(self.value):
                 self.load(state)
-        finally:
-            after = given if is_trusted else self.give()
-        changed = list(compare.differences(given, after))
-        if changed:
-            # Plain data that is neither as saved nor as it was before moves by itself, as a clock does.
-            moving = {*compare.differences(before, after)} - {
-                *compare.differences(given, after, lambda *_: True)
-            }
-            is_resized = reader.saved.info.world_size != reader.world_size
-            report_changes(reader, path, [each for each in changed if each not in moving], lenient=is_resized)
-            report_changes(reader, path, [each for each in changed if each in moving], lenient=True)
+
+        phases = {torch.optim.Optimizer: Phase.OPTIMIZERS, torch.Generator: Phase.DATA, object: Phase.OTHERS}
+        reader.later(path, load, next(phase for kind, phase in phases.items() if isinstance(self.value, kind)))
+        if not is_trusted:
+            reader.later(path, lambda: check_taken(reader, path, given, before, self.give()), Phase.CHECKS)
 
 
 def _loads_when_iterated(value: object) -> bool:

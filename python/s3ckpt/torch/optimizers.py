@@ -221,7 +221,9 @@ class Optimizer(Item):
         reader.closing.append(
             functools.partial(schedulers.follow_groups, reader, self.optimizer, path, *places)
         )
-        reader.later(path, functools.partial(self._load, reader, packed, lent), Phase.OPTIMIZERS)
+        settings: list[dict[str, Any]] = []
+        reader.later(path, functools.partial(self._load, reader, packed, lent, settings), Phase.OPTIMIZERS)
+        reader.later(path, functools.partial(loading.reset_settings, self.optimizer, settings), Phase.DATA)
         return self.optimizer
 
     def _saved_key(
@@ -359,7 +361,9 @@ class Optimizer(Item):
         lasting = {"params", "param_names", *_SCHEDULERS_KEYS, *getattr(self.optimizer, "defaults", ())}
         return {k: v for k, v in live.items() if k in settings or k in lasting or type(v) is str} | settings
 
-    def _load(self, reader: Reader, packed: dict[Any, Any], lent: list[torch.Tensor]) -> None:
+    def _load(
+        self, reader: Reader, packed: dict[Any, Any], lent: list[torch.Tensor], settings: list[dict[str, Any]]
+    ) -> None:
         for live, group in zip(self.optimizer.param_groups, self._groups, strict=True):
             for index, held in enumerate(group):
                 # Loading a module may have put a new parameter in the place of the optimizer's.
@@ -373,6 +377,7 @@ class Optimizer(Item):
             loading.put_back(self.optimizer, expected)  # Its loader is not PyTorch's, so no hook has run.
             report_changes(reader, self._path, compare.differences(expected, self._source.state_dict()))
         ownership.lend(self.optimizer, lent)
+        settings += loading.settings_of(self.optimizer)
 
 
 def _save_items(writer: Writer, item: Item, path: Path) -> None:

@@ -4,15 +4,20 @@ import collections
 import copy
 import functools
 import re
-from collections.abc import Container
+import sys
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
 from .. import standard_types
 from ..paths import Path
-from . import compare, containers
-from .reader import Reader
+from . import compare, containers, memory
+from .pieces import whole
+from .reader import Claim, Hold, Phase, Reader
+from .saved import Node
+
+_REFILLED = (list, set, collections.deque)
 
 
 def is_hollow(value: Any) -> bool:
@@ -69,23 +74,49 @@ def is_same(first: Any, second: Any, planned: Container[int] = ()) -> bool:
     )
 
 
+def _array_setter(reader: Reader, live: Any, saved: Any, path: Path) -> Callable[[], object] | None:
+    """A NumPy array is filled in place as a loose tensor is, unless something else needs its memory."""
+    numpy = sys.modules.get("numpy")
+    if not (numpy and type(live) is type(saved) is numpy.ndarray and live.flags.writeable):
+        return None
+    if (live.shape, live.dtype) != (saved.shape, saved.dtype) or live.dtype.hasobject:
+        return None
+    if reader.is_displaced(path):
+        reader.seen[id(live)] = None  # Its other names have made no claim on its memory.
+        return None
+    # PyTorch has neither negative strides nor all of NumPy's dtypes, so the claim is on the bytes, in order.
+    upward = live[(*(slice(None, None, -1 if step < 0 else 1) for step in live.strides), None)]
+    claimed = torch.from_numpy(upward.view(numpy.uint8))
+    if memory.may_repeat(claimed):
+        return None
+    if claimed.numel():
+        reader.claims.append(Claim(path, Hold.LOOSE, Node(path), whole(claimed).boxes[0]))
+    return functools.partial(numpy.copyto, live, saved)
+
+
+def _is_frozen(record: Any) -> bool:
+    return bool(getattr(getattr(record, "__dataclass_params__", None), "frozen", False))
+
+
 def merged(reader: Reader, live: Any, saved: Any, path: Path, *, keys_count: bool = True) -> Any:
-    """A mutable container, namespace or random generator stays the same object, for whoever holds it.
+    """A mutable container, record, array or random generator stays the same object, for whoever holds it.
 
     Where `keys_count`, which is outside any sequence, a string key that the saved dict lacks is missing.
     """
     if id(live) in reader.seen:
         return live if is_same(reader.seen[id(live)], saved, reader.seen) else saved
-    update = standard_types.generator_setter(live, saved)
-    is_namespace = type(live) is type(saved) and type(live) in standard_types.NAMESPACES
-    is_dict = is_namespace or (isinstance(live, dict) and isinstance(saved, dict))
+    update = standard_types.generator_setter(live, saved) or _array_setter(reader, live, saved, path)
     is_alike = type(live) is type(saved) and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
-    if not (update or is_dict or (is_alike and type(live) in (tuple, list, set, collections.deque))):
+    is_record = is_alike and standard_types.is_record(type(live))
+    is_dict = is_record or (isinstance(live, dict) and isinstance(saved, dict))
+    is_tuple = type(live) is tuple or (isinstance(live, tuple) and hasattr(live, "_fields"))
+    if not (update or is_dict or (is_alike and (is_tuple or type(live) in _REFILLED))):
         return saved
-    if type(live) is not tuple:
+    is_immutable = is_tuple or (is_record and _is_frozen(live))
+    if not is_immutable:
         reader.seen[id(live)] = saved
     if is_dict:
-        target, contents = (vars(live), dict(vars(saved))) if is_namespace else (live, dict(saved))
+        target, contents = (vars(live), dict(vars(saved))) if is_record else (live, dict(saved))
         for key, value in target.items():
             if key in contents:
                 below = (*path, key if type(key) in (str, int) else repr(key))
@@ -93,13 +124,15 @@ def merged(reader: Reader, live: Any, saved: Any, path: Path, *, keys_count: boo
             elif isinstance(key, str) and keys_count:
                 reader.has(None, (*path, key))
                 contents[key] = value
+        if is_immutable:
+            return standard_types.to_record(type(live), contents)
         update = functools.partial(containers.refill, target, contents)
     elif update is None:
         contents = dict(enumerate(saved))
         for index, value in zip(contents, () if type(live) is set else live, strict=False):
             contents[index] = merged(reader, value, contents[index], (*path, index), keys_count=False)
-        if type(live) is tuple:
-            return tuple(contents.values())
+        if is_immutable:
+            return containers.filled(live, contents)
         update = functools.partial(containers.refill, live, contents)
-    reader.later(path, update)
+    reader.later(path, update, Phase.DATA)
     return live

@@ -40,7 +40,9 @@ class Phase(enum.IntEnum):
     MODULES = 1
     OPTIMIZERS = 2
     OTHERS = 3
-    CHECKS = 4
+    #: Data, random generators and an optimizer's settings come last, since any loader may change them.
+    DATA = 4
+    CHECKS = 5
 
 
 class Claim(NamedTuple):
@@ -152,6 +154,9 @@ class Reader:
         """Whether no rank has a place for it. Only the second plan can know, so the first asks for one."""
         self.wants_findings = True
         return self.findings is not None and all(e.name in self.findings.unused for e in node.entries())
+
+    def is_displaced(self, path: Path) -> bool:
+        return self.findings is not None and path in self.findings.displaced
 
     def inexact(self, path: Path, what: str, remedy: str) -> None:
         """Something cannot come back as it was. That fails a strict restore, and any other warns."""
