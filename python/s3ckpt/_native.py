@@ -138,15 +138,15 @@ class Struct:
             if value is None:
                 continue
             try:
-                setattr(self.pointer, name, self._convert(value))
+                setattr(self.pointer, name, value if type(value) in (int, tuple) else self._convert(value))
             except (TypeError, OverflowError, IndexError) as error:
                 raise errors.InvalidError(f"{name} cannot be {value!r}: {error}") from None
 
     def _convert(self, value: Any) -> Any:
-        if isinstance(value, str | os.PathLike):
-            value = string(value)
-        elif isinstance(value, list):
+        if isinstance(value, list):
             value = ffi.new("char *[]", [self._convert(item) for item in value])
+        elif isinstance(value, str) or hasattr(type(value), "__fspath__"):
+            value = string(value)
         self._alive.append(value)
         return value.pointer if isinstance(value, Struct) else value
 

@@ -1,5 +1,6 @@
 """Paths of keys, and the entry names that spell them, such as `optimizer/param_groups/#0/lr`."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,9 +22,12 @@ Path = tuple[Key, ...]
 #: The first key of s3ckpt's own entries, which exports leave out.
 RESERVED = ".s3ckpt"
 
+_CACHED_KEYS = 1 << 14
 _ESCAPES = {"%25": "%", "%2F": "/", "%00": "\0", "%23": "#"}
 
 
+# A state repeats a few keys very often.
+@functools.lru_cache(_CACHED_KEYS, typed=True)
 def _spell(key: Key) -> str:
     if type(key) is str and key.isidentifier():
         return key
@@ -35,6 +39,7 @@ def _spell(key: Key) -> str:
     return f"%23{spelled[1:]}" if spelled.startswith("#") else spelled
 
 
+@functools.lru_cache(_CACHED_KEYS)
 def _parse(part: str) -> Key:
     if "#" not in part and "%" not in part:
         return part

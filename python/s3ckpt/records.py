@@ -151,7 +151,16 @@ class Entry:
 
     @staticmethod
     def from_c(entry: Any) -> "Entry":
-        dtype = text(lib.s3ckpt_dtype_name(entry.dtype))
-        return _copy(
-            Entry, entry, kind=KINDS[entry.kind], dtype=dtype, shape=tuple(entry.shape[0 : entry.ndim])
+        """It names the fields, since `_copy` is slow and a restore reads every entry."""
+        return Entry(
+            name=text(entry.name),
+            kind=KINDS[entry.kind],
+            per_rank=entry.per_rank,
+            dtype=text(lib.s3ckpt_dtype_name(entry.dtype)),
+            shape=tuple(entry.shape[0 : entry.ndim]),
+            bytes=entry.bytes,
+            stored_bytes=entry.stored_bytes,
+            boxes=entry.boxes,
+            differs=entry.differs,
+            one_of_differing=entry.one_of_differing,
         )

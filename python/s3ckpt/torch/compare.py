@@ -53,7 +53,7 @@ def digest(value: Any) -> Any:
 
 
 def snapshot(tree: Any, keep: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """New containers around what `keep` makes of the leaves, so that a loader which pops items leaves them."""
+    """New containers around what `keep` makes of each leaf, which a loader that pops items cannot change."""
     if isinstance(tree, dict):
         return {key: snapshot(item, keep) for key, item in tree.items()}
     return type(tree)(snapshot(item, keep) for item in tree) if type(tree) in (list, tuple) else keep(tree)

@@ -16,7 +16,7 @@ from .markers import PerRank, Scoped
 from .pieces import Pieces, is_dtensor, pieces_of
 from .reader import Hold, Phase, Reader
 from .saved import Node
-from .tensors import dense
+from .tensors import ORDINARY, dense
 from .writer import Writer
 
 
@@ -145,8 +145,12 @@ class Tensor(Item):
             # The loader of the module whose parameter it is would convert another dtype without a word.
             is_parameter = self.value.data_ptr() in reader.place.parameters
             return not is_parameter or bool(reader.misfit(self.pieces, node, cast=True))
-        strides = making.strides_for(reader.saved.note(node), self.pieces.shape, reader.place.like)
-        return bool(misfit) or (not self.pieces.sharded and strides not in (None, self.value.stride()))
+        if misfit or self.pieces.sharded:
+            return bool(misfit)
+        note, like, strides = reader.saved.note(node), reader.place.like, self.value.stride()
+        if not strides or ("strides" not in note and type(like) in ORDINARY and strides == like.stride()):
+            return False
+        return making.strides_for(note, self.pieces.shape, like) not in (None, strides)
 
 
 @dataclass

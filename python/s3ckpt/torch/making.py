@@ -10,7 +10,7 @@ from .. import values
 from . import memory
 from .outline import Note
 from .pieces import is_dtensor, local_of, local_shape
-from .tensors import is_wrapper
+from .tensors import is_parameter, is_wrapper
 
 
 def _placements(tensor: Any) -> list[Any]:
@@ -44,7 +44,7 @@ def tensor_note(tensor: Any, beside: torch.Tensor | None) -> Note:
             note["strides"] = list(tensor.stride())
     elif not is_wrapper(tensor) and isinstance(tensor.detach(), type(tensor)):
         note["class"] = values.class_name(type(tensor))
-    if isinstance(tensor, torch.nn.Parameter):
+    if is_parameter(tensor):
         note["parameter"] = True
     if tensor.requires_grad and tensor.is_leaf:
         note["requires_grad"] = True

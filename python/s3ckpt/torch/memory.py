@@ -8,7 +8,8 @@ import torch
 
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """It is equal for two tensors that are the same elements in the same order."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides_of(tensor)
+    strides = None if tensor.is_contiguous() else strides_of(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides
 
 
 def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -284,7 +284,9 @@ class Module(Item):
             for name, value in (() if self._units else planned.items())
             if not self._is_in_place(name, value) or (name.startswith(hooked) and name in self._own)
         }
-        before = {name: compare.snapshot(self._state[self._keys[name]]) for name in given if name in self._keys}
+        before = {
+            name: compare.snapshot(self._state[self._keys[name]]) for name in given if name in self._keys
+        }
         third_party.load_quantization(self.module, state)
         for unit in self._units:
             fsdp1.drop_gathered(unit)

@@ -102,7 +102,9 @@ class Stateful(Item):
                 self.load(state)
 
         phases = {torch.optim.Optimizer: Phase.OPTIMIZERS, torch.Generator: Phase.DATA, object: Phase.OTHERS}
-        reader.later(path, load, next(phase for kind, phase in phases.items() if isinstance(self.value, kind)))
+        reader.later(
+            path, load, next(phase for kind, phase in phases.items() if isinstance(self.value, kind))
+        )
         if not is_trusted:
             reader.later(path, lambda: check_taken(reader, path, given, before, self.give()), Phase.CHECKS)
 

@@ -81,7 +81,7 @@ class Outlines:
 
     def note(self, name: str) -> Note:
         """This rank's note on something that it held, or else that of the lowest rank that held it."""
-        if self._mine and self.is_mine(name):
+        if self._mine and (name not in self._partial or name in self._mine.own):
             return self._mine.notes.get(name, {})
         if name in self._partial:
             return next(each.notes.get(name, {}) for each in self._all if name in each.own)

@@ -22,7 +22,7 @@ DCP = f"{RESERVED}/dcp"
 WRAPPED = {kind: Coded(f'"{kind}"') for kind in ("value", "blob")}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TensorPart:
     name: str
     flags: Flags
@@ -70,9 +70,9 @@ Part = TensorPart | BytesPart
 def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str) -> None:
     """With `ranks` it is a collective, which finds the replicas."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
-    replicas = (
-        ranks.replicas(topic, [part.identity() for part in shared]) if ranks else [(0, 1)] * len(shared)
-    )
+    replicas = [(0, 1)] * len(shared)
+    if ranks and ranks.size > 1:
+        replicas = ranks.replicas(topic, [part.identity() for part in shared])
     for part, replica in zip(shared, replicas, strict=True):
         part.add_to(state, replica)
     for part in parts:

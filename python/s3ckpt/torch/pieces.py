@@ -11,7 +11,7 @@ import torch
 
 from ..errors import InvalidError
 from .markers import Shard
-from .tensors import dense, is_instance
+from .tensors import ORDINARY, dense, is_instance
 
 
 class Box(NamedTuple):
@@ -19,7 +19,7 @@ class Box(NamedTuple):
     offset: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pieces:
     """This rank's boxes of one tensor. They are views of the live memory."""
 
@@ -47,7 +47,7 @@ def sharded(shape: Sequence[int], dtype: torch.dtype, boxes: list[Box]) -> Piece
 
 
 def is_dtensor(value: object) -> bool:
-    return type(value) is not torch.Tensor and is_instance(
+    return type(value) not in ORDINARY and is_instance(
         value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor"
     )
 
@@ -70,7 +70,7 @@ def pieces_of(value: Any, where: str, local: torch.Tensor | None = None) -> Piec
     """`value` is a tensor, a DTensor, a ShardedTensor or a Shard. `local` stands in for this rank's part."""
     if local is not None:
         return _of_dtensor(value, where, local) if is_dtensor(value) else whole(local)
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
+    if type(value) in ORDINARY:
         return whole(dense(value, where))
     if isinstance(value, Shard):
         return _of_shard(value, where)

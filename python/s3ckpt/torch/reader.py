@@ -141,7 +141,10 @@ class Reader:
         return False
 
     def use(self, node: Node) -> None:
-        self.used.update(entry.name for entry in node.entries())
+        if node.children:
+            self.used.update(entry.name for entry in node.entries())
+        elif node.entry:
+            self.used.add(node.entry.name)
 
     def expect(self, node: Node | None, *, in_module: bool = False) -> None:
         """In a strict restore, some rank must use everything under this node."""

@@ -16,7 +16,11 @@ from .parts import CONTAINERS, DCP, LAYOUTS, MODE, OUTLINES, SUBCLASSES, WRAPPED
 
 Rename = Mapping[str, str] | Callable[[str], str]
 
-_WRAPPED_ENDS = {kind: f"/{join([key])}" for kind, key in WRAPPED.items()}
+_WRAPPED_KINDS = {f"/{join([key])}": kind for kind, key in WRAPPED.items()}
+
+
+def _prefix(name: str) -> str:
+    return CONTAINERS if name.startswith(CONTAINERS) else SUBCLASSES if name.startswith(SUBCLASSES) else ""
 
 
 def renamer(rename: Rename | None) -> Callable[[str], str]:
@@ -26,12 +30,12 @@ def renamer(rename: Rename | None) -> Callable[[str], str]:
     table = dict(rename or {})
 
     def apply(name: str) -> str:
-        for end in range(len(name) if table else 0, 0, -1):
+        for end in range(len(name), 0, -1):
             if (end == len(name) or name[end] in "/.") and name[:end] in table:
                 return table[name[:end]] + name[end:]
         return name
 
-    return apply
+    return apply if table else str
 
 
 @dataclass(eq=False)
@@ -111,15 +115,16 @@ class Saved:
         small: dict[int | None, list[Entry]] = defaultdict(list)
         marked = []
         for entry in entries:
-            prefix = next((each for each in (CONTAINERS, SUBCLASSES) if entry.name.startswith(each)), "")
+            prefix = _prefix(entry.name)
             name = entry.name.removeprefix(prefix)
             if entry.kind == "file" or (name.startswith(f"{RESERVED}/") and name != LAYOUTS):
                 continue
             if not prefix and name != LAYOUTS:
                 self.names.append(name)
-            wrapped = next((kind for kind, end in _WRAPPED_ENDS.items() if name.endswith(end)), None)
-            name = name.removesuffix(_WRAPPED_ENDS[wrapped]) if wrapped else name
-            path = split(rename(name)) if name != LAYOUTS else ()
+            wrapped = _WRAPPED_KINDS.get(name[name.rfind("/") :])
+            name = name.rpartition("/")[0] if wrapped else name
+            origin, renamed = split(name), rename(name)
+            path = () if name == LAYOUTS else origin if renamed == name else split(renamed)
             if (path and not wanted(path)) or (own := self._copy_of(entry, name)) is None:
                 continue
             if not prefix and self._is_hidden(name, wrapped or "leaf"):
@@ -130,10 +135,10 @@ class Saved:
                 small[self.source.get(entry.name)].append(own)
             if not path:
                 continue
-            node = self._node(path, split(name), foreign)
+            node = self._node(path, origin, foreign)
             if prefix:
                 marked.append((node, prefix, entry.name))
-            elif node.entry and not (foreign and node.origin == split(name)):
+            elif node.entry and not (foreign and node.origin == origin):
                 raise InvalidError(f"rename gives both {node.entry.name} and {name} the name {join(path)}")
             else:
                 node.entry = own
@@ -153,7 +158,7 @@ class Saved:
 
     def _is_hidden(self, name: str, form: str) -> bool:
         """Whether the rank that counts held something of another form under this name."""
-        return bool(self.outlines) and self.outlines.note(name).get("varies", form) != form
+        return self.info.world_size > 1 and self.outlines.note(name).get("varies", form) != form
 
     def _copy_of(self, entry: Entry, name: str) -> Entry | None:
         """The entry with the form of this rank's copy, or None if it belongs to other ranks alone."""
@@ -176,6 +181,8 @@ class Saved:
 
     def _settle(self, node: Node) -> None:
         """Where one rank saved a single thing and another a container, only one of the two is kept."""
+        if not (node.children or node.container):
+            return
         note = self.note(node)
         hide: list[Key] = []
         if note.get("varies", "branch") != "branch":
@@ -201,7 +208,7 @@ class Saved:
         return node
 
     def note(self, node: Node) -> Note:
-        return self.outlines.note(node.name) if self.outlines else {}
+        return self.outlines.note(node.name)
 
     def _decode(self, name: str) -> Any:
         return values.decode(self._bytes[name], name, allow_pickle=self.allow_pickle)

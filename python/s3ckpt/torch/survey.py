@@ -18,7 +18,7 @@ from .objects import Stateful
 from .optimizers import Optimizer, is_standard
 from .pieces import Pieces, is_dtensor, is_sharded_tensor, local_of, pieces_of
 from .reader import Hold
-from .tensors import is_wrapper, needs_pickle
+from .tensors import ORDINARY, is_lazy, is_parameter, is_wrapper, needs_pickle
 
 _SCALARS = {bool, int, float, str, bytes, type(None)}
 _KNOWN = (torch.Tensor, torch.Generator, PerRank, Scoped, Shard, Pieces, View, adapting.Adapted)
@@ -75,6 +75,8 @@ class Survey:
             raise UnsupportedError("the state contains itself, or is nested too deeply") from None
 
     def _item(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Item:
+        if type(value) in ORDINARY:
+            return self._tensor(value, path, flags, hold)
         try:
             if _is_plain(value):
                 return items.Plain(value, hold != Hold.LOOSE)
@@ -128,9 +130,9 @@ class Survey:
     def _tensor(self, value: Any, path: Path, flags: Flags, hold: Hold) -> items.Item:
         where, local = join(path), local_of(value)
         tensor = value.tensor if isinstance(value, Shard) else value
-        if torch.nn.parameter.is_lazy(value):
+        if is_lazy(value):
             return items.Lazy(value, hold)
-        if isinstance(tensor, torch.nn.Parameter):
+        if is_parameter(tensor):
             flags = Flags.NONE
             if tensor is value and hold != Hold.FIXED:
                 self._labels.slots.setdefault(
@@ -158,7 +160,7 @@ class Survey:
         return item
 
     def _note(self, sharded: bool, tensors: list[torch.Tensor], path: Path) -> None:
-        self.gpus.update(tensor.get_device() for tensor in tensors if tensor.is_cuda)
+        self.gpus.update([tensor.get_device() for tensor in tensors if tensor.is_cuda])
         if sharded:
             self.sharded.append(path)
 

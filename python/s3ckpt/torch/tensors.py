@@ -12,6 +12,9 @@ from .._native import address, ffi
 from ..errors import UnsupportedError
 from ..state import MAX_DIMS, Flags, State
 
+#: The types of most tensors. Asking for them first spares a large state many slow `isinstance` calls.
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
 _NAMES = {
     "bool": "bool",
     "int8": "i8",
@@ -78,7 +81,9 @@ def as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def is_instance(value: object, kind: str, *modules: str) -> bool:
-    """Like isinstance, but without importing: much of torch.distributed takes seconds to load."""
+    """Like isinstance for a special class, without importing it: torch.distributed takes seconds to load."""
+    if type(value) in ORDINARY:
+        return False
     classes = (getattr(sys.modules.get(module), kind, None) for module in modules)
     return any(found is not None and isinstance(value, found) for found in classes)
 
@@ -90,12 +95,20 @@ def _is_pending(tensor: object) -> bool:
 def is_wrapper(tensor: object) -> bool:
     """Whether it is a subclass that keeps its data in inner tensors, and can name them."""
     return (
-        type(tensor) is not torch.Tensor
+        type(tensor) not in ORDINARY
         and isinstance(tensor, torch.Tensor)
         and hasattr(tensor, "__tensor_flatten__")
         and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         and not (_is_pending(tensor) or tensor.is_nested)
     )
+
+
+def is_parameter(tensor: Any) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
+
+
+def is_lazy(tensor: Any) -> bool:
+    return type(tensor) not in ORDINARY and torch.nn.parameter.is_lazy(tensor)
 
 
 def needs_pickle(tensor: torch.Tensor) -> str:
@@ -113,9 +126,9 @@ def needs_pickle(tensor: torch.Tensor) -> str:
 
 def dense(tensor: torch.Tensor, where: str) -> torch.Tensor:
     """A view that keeps the storage alive, of a tensor that has plain elements in memory."""
-    if type(tensor) is not torch.Tensor and _is_pending(tensor):
+    if _is_pending(tensor):
         tensor = tensor.wait()  # type: ignore[attr-defined]
-    if torch.nn.parameter.is_lazy(tensor):
+    if is_lazy(tensor):
         problem = "is not initialized yet. Run a forward pass first"
     elif tensor.is_meta:
         problem = "is on the meta device. Give it memory first, with to_empty"
@@ -149,14 +162,15 @@ def add_box(
     **placement: Any,
 ) -> None:
     """Adds an addressable tensor as the box at `offset` of one of `shape`. The rest is State.add_tensor's."""
+    is_whole = tensor.shape == shape and not any(offset)
     state.add_tensor(
         name,
         tensor.data_ptr(),
         DTYPE_NAMES[tensor.dtype],
         shape,
         owner=tensor,
-        offset=offset,
-        extent=tensor.shape,
+        offset=None if is_whole else offset,
+        extent=None if is_whole else tensor.shape,
         strides=None if tensor.is_contiguous() else tensor.stride(),
         flags=flags,
         **placement,

@@ -35,7 +35,7 @@ class _Context(NamedTuple):
     beside: torch.Tensor | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Thing:
     """A name that this rank holds. Ranks that hold it in different forms must each store their own."""
 
@@ -124,7 +124,7 @@ class Writer:
     def _add(
         self, name: str, value: Any, form: str, content: Pieces | subclasses.Parts, flags: Flags
     ) -> None:
-        flags = flags if self._overlap else flags & ~Flags.CAPTURE_NOW
+        flags = flags & ~Flags.CAPTURE_NOW if flags and not self._overlap else flags
         self._things.append(_Thing(name, form, self._context, content, flags))
         self.note(name, tensor_note(value, self._context.beside))
 
