@@ -1,7 +1,7 @@
 """The promise, on generated states: a restore gives each rank what it saved, or says why not.
 
-A state is drawn as a description, from which each rank builds its own. Tensors are views of a few numbered
-cells, so that they alias each other, and the fresh state is the saved one with some parts changed.
+A state is drawn as a description, from which each rank builds its own. Tensors and arrays are views of a
+few numbered cells, so that they alias each other. The fresh state is the saved one with some parts changed.
 """
 
 import collections
@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import os
 
+import numpy
 import pytest
 import s3ckpt
 import torch
@@ -26,7 +27,7 @@ CONTAINERS = {"dict": dict, "ordered": collections.OrderedDict}
 
 cells = st.integers(0, 3)
 keys = st.sampled_from(["a", "b", "c", 0, 1, (0, 1), 0.5])
-tensors = st.tuples(st.just("tensor"), cells, st.integers(0, len(VIEWS) - 1))
+tensors = st.tuples(st.sampled_from(["tensor", "tensor", "array"]), cells, st.integers(0, len(VIEWS) - 1))
 modules = st.tuples(st.just("module"), st.lists(cells, min_size=1, max_size=2))
 data = st.tuples(st.just("data"), st.sampled_from([None, 1, "text", [1.5], [], {}, {"a": 2}]))
 
@@ -52,7 +53,7 @@ def changed(draw, tree):
     roll = draw(st.integers(0, 15))
     if roll >= 14:
         return draw(st.just(("data", None)) if roll == 14 else bare)
-    if kind == "tensor":
+    if kind in ("tensor", "array"):
         return kind, draw(cells) if roll > 6 else content, *rest
     if kind == "module":
         return kind, [draw(cells) if roll > 9 else cell for cell in content]
@@ -84,6 +85,8 @@ def build(description, rank, start):
     def make(kind, content, *rest):
         if kind == "tensor":
             return memory[content][VIEWS[rest[0]]]
+        if kind == "array":
+            return make("tensor", content, *rest).numpy()
         if kind == "module":
             return nn.ParameterDict({f"w{i}": nn.Parameter(memory[cell]) for i, cell in enumerate(content)})
         if kind == "object":
@@ -109,6 +112,8 @@ def contents(value):
         return {key: contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(contents, value))
+    if isinstance(value, numpy.ndarray):
+        return "array", value.tolist()
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 

@@ -3,9 +3,10 @@
 import collections
 import copy
 import functools
+import operator
 import re
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -74,24 +75,24 @@ def is_same(first: Any, second: Any, planned: Container[int] = ()) -> bool:
     )
 
 
-def _array_setter(reader: Reader, live: Any, saved: Any, path: Path) -> Callable[[], object] | None:
+def _array(reader: Reader, live: Any, saved: Any, path: Path) -> Any:
     """A NumPy array is filled in place as a loose tensor is, unless something else needs its memory."""
-    numpy = sys.modules.get("numpy")
-    if not (numpy and type(live) is type(saved) is numpy.ndarray and live.flags.writeable):
-        return None
-    if (live.shape, live.dtype) != (saved.shape, saved.dtype) or live.dtype.hasobject:
-        return None
+    fits = (live.shape, live.dtype) == (saved.shape, saved.dtype)
+    if not fits or not live.flags.writeable or live.dtype.kind not in "biufc":
+        return saved
     if reader.is_displaced(path):
         reader.seen[id(live)] = None  # Its other names have made no claim on its memory.
-        return None
+        return saved
     # PyTorch has neither negative strides nor all of NumPy's dtypes, so the claim is on the bytes, in order.
     upward = live[(*(slice(None, None, -1 if step < 0 else 1) for step in live.strides), None)]
-    claimed = torch.from_numpy(upward.view(numpy.uint8))
+    claimed = torch.from_numpy(upward.view("u1"))
     if memory.may_repeat(claimed):
-        return None
+        return saved
     if claimed.numel():
         reader.claims.append(Claim(path, Hold.LOOSE, Node(path), whole(claimed).boxes[0]))
-    return functools.partial(numpy.copyto, live, saved)
+    reader.seen[id(live)] = saved
+    reader.later(path, functools.partial(operator.setitem, live, ..., saved), Phase.COPIES)
+    return live
 
 
 def _is_frozen(record: Any) -> bool:
@@ -105,7 +106,9 @@ def merged(reader: Reader, live: Any, saved: Any, path: Path, *, keys_count: boo
     """
     if id(live) in reader.seen:
         return live if is_same(reader.seen[id(live)], saved, reader.seen) else saved
-    update = standard_types.generator_setter(live, saved) or _array_setter(reader, live, saved, path)
+    if type(live) is type(saved) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _array(reader, live, saved, path)
+    update = standard_types.generator_setter(live, saved)
     is_alike = type(live) is type(saved) and getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
     is_record = is_alike and standard_types.is_record(type(live))
     is_dict = is_record or (isinstance(live, dict) and isinstance(saved, dict))
