@@ -123,23 +123,25 @@ class Contestants:
     def memory(self, file: Path, copies: int, budget: int) -> Run:
         return self.program("save_restore", file, ROOT, "memory", copies, budget)
 
-    def command(self, file: Path, into: Path) -> Run:
+    def command(self, file: Path, into: Path, synced: bool) -> Run:
         tool = self.build / "bin/s3ckpt"
         return functools.partial(
             copy_file,
             file,
             into,
             [tool, "save", file, ROOT, "--step", 1],
-            [tool, "restore", "--no-sync", ROOT],
+            [tool, "restore", *([] if synced else ["--no-sync"]), ROOT],
         )
 
-    def s5cmd(self, file: Path, into: Path, threads: int, part_mib: int) -> Run:
+    def s5cmd(self, file: Path, into: Path, synced: bool, threads: int, part_mib: int) -> Run:
         program = setup("program", "s5cmd")
 
         def run(variables: Variables) -> Figures:
             copy: list[object] = [program, "--endpoint-url", variables["AWS_ENDPOINT_URL"], "cp"]
             copy += ["--concurrency", threads, "--part-size", part_mib]
             url = f"{ROOT}/{file.name}"
-            return copy_file(file, into, [*copy, file, url], [*copy, url], variables)
+            # The last argument is the folder.
+            then_sync = ["bash", "-c", '"$@" && sync --data "${@: -1}"/*', "bash"] if synced else []
+            return copy_file(file, into, [*copy, file, url], [*then_sync, *copy, url], variables)
 
         return run

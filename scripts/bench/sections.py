@@ -189,11 +189,15 @@ class Sections:
 
     def s5cmd(self) -> Iterator[Table]:
         file = self.of.state("adam", 1)
-        for where, into in (("", self.of.scratch), (", restored to disk", self.of.build.resolve())):
+        for where, into, synced in (
+            ("", self.of.scratch, False),
+            (", restored to disk", self.of.build.resolve(), False),
+            (", restored to disk and synced", self.of.build.resolve(), True),
+        ):
             contestants: dict[str, Run | Settings] = {
-                OURS: self.of.command(file, into),
+                OURS: self.of.command(file, into, synced),
                 "s5cmd": {
-                    f"{n} × {mib} MiB": self.of.s5cmd(file, into, n, mib)
+                    f"{n} × {mib} MiB": self.of.s5cmd(file, into, synced, n, mib)
                     for n, mib in ((5, 50), (8, 16), (16, 64))
                 },
             }
