@@ -5,6 +5,7 @@ FLAVOUR ?=
 BUILD ?= build$(if $(FLAVOUR),/$(FLAVOUR))
 PACKAGES := libcurl libssl libcrypto libxml-2.0 libzstd libisal jansson
 
+OBJCOPY ?= objcopy
 CFLAGS ?= $(if $(FLAVOUR),-O1,-O2) -g
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \
             $(if $(WERROR),-Werror)
@@ -51,7 +52,7 @@ $(BUILD)/lib/libs3ckpt.so: $(BUILD)/lib/$(SONAME)
 $(BUILD)/lib/libs3ckpt.a: $(LIB_OBJECTS)
 	@mkdir -p $(@D)
 	$(LD) -r $^ -o $(BUILD)/obj/s3ckpt.o
-	objcopy --localize-hidden $(BUILD)/obj/s3ckpt.o
+	$(OBJCOPY) --localize-hidden $(BUILD)/obj/s3ckpt.o
 	$(RM) $@
 	$(AR) qcs $@ $(BUILD)/obj/s3ckpt.o
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 BUILD = os.environ.get("S3CKPT_BUILD", "build")
+# `make dist` sets this to the folder of the libraries that it links in.
+BUNDLE = os.environ.get("S3CKPT_BUNDLE")
 
 
 class BuildWithLibrary(build_py):
@@ -21,6 +24,8 @@ class BuildWithLibrary(build_py):
         subprocess.run(["make", "-C", ROOT, f"-j{os.cpu_count()}", f"BUILD={BUILD}", "all"], check=True)
         script = ROOT / "python/build_native.py"
         subprocess.run([sys.executable, script, ROOT / BUILD, package / "s3ckpt/_built"], check=True)
+        if BUNDLE:
+            shutil.copytree(Path(BUNDLE, "licences"), package / "s3ckpt/_built/licences")
 
 
 class PlatformDistribution(Distribution):
@@ -32,7 +37,8 @@ class AnyPythonWheel(bdist_wheel):
     """The library is loaded at run time, so one wheel serves every Python on a platform."""
 
     def get_tag(self):
-        return "py3", "none", super().get_tag()[2]
+        platform = super().get_tag()[2]
+        return "py3", "none", platform.replace("linux", "manylinux_2_28") if BUNDLE else platform
 
 
 setup(

@@ -1,7 +1,7 @@
 # Prunes every run under a prefix once an hour. docs/retention.md gives the rules.
 #
-# Set the image to one of yours that has s3ckpt and CA certificates, and the URL and rules to your own. Try the
-# arguments with --dry-run first. Then:
+# Build the image from the Dockerfile beside this file, and set its name, the URL and the rules to your own. Try
+# the arguments with --dry-run first. Then:
 #
 #   kubectl create secret generic s3ckpt-prune --from-env-file=aws.env    # AWS_ACCESS_KEY_ID=... and so on
 #   kubectl apply -f prune-cronjob.yaml

@@ -29,8 +29,8 @@ static void *serve(void *argument)
 {
     struct workers *workers = argument;
     pthread_setname_np(pthread_self(), workers->name);
-    if (workers->yielding) /* On Linux each thread has its own niceness. */
-        setpriority(PRIO_PROCESS, (id_t)gettid(), workers->niceness);
+    if (workers->yielding) /* On Linux this sets only the calling thread's niceness. */
+        setpriority(PRIO_PROCESS, 0, workers->niceness);
     pthread_mutex_lock(&workers->lock);
     while (workers->first || !workers->closing) {
         struct task *task = workers->first;
@@ -88,7 +88,7 @@ struct workers *workers_new(const char *name, int limit, bool yielding)
                                 .limit = limit,
                                 .width = limit,
                                 .yielding = yielding,
-                                .niceness = getpriority(PRIO_PROCESS, (id_t)gettid()) + YIELDING_NICENESS,
+                                .niceness = getpriority(PRIO_PROCESS, 0) + YIELDING_NICENESS,
                                 .last = &workers->first,
                                 .lock = PTHREAD_MUTEX_INITIALIZER,
                                 .wake = PTHREAD_COND_INITIALIZER};

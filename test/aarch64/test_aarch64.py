@@ -1,0 +1,43 @@
+"""The C tests and the command, built for aarch64 and run under qemu. This shows nothing of memory ordering."""
+
+import os
+import subprocess
+
+import pytest
+import s3_server
+from outside import CHECKOUT, main_job
+
+pytestmark = pytest.mark.full
+TESTS = sorted(path.stem for path in CHECKOUT.glob("test/c/test_*.c"))
+
+
+@pytest.fixture
+def emulated(minio):
+    sysroot = s3_server.setup("arm64")
+    return os.environ | minio.env | {"QEMU_LD_PREFIX": str(sysroot)}
+
+
+@pytest.mark.parametrize("name", TESTS)
+def test_a_c_test(build, emulated, bucket, minio, name):
+    variables = emulated | {
+        "S3CKPT_TEST_S3": f"s3://{bucket}",
+        "S3CKPT_TEST_S3_KIND": minio.kind,
+        "S3CKPT_TEST_FULL": "",
+    }
+    command = ["qemu-aarch64", build / "aarch64/test" / name]
+    done = subprocess.run(
+        command, env=variables, capture_output=True, text=True, errors="replace", timeout=900
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "PASSED" in done.stderr
+
+
+def test_what_the_command_saves_on_aarch64_restores_here(build, cli, emulated, bucket, tmp_path):
+    command, root = tmp_path / "s3ckpt", f"s3://{bucket}/run"
+    command.write_text(f'#!/bin/sh\nexec qemu-aarch64 {build}/aarch64/bin/s3ckpt "$@"\n')
+    command.chmod(0o755)
+    main_job(command, root, tmp_path, emulated)
+    cli("restore", root, tmp_path / "here")
+    assert (tmp_path / "here/model.safetensors").read_bytes() == (
+        tmp_path / "model/model.safetensors"
+    ).read_bytes()
