@@ -1,4 +1,4 @@
-"""The C tests and the command, built for aarch64 and run under qemu. This shows nothing of memory ordering."""
+"""The C tests and the command for aarch64, under qemu. This shows nothing of memory ordering."""
 
 import os
 import subprocess
