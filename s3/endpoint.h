@@ -25,8 +25,7 @@ bool region_is_valid(const char *region);
 /* Turns a pseudo-region, such as aws-global or fips-us-east-1, into a real one and the endpoint's flags. */
 void region_resolve(char region[REGION_SIZE], struct endpoint *endpoint);
 bool bucket_is_valid(const char *bucket);
-/* Returns NULL for a supported bucket, or else its kind, such as "a directory bucket".
- */
+/* Returns NULL for a supported bucket, or else its kind, such as "a directory bucket". */
 const char *bucket_unsupported_kind(const struct endpoint *endpoint, const char *bucket);
 
 /* Writes a URL's HOST:PORT, also if the port is the default. Returns false if the host is an address. */

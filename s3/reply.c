@@ -120,7 +120,7 @@ static int64_t time_of(const xmlNode *node, const char *name)
     return text_time(xml_text(node, name), &ms) && ms > 0 ? ms : 0;
 }
 
-/* Call this once page->next is set. */
+/* Reads whether more pages follow. Call it once page->next is set, since they need that marker. */
 static void read_truncation(struct page_reader *reader)
 {
     if (reader->flaw)

@@ -103,12 +103,10 @@ s3ckpt_status s3_list(struct s3_client *client, const char *prefix, bool shallow
                       void *user, const struct call *call);
 s3ckpt_status s3_list_parts(struct s3_client *client, const char *key, const char *upload_id,
                             s3_visitor *visit, void *user, const struct call *call);
-/* Raises *modified_ms to the time of the upload's newest part. S3CKPT_NOT_FOUND means that it is not open
- * here. */
+/* Raises *modified_ms to the time of the upload's newest part. It is S3CKPT_NOT_FOUND unless open here. */
 s3ckpt_status s3_date_upload(struct s3_client *client, const char *key, const char *upload_id,
                              int64_t *modified_ms, const struct call *call);
-/* Gives each upload the time of its start. MinIO may list those of other buckets too, which s3_date_upload
- * does not find. */
+/* Dates each upload by its start. MinIO may list other buckets' too, which s3_date_upload does not find. */
 s3ckpt_status s3_list_uploads(struct s3_client *client, const char *prefix, s3_visitor *visit, void *user,
                               const struct call *call);
 

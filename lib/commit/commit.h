@@ -60,8 +60,7 @@ s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipt
                             const struct call *call);
 /* Stores the catalog that was gathered. It takes a commit, and can be a side task. */
 side_work commit_put_catalog;
-/* Writes the manifest, and confirms that every object is still there. It stores the catalog unless that is
- * done. */
+/* Stores the catalog if that is still to do, writes the manifest, and confirms that every object is there. */
 s3ckpt_status commit_publish(struct commit *commit, const struct call *call);
 
 /*
@@ -80,8 +79,10 @@ s3ckpt_status commit_may_replace(const struct commit *commit, const struct commi
                                  s3ckpt_error *error);
 /* Looks for a launch that has rewound after this one, and corrects the commit's placement. */
 side_work commit_find_successor;
-/* Remembers that the save is the latest checkpoint, or warns that it is not. `unchecked` is NULL, or tells
- * why the search for a successor failed. */
+/*
+ * Remembers that the save is the latest checkpoint, or warns that it is not. `unchecked` is NULL, or tells
+ * why the search for a successor failed.
+ */
 void commit_report_place(struct commit *commit, const s3ckpt_error *unchecked);
 
 #define fail_overtaken(commit, error)                                                                        \

@@ -205,8 +205,7 @@ static bool helps_loop(const struct task *task, const void *loop)
     return task->run == help && CONTAINER_OF(task, struct helper, task)->loop == loop;
 }
 
-/* Takes back the chosen tasks that have not begun, which may be queued behind long uploads, and counts them.
- */
+/* Takes back and counts the chosen tasks that have not begun, which may be queued behind long uploads. */
 static size_t withdraw(struct workers *workers, bool (*chosen)(const struct task *, const void *),
                        const void *user)
 {
@@ -256,8 +255,7 @@ s3ckpt_status workers_each_within(struct workers *workers, work_width *width, si
     if (loop.helping)
         loop.helping -= withdraw(workers, helps_loop, &loop);
     while (loop.helping)
-        cancel_wait(&loop.cancel, &loop.ended, &loop.lock,
-                    NULL); /* This wait passes an interrupt on to the helpers. */
+        cancel_wait(&loop.cancel, &loop.ended, &loop.lock, NULL); /* This passes an interrupt on. */
     pthread_mutex_unlock(&loop.lock);
     pthread_cond_destroy(&loop.ended);
     pthread_mutex_destroy(&loop.lock);

@@ -41,8 +41,7 @@ s3ckpt_status workers_each_within(struct workers *workers, work_width *width, si
 
 typedef s3ckpt_status side_work(void *user, const struct call *call);
 
-/* A side task is one piece of work whose result the caller collects later. Only workers.c uses its members.
- */
+/* A side task is one piece of work whose result the caller collects later. Its members are private. */
 struct side_task {
     struct task task;
     struct workers *workers; /* This is NULL unless the task has been started and not yet finished. */

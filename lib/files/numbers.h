@@ -1,4 +1,4 @@
-/* These functions convert stored elements, which may be unaligned. */
+/* These functions convert a tensor's elements to another dtype, or to doubles. They may be unaligned. */
 #ifndef FILES_NUMBERS_H
 #define FILES_NUMBERS_H
 

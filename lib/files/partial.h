@@ -48,7 +48,7 @@ void partial_close(struct partial_folder *partial, bool keep);
 
 /* Counts as written those units of the file at `fd` that match the journal. True if they all do. */
 bool partial_recover(struct partial_file *file, int fd);
-/* Counts every unit as missing. */
+/* Forgets what the file holds, so that all of its units are fetched and written again. */
 void partial_forget(struct partial_file *file);
 /* Makes the file at its full size, keeping what it holds. */
 s3ckpt_status partial_create(struct partial_file *file, bool keep_open);

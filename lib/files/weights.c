@@ -7,8 +7,7 @@
 #include "files/names.h"
 #include "files/shards.h"
 
-/* torch.save writes a zip archive, which ends with a record of 22 bytes and then a comment of under 64 KiB.
- */
+/* torch.save writes a zip archive, which ends with a record of 22 bytes and a comment of under 64 KiB. */
 #define ZIP_START "PK\3\4"
 #define ZIP_END "PK\5\6"
 enum { ZIP_MAGIC = 4, ZIP_END_RECORD = 22, ZIP_TAIL = ZIP_END_RECORD + 65535 };

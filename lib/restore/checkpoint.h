@@ -13,9 +13,8 @@ struct s3ckpt_checkpoint {
     struct engine *engine;
     struct series *series;
     struct read_ahead *ahead;
-    struct store
-        *reader;      /* Objects are read from this, which is the read-ahead cache or the series' store. */
-    uint64_t process; /* This is copied from the root, since closing needs it even if the root is gone. */
+    struct store *reader; /* This is the read-ahead cache, or else the series' store. */
+    uint64_t process;     /* This is copied from the root, since closing needs it even if the root is gone. */
     char name[NAME_SIZE]; /* This is the name of its folder. */
     struct manifest manifest;
     s3ckpt_info info;

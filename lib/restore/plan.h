@@ -30,8 +30,7 @@ struct origin {
     const struct read_target *target;
     const char *name;
     struct box piece;
-    bool sliced; /* The target takes only part of each row of the piece, so other ranks want the same chunks.
-                  */
+    bool sliced; /* The target takes only part of each stored row, so other ranks want the same chunks. */
 };
 
 struct read {

@@ -209,8 +209,7 @@ static s3ckpt_status check(struct verify *verify, const struct call *call)
     s3ckpt_checkpoint *checkpoint = verify->checkpoint;
     size_t writers = checkpoint->catalog.writers.count;
     TRY(folder_list(checkpoint->series->store, checkpoint->name, &verify->folder, call));
-    /* A deleter takes the manifest first, so objects that are missing beside one are lost rather than pruned.
-     */
+    /* A deleter takes the manifest first, so objects that are missing beside one are lost, not pruned. */
     if (folder_check(&verify->folder, &checkpoint->manifest, &checkpoint->catalog, call->error) !=
         S3CKPT_OK) {
         s3ckpt_status status = checkpoint_explain(checkpoint, S3CKPT_NOT_FOUND, call);

@@ -119,8 +119,7 @@ static bool belongs(const struct folder_object *object, const struct save *save)
            strcmp(object->id.save, save->id.save) == 0;
 }
 
-/* True if the save is still the checkpoint, has the objects that it had, and is neither marked nor flagged.
- */
+/* True if the save is still the checkpoint, has the same objects, and is neither marked nor flagged. */
 static bool still_stands(const struct folder *folder, const struct save *save, int64_t now_ms)
 {
     for (size_t i = 0; i < folder->objects.count; i++) {
@@ -134,7 +133,7 @@ static bool still_stands(const struct folder *folder, const struct save *save, i
            folder_fingerprint(folder, save->id.save) == save->fingerprint;
 }
 
-/* Lists one folder again. The indexes count the targets first, and then the checkpoints that are kept. */
+/* Lists one folder again. `index` counts the targets first, and then the checkpoints that are kept. */
 static s3ckpt_status look_again(void *user, size_t index, const struct call *call)
 {
     struct eraser *eraser = user;

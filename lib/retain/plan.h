@@ -12,7 +12,7 @@ struct rules {
     int64_t now_ms;
     bool sweep;            /* Open uploads were listed, so it is known which saves are idle. */
     const char *own_run;   /* This launch's saves in flight are known to be alive. It may be NULL. */
-    const char *committed; /* This name is kept whatever happens. It may be NULL. */
+    const char *committed; /* If set, it names a checkpoint that must stay, such as a fresh commit. */
     const char *abandoned; /* This save can no longer be committed. It may be NULL. */
 };
 

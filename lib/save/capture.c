@@ -214,8 +214,7 @@ static s3ckpt_status submit_copies(struct batch *batch, s3ckpt_error *error)
 {
     const struct engine *engine = batch->job->engine;
     int device = batch->plan->device;
-    /* A copy to pageable memory blocks in the driver, with no deadline, until the trainer's stream lets it
-     * run. */
+    /* A copy to pageable memory blocks in the driver, with no deadline, behind the trainer's stream. */
     if (!pool_is_pinned(engine->pool))
         TRY(device_finish(engine->devices, device, engine->options->timeout_seconds, error));
     TRY(copy_slices(batch, error));

@@ -171,8 +171,10 @@ static s3ckpt_status accept_outcome(struct peers *peers, const struct note *note
     struct commit *commit = peers->commit;
     int rank = peers->ranks->rank;
     peers->settled = true;
-    /* The coordinator deletes a save that found the store full, but may have done so before this rank's
-     * objects landed. */
+    /*
+     * The coordinator deletes a save that found the store full, but may have done so before this rank's
+     * objects landed.
+     */
     if (note->verdict.status != S3CKPT_IN_DOUBT && store_is_full(&note->verdict))
         commit->exposed = false;
     if (note->verdict.status)

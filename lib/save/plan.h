@@ -10,8 +10,10 @@
 #include "save/role.h"
 #include "state/scalar.h"
 
-/* Apart from small values, batches come in this order. s3ckpt_save waits for the first two, and s3ckpt_fence
- * for the rest. */
+/*
+ * Apart from small values, batches come in this order. s3ckpt_save waits for the first two, and s3ckpt_fence
+ * for the rest.
+ */
 enum phase { PHASE_DEVICE_NOW, PHASE_HOST, PHASE_DEVICE, PHASE_CALLBACKS, PHASE_COUNT };
 
 /* A source is one item of the state, with this rank's part in saving it. */

@@ -8,8 +8,7 @@
 enum { MOST_SHARERS = 16 };
 enum { SAMPLE_BYTES = 64, BYTES_PER_SAMPLE = 8192, FEWEST_SAMPLES = 64, MOST_SAMPLES = 1024 };
 
-/* Cuts along the outermost dimension that divides about evenly, so that a share is usually one run of memory.
- */
+/* Cuts along the outermost dimension that divides about evenly, so a share is usually one run of memory. */
 static bool take_share(const struct view *view, int replica, int sharers, struct box *share)
 {
     int along = 0;

@@ -87,8 +87,7 @@ static s3ckpt_status put_index(void *user, const struct call *call)
                            commit->index.data, commit->index.size, call);
 }
 
-/* Nothing refers to the objects yet, so they may land in any order. A lone rank sends its catalog with them.
- */
+/* Nothing refers to the objects yet, so they may land in any order. A lone rank sends its catalog too. */
 static s3ckpt_status store_index(s3ckpt_job *job, const struct call *call)
 {
     struct commit *commit = &job->commit;

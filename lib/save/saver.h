@@ -1,5 +1,4 @@
-/* The saver holds a root's saving threads and its saves in flight. Only the trainer's thread changes the
- * list of saves. */
+/* The saver holds a root's saving threads and saves in flight. Only the trainer's thread changes `jobs`. */
 #ifndef SAVE_SAVER_H
 #define SAVE_SAVER_H
 

@@ -169,8 +169,7 @@ static bool add_slice(s3ckpt_job *job, struct batch *batch, struct slice *slice)
         struct stream_part *part = stream->filling;
         size_t size = MIN(total - done, stream->part_size - part->size);
         struct data_object *object = &stream->objects.items[stream->objects.count - 1];
-        /* A chunk spans at most two parts. The checksum of its end follows from those of the whole and front.
-         */
+        /* A chunk spans at most two parts. Its end's checksum follows from those of the whole and front. */
         uint32_t crc = done ? slice->stored_crc32c ^ crc32c_join(front_crc, 0, size) : slice->stored_crc32c;
         if (!done) {
             slice->chunk.object = (uint32_t)stream->objects.count - 1;

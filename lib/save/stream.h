@@ -12,8 +12,7 @@ uint64_t stream_part_size(const struct engine *engine, uint64_t bytes);
 
 /* Cuts the encoded batches that are next in order into parts, which then wait. Hold the job's lock. */
 void stream_cut_parts(s3ckpt_job *job);
-/* True if the first waiting part is a whole object, which appears as soon as it is sent. Hold the job's lock.
- */
+/* True if the first waiting part is a whole object, which appears once it is sent. Hold the job's lock. */
 bool stream_next_is_object(const s3ckpt_job *job);
 /* Starts to upload the first waiting part. Hold the job's lock. */
 void stream_send_next(s3ckpt_job *job);

@@ -1,4 +1,4 @@
-/* Deleting objects, singly or from a list. */
+/* These functions delete objects, singly or from a list. */
 #ifndef STORE_DELETION_H
 #define STORE_DELETION_H
 
@@ -7,7 +7,7 @@
 
 s3ckpt_status store_remove_key(struct store *store, const char *key, const struct call *call);
 
-/* Keys that are to be deleted together. It is empty when zeroed. */
+/* A deletion lists keys that are to be deleted together. It is empty when zeroed. */
 struct deletion {
     ARRAY(char *) keys;
     bool failed; /* Memory ran out, which deletion_run reports. */

@@ -21,8 +21,7 @@ s3ckpt_status store_open(struct store **store, const char *url, const s3ckpt_s3_
                                              : dir_store_open(store, url, error);
 }
 
-/* S3 takes 3,500 writes a second under one prefix. The coordinator needs more than others, to commit and
- * prune. */
+/* S3 takes 3,500 writes a second under one prefix. The coordinator needs extra ones to commit and prune. */
 double store_write_share(int world_size, bool coordinator)
 {
     return 3000.0 / world_size + (coordinator ? 400 : 0);

@@ -127,8 +127,7 @@ struct store_ops {
                                    struct store_upload **, const struct call *);
     bool (*upload_has_part)(struct store_upload *, uint32_t number, uint64_t size);
 
-    /* Only a cache has this. Bytes that it gave have failed their check, so it must stop giving its copies.
-     */
+    /* Only a cache has this. Bytes that it gave have failed their check, so it must drop its copies. */
     void (*forget)(struct store *);
 };
 
