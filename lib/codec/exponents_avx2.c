@@ -20,6 +20,11 @@ static INLINE vector rotate(vector bytes, size_t width, unsigned bits)
                     _mm256_sllv_epi32(v, _mm256_set1_epi32(32 - (int)bits)));
 }
 
+static INLINE vector blend(vector mask, vector a, vector b)
+{
+    return b ^ ((a ^ b) & mask);
+}
+
 static INLINE vector symbols_of(const uint8_t *table, vector codes)
 {
     return (vector)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),

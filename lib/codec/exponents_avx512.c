@@ -13,6 +13,11 @@ static INLINE vector rotate(vector v, size_t width, unsigned bits)
                                : _mm512_rorv_epi32((__m512i)v, _mm512_set1_epi32((int)bits)));
 }
 
+static INLINE vector blend(vector mask, vector a, vector b)
+{
+    return (vector)_mm512_ternarylogic_epi64((__m512i)a, (__m512i)b, (__m512i)mask, 0xe4);
+}
+
 static INLINE __m512i load_table(const uint8_t *table)
 {
     return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
@@ -64,6 +69,7 @@ static INLINE void stream(uint8_t *to, vector bytes)
 
 /* These 64 bytes leave the same remainder, modulo the CRC's polynomial, as all the bytes so far. */
 typedef __m512i checksum;
+#define HOLD(row) __asm__("" : "+v"((row)[0]))
 
 static INLINE checksum checksum_begin(uint32_t crc)
 {

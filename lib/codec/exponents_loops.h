@@ -6,6 +6,7 @@
  *   vector                           a vector of bytes
  *   TARGET                           the attribute of functions that use the path's instructions
  *   rotate(v, width, bits)           rotates each element of 2 or 4 bytes to the right
+ *   blend(mask, a, b)                takes the bytes of `a` where the vector `mask` has 0xff, and else of `b`
  *   codes_of(tables, symbols)        gives the code of each symbol, or 0xff
  *   symbols_of(table, codes)         gives the entry for each code in a table of 16 bytes
  *   get_plane(group, bit)            gives the mask of the bytes that have this bit set
@@ -21,6 +22,11 @@
  * some input, and write out a little of the output that they made just before.
  */
 #include "base/size.h"
+
+/* This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there. */
+#ifndef HOLD
+#define HOLD(row) __asm__("" : "+m"(row))
+#endif
 
 #define VECTORS (GROUP_ELEMENTS / sizeof(vector))
 #define EACH_VECTOR(i) UNROLLED for (size_t i = 0; i < VECTORS; i++)
@@ -195,9 +201,9 @@ static INLINE void exchange(vector *first, vector *row, size_t width, size_t k)
 {
     typedef uint32_t words __attribute__((vector_size(sizeof(vector))));
     vector byte_k = (vector)((words){0} + ((width == 2 ? 0x00ff00ffU : 0xffU) << 8 * k));
-    vector difference = (*first ^ *row) & byte_k;
-    *first ^= difference;
-    *row ^= difference;
+    vector old_first = *first;
+    *first = blend(byte_k, *row, old_first);
+    *row = blend(byte_k, old_first, *row);
 }
 
 static INLINE uint64_t write_plane(const vector group[], unsigned bit, uint8_t **to)
@@ -273,7 +279,7 @@ static INLINE void encode_strip_of(struct encoder *encoder, const struct exponen
         {
             EACH_VECTOR (i)
                 rows[k][i] = load(raw + k * LINE + i * sizeof(vector));
-            __asm__("" : "+m"(rows[k]));
+            HOLD(rows[k]);
             sum = checksum_add(sum, (const uint8_t *)rows[k]);
         }
         EACH_VECTOR (i)

@@ -26,6 +26,11 @@ static INLINE vector rotate(vector v, size_t width, unsigned bits)
                     vshlq_u32((uint32x4_t)v, vdupq_n_s32((int32_t)(32 - bits))));
 }
 
+static INLINE vector blend(vector mask, vector a, vector b)
+{
+    return vbslq_u8(mask, a, b);
+}
+
 static INLINE vector symbols_of(const uint8_t *table, vector codes)
 {
     return vqtbl1q_u8(vld1q_u8(table), codes);

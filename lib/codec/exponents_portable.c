@@ -16,6 +16,11 @@ static INLINE vector rotate(vector v, size_t width, unsigned bits)
     return (vector)((words)v >> bits | (words)v << -bits % 32);
 }
 
+static INLINE vector blend(vector mask, vector a, vector b)
+{
+    return b ^ ((a ^ b) & mask);
+}
+
 static INLINE uint64_t look_up(const uint8_t *table, uint64_t indexes)
 {
     uint64_t found = 0;
