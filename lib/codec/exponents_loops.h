@@ -23,7 +23,8 @@
  */
 #include "base/size.h"
 
-/* This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there. */
+/* This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there.
+ */
 #ifndef HOLD
 #define HOLD(row) __asm__("" : "+m"(row))
 #endif
@@ -109,6 +110,13 @@ static INLINE void prefetch(struct lookahead *ahead, size_t lines)
     uintptr_t address = ahead->block + ahead->turn / 4 % BLOCK_GROUPS * ahead->share;
     UNROLLED for (size_t i = 0; i < lines; i++) __builtin_prefetch((const void *)(address + i * LINE), 0, 2);
     ahead->turn += BLOCK_GROUPS + 1;
+}
+
+/* Brings input from the second-level cache into the first, shortly before it is needed. */
+static INLINE void prefetch_near(const uint8_t *input, size_t lines)
+{
+    UNROLLED for (size_t i = 0; i < lines; i++)
+        __builtin_prefetch((const void *)((uintptr_t)input + (8 + i) * LINE));
 }
 
 /* Output that is finished, but is still in working memory. */
@@ -273,6 +281,7 @@ static INLINE void encode_strip_of(struct encoder *encoder, const struct exponen
     const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
     for (const uint8_t *end = raw + groups * width * LINE; raw < end; raw += width * LINE) {
         prefetch(&ahead, width);
+        prefetch_near(raw, width);
         /* Each byte is read once, so the checksum fits the stored bytes even if the caller changes them. */
         vector rows[4][VECTORS], symbols[VECTORS];
         UNROLLED for (size_t k = 0; k < width; k++)
@@ -411,6 +420,7 @@ static INLINE void decode_strip_of(struct decoder *decoder, const struct exponen
     const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
     for (const uint8_t *end = raw + size; raw < end; raw += width * LINE) {
         prefetch(&d.ahead, width);
+        prefetch_near(d.plain, width - 1);
         vector symbols[VECTORS];
         decode_group(code->levels[0].symbols, bits, &d.planes, &d.escaped, symbols);
         const uint8_t *rows = d.plain;
