@@ -18,7 +18,7 @@ struct merged {
     uint64_t stored_bytes, box_count;
     struct buffer layout;
     struct placed last;
-    struct replicas replicas;
+    tally_list replicas;
     uint64_t spare_bytes; /* These bytes are stored for ranks' copies that the layout does not list. */
 };
 
@@ -308,7 +308,7 @@ void merge_free(struct merge *merge)
 {
     for (size_t i = 0; i < merge->entries.count; i++) {
         buffer_free(&merge->entries.items[i].layout);
-        replicas_free(&merge->entries.items[i].replicas);
+        free(merge->entries.items[i].replicas.items);
     }
     free(merge->entries.items);
     table_free(&merge->names);

@@ -53,18 +53,18 @@ static int compare_tallies(const void *left, const void *right)
 }
 
 /* Merges the tallies so that each box has one. */
-static void compact(struct replicas *replicas)
+static void compact(tally_list *replicas)
 {
-    struct replica_tally *boxes = replicas->boxes.items;
+    struct replica_tally *boxes = replicas->items;
     size_t kept = 0;
-    sort_items(boxes, replicas->boxes.count, sizeof *boxes, compare_tallies);
-    for (size_t i = 0; i < replicas->boxes.count; i++) {
+    sort_items(boxes, replicas->count, sizeof *boxes, compare_tallies);
+    for (size_t i = 0; i < replicas->count; i++) {
         if (kept && boxes[kept - 1].box_hash == boxes[i].box_hash)
             fold(&boxes[kept - 1], &boxes[i]);
         else
             boxes[kept++] = boxes[i];
     }
-    replicas->boxes.count = kept;
+    replicas->count = kept;
 }
 
 /* An entry that is not a tensor counts as one box, whatever its length. */
@@ -76,15 +76,14 @@ static uint64_t box_hash(const struct form *form, const struct box *box)
     return hash;
 }
 
-bool replicas_add(struct replicas *replicas, const struct form *form, const struct claim *claim,
-                  uint32_t rank)
+bool replicas_add(tally_list *replicas, const struct form *form, const struct claim *claim, uint32_t rank)
 {
-    if (replicas->boxes.count == replicas->boxes.capacity) {
+    if (replicas->count == replicas->capacity) {
         compact(replicas);
-        if (!array_reserve(&replicas->boxes, replicas->boxes.count / 2 + 1))
+        if (!array_reserve(replicas, replicas->count / 2 + 1))
             return false;
     }
-    replicas->boxes.items[replicas->boxes.count++] = (struct replica_tally){
+    replicas->items[replicas->count++] = (struct replica_tally){
         .box_hash = box_hash(form, &claim->copy.box),
         .digest = claim->digest,
         .samples = claim->samples,
@@ -98,11 +97,11 @@ bool replicas_add(struct replicas *replicas, const struct form *form, const stru
     return true;
 }
 
-s3ckpt_status replicas_comparable(struct replicas *replicas, const char *name, s3ckpt_error *error)
+s3ckpt_status replicas_comparable(tally_list *replicas, const char *name, s3ckpt_error *error)
 {
     compact(replicas);
-    for (size_t i = 0; i < replicas->boxes.count; i++) {
-        const struct replica_tally *box = &replicas->boxes.items[i];
+    for (size_t i = 0; i < replicas->count; i++) {
+        const struct replica_tally *box = &replicas->items[i];
         if (!comparable(box) && box->terms >= TERMS_FAIL)
             return fail(
                 error, S3CKPT_MISMATCH,
@@ -134,12 +133,12 @@ static s3ckpt_status refuse(const struct replica_tally *box, const char *name, s
                       "S3CKPT_REPLICAS_FIRST)");
 }
 
-s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name,
-                             struct replica_verdict *verdict, s3ckpt_error *error)
+s3ckpt_status replicas_judge(const tally_list *replicas, const char *name, struct replica_verdict *verdict,
+                             s3ckpt_error *error)
 {
     *verdict = (struct replica_verdict){DIFFERENCE_NONE, {0, 0}};
-    for (size_t i = 0; i < replicas->boxes.count; i++) {
-        const struct replica_tally *box = &replicas->boxes.items[i];
+    for (size_t i = 0; i < replicas->count; i++) {
+        const struct replica_tally *box = &replicas->items[i];
         /*
          * If its holders store less, the rest comes from ranks that cut the tensor differently and were never
          * compared.
@@ -159,10 +158,4 @@ s3ckpt_status replicas_judge(const struct replicas *replicas, const char *name,
             *verdict = (struct replica_verdict){difference, {box->rank, box->other_rank}};
     }
     return S3CKPT_OK;
-}
-
-void replicas_free(struct replicas *replicas)
-{
-    free(replicas->boxes.items);
-    *replicas = (struct replicas){0};
 }

@@ -340,8 +340,7 @@ s3ckpt_status s3ckpt_diagnose(s3ckpt_root *root, void (*visit)(void *user, const
     TRY(root_enter(root, &cancel, error));
     TRY(random_hex(id, sizeof id - 1, error));
     struct store *store = root_store(root);
-    struct doctor doctor = {
-        .store = store, .remote = store->ops->describe != NULL, .visit = visit, .user = user};
+    struct doctor doctor = {.store = store, .remote = store_is_remote(store), .visit = visit, .user = user};
     text_print(doctor.folder, sizeof doctor.folder, ".s3ckpt/doctor-%s/", id);
     for (size_t i = 0; i < SCRATCH_COUNT; i++)
         text_print(doctor.keys[i], sizeof doctor.keys[i], "%s%zu", doctor.folder, i);

@@ -149,16 +149,16 @@ struct layout_cursor catalog_boxes(const struct catalog *catalog, const struct c
 }
 
 s3ckpt_status catalog_objects(const struct catalog *catalog, const struct manifest *manifest,
-                              const char *name, object_visitor *visit, void *user)
+                              const char *name, object_visitor *visit, void *user, s3ckpt_error *error)
 {
     const char *save = manifest->id.save;
-    TRY(visit(user, key_catalog(name, save, manifest->catalog_nonce).text, manifest->catalog.size));
+    TRY(visit(user, key_catalog(name, save, manifest->catalog_nonce).text, manifest->catalog.size, error));
     for (size_t i = 0; i < catalog->writers.count; i++) {
         const struct catalog_writer *writer = &catalog->writers.items[i];
-        TRY(visit(user, key_index(name, save, writer->id).text, writer->index_size));
+        TRY(visit(user, key_index(name, save, writer->id).text, writer->index_size, error));
         for (uint32_t j = 0; j < writer->object_count; j++)
             TRY(visit(user, key_data(name, save, writer->id, j).text,
-                      catalog->object_sizes.items[writer->first_object + j]));
+                      catalog->object_sizes.items[writer->first_object + j], error));
     }
     return S3CKPT_OK;
 }

@@ -55,8 +55,8 @@ const struct catalog_entry *catalog_find(const struct catalog *catalog, const ch
 struct layout_cursor catalog_boxes(const struct catalog *catalog, const struct catalog_entry *entry);
 
 /* Visits every object of the checkpoint in the folder `name`, except its manifest, until a visit fails. */
-typedef s3ckpt_status object_visitor(void *user, const char *key, uint64_t size);
+typedef s3ckpt_status object_visitor(void *user, const char *key, uint64_t size, s3ckpt_error *error);
 s3ckpt_status catalog_objects(const struct catalog *catalog, const struct manifest *manifest,
-                              const char *name, object_visitor *visit, void *user);
+                              const char *name, object_visitor *visit, void *user, s3ckpt_error *error);
 
 #endif

@@ -51,7 +51,7 @@ static s3ckpt_status fetch_copy(void *user, size_t index, const struct call *cal
     struct read_ahead *ahead = user;
     struct object_copy *copy = &ahead->copies[index];
     struct store *store = ahead->series->store;
-    return store->ops->get(store, copy->object->key, 0, copy->wanted, store_collect, &copy->bytes, call);
+    return store->ops->get(store, copy->object->key, 0, copy->wanted, store_append, &copy->bytes, call);
 }
 
 static s3ckpt_status fetch_copies(void *user, const struct call *given)
@@ -60,8 +60,8 @@ static s3ckpt_status fetch_copies(void *user, const struct call *given)
     const struct call *call = BRIEF_CALL(READ_AHEAD_SECONDS, given->cancel, given->traffic);
     const struct folder_object *head = NULL;
     for (size_t i = 0; !head && i < COUNT_OF(ahead->guess.names) && ahead->guess.names[i][0]; i++) {
-        TRY(folder_list_small(ahead->series->store, ahead->guess.names[i], MOST_OBJECTS, &ahead->folder,
-                              call));
+        TRY(folder_list_part(ahead->series->store, ahead->guess.names[i], "", MOST_OBJECTS, &ahead->folder,
+                             call));
         head = folder_head(&ahead->folder);
     }
     for (size_t i = 0; head && i < ahead->folder.objects.count; i++) {
@@ -105,7 +105,7 @@ static s3ckpt_status load(struct store *self, const char *key, size_t limit, str
     if (!copy || copy->wanted != copy->object->size || copy->wanted > limit)
         return store->ops->load(store, key, limit, out, call);
     buffer_truncate(out, 0);
-    return store_collect(out, copy->bytes.data, copy->bytes.size, call->error);
+    return store_append(out, copy->bytes.data, copy->bytes.size, call->error);
 }
 
 static void forget(struct store *self)

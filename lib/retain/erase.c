@@ -23,6 +23,7 @@ struct erase_target {
 
 struct eraser {
     struct series *series;
+    summary_list *folders;
     uint32_t nonce;
     ARRAY(const struct folder_summary *) keepers;
     bool store_full; /* The store has refused a mark for lack of room, so each round takes one folder. */
@@ -421,15 +422,11 @@ static void fill_round(struct eraser *eraser, summary_list *folders, size_t *nex
     }
 }
 
-struct aborts {
-    struct store *store;
-    summary_list *folders;
-};
-
 static s3ckpt_status abort_uploads(void *user, size_t index, const struct call *call)
 {
-    const struct aborts *aborts = user;
-    const struct folder_summary *summary = &aborts->folders->items[index];
+    const struct eraser *eraser = user;
+    struct store *store = eraser->series->store;
+    const struct folder_summary *summary = &eraser->folders->items[index];
     for (size_t i = 0; i < summary->saves.count; i++) {
         struct save *save = &summary->saves.items[i];
         if (!save_is_dropped(save) && !save->orphan_uploads)
@@ -437,29 +434,28 @@ static s3ckpt_status abort_uploads(void *user, size_t index, const struct call *
         for (size_t u = 0; u < summary->uploads.count; u++) {
             const struct open_upload *upload = &summary->uploads.items[u];
             if (strcmp(upload->save, save->id.save) == 0)
-                TRY(aborts->store->ops->abort_upload(aborts->store, upload->key, upload->id, call));
+                TRY(store->ops->abort_upload(store, upload->key, upload->id, call));
         }
         save->erased |= save_is_dropped(save) && !needs_mark(save);
     }
     return S3CKPT_OK;
 }
 
-static s3ckpt_status abort_all_uploads(struct series *series, summary_list *folders, const struct call *call)
+static s3ckpt_status abort_all_uploads(struct eraser *eraser, const struct call *call)
 {
-    for (size_t i = 0; i < folders->count; i++)
-        if (folders->items[i].uploads.count)
-            return workers_each(series->network, folders->count, abort_uploads,
-                                &(struct aborts){series->store, folders}, call);
+    for (size_t i = 0; i < eraser->folders->count; i++)
+        if (eraser->folders->items[i].uploads.count)
+            return workers_each(eraser->series->network, eraser->folders->count, abort_uploads, eraser, call);
     return S3CKPT_OK;
 }
 
-static s3ckpt_status erase_rounds(struct eraser *eraser, summary_list *folders, const struct call *call)
+static s3ckpt_status erase_rounds(struct eraser *eraser, const struct call *call)
 {
     TRY(random_nonce(&eraser->nonce, call->error));
-    for (size_t next = 0; next < folders->count;) {
+    for (size_t next = 0; next < eraser->folders->count;) {
         size_t first = next;
         bool no_room = false;
-        fill_round(eraser, folders, &next);
+        fill_round(eraser, eraser->folders, &next);
         s3ckpt_status status = erase_round(eraser, &no_room, call);
         for (size_t t = 0; t < eraser->targets.count; t++)
             folder_free(&eraser->targets.items[t].folder);
@@ -471,17 +467,17 @@ static s3ckpt_status erase_rounds(struct eraser *eraser, summary_list *folders, 
          * Aborting uploads may make room for marks. The marks get new keys, since the deletion of the old
          * ones may land late.
          */
-        TRY(abort_all_uploads(eraser->series, folders, call));
+        TRY(abort_all_uploads(eraser, call));
         TRY(random_nonce(&eraser->nonce, call->error));
         eraser->store_full = true;
         next = first;
     }
-    return eraser->store_full ? S3CKPT_OK : abort_all_uploads(eraser->series, folders, call);
+    return eraser->store_full ? S3CKPT_OK : abort_all_uploads(eraser, call);
 }
 
 s3ckpt_status erase_dropped(struct series *series, summary_list *folders, const struct call *call)
 {
-    struct eraser eraser = {.series = series};
+    struct eraser eraser = {.series = series, .folders = folders};
     s3ckpt_error error;
     bool room =
         array_reserve(&eraser.keepers, folders->count) && array_reserve(&eraser.targets, folders->count);
@@ -490,9 +486,8 @@ s3ckpt_status erase_dropped(struct series *series, summary_list *folders, const 
         if (head && head->relied_on)
             eraser.keepers.items[eraser.keepers.count++] = &folders->items[i];
     }
-    s3ckpt_status status =
-        room ? erase_rounds(&eraser, folders, &(struct call){call->cancel, call->traffic, &error})
-             : fail_memory(&error);
+    s3ckpt_status status = room ? erase_rounds(&eraser, &(struct call){call->cancel, call->traffic, &error})
+                                : fail_memory(&error);
     free(eraser.keepers.items);
     free(eraser.targets.items);
     return status ? error_copy(call->error, &error) : S3CKPT_OK;

@@ -52,8 +52,9 @@ static s3ckpt_status read_score(struct save *save, const char *metric, s3ckpt_er
     return S3CKPT_OK;
 }
 
-static s3ckpt_status add_fingerprint(void *user, const char *key, uint64_t size)
+static s3ckpt_status add_fingerprint(void *user, const char *key, uint64_t size, s3ckpt_error *error)
 {
+    (void)error;
     *(uint64_t *)user += object_fingerprint(key, size);
     return S3CKPT_OK;
 }
@@ -69,14 +70,16 @@ static s3ckpt_status check_objects(struct store *store, const struct folder_summ
 {
     const struct manifest *manifest = save->manifest;
     if (folder)
-        TRY(folder_expect(folder, key_catalog(summary->name, save->id.save, manifest->catalog_nonce).text,
+        TRY(folder_expect((void *)folder,
+                          key_catalog(summary->name, save->id.save, manifest->catalog_nonce).text,
                           manifest->catalog.size, call->error));
     struct catalog catalog;
     uint64_t expected = 0;
     s3ckpt_status status = catalog_load(store, summary->name, manifest, &catalog, call);
     if (!status)
-        status = folder ? folder_check(folder, manifest, &catalog, call->error)
-                        : catalog_objects(&catalog, manifest, summary->name, add_fingerprint, &expected);
+        status = folder
+                     ? folder_check(folder, manifest, &catalog, call->error)
+                     : catalog_objects(&catalog, manifest, summary->name, add_fingerprint, &expected, NULL);
     if (!status && !folder && expected != save->fingerprint)
         status = S3CKPT_DAMAGED;
     catalog_free(&catalog);

@@ -50,21 +50,6 @@ static s3ckpt_status summary_of(struct inventory_scan *scan, const char *key, st
     return S3CKPT_OK;
 }
 
-static s3ckpt_status add_upload(upload_list *uploads, const struct store_item *item, const char *save,
-                                s3ckpt_error *error)
-{
-    struct open_upload upload = {.key = strdup(item->key),
-                                 .id = strdup(item->upload_id),
-                                 .size = item->size,
-                                 .modified_ms = item->modified_ms};
-    text_print(upload.save, SAVE_ID_SIZE, "%s", save);
-    if (upload.key && upload.id && array_push(uploads, upload))
-        return S3CKPT_OK;
-    free(upload.key);
-    free(upload.id);
-    return fail_memory(error);
-}
-
 /* Keeps an empty folder for the sweep if s3ckpt may have made it: a step's, a save's, or one for notes. */
 static s3ckpt_status see_empty_folder(struct inventory_scan *scan, const struct store_item *item,
                                       s3ckpt_error *error)
@@ -84,7 +69,7 @@ static s3ckpt_status see_empty_folder(struct inventory_scan *scan, const struct 
         if (!save_id_is_native(save, scan->series->store->url, name))
             save[0] = '\0';
     }
-    return ours ? add_upload(&scan->inventory->orphans, item, save, error) : S3CKPT_OK;
+    return ours ? uploads_add(&scan->inventory->orphans, item, save, error) : S3CKPT_OK;
 }
 
 static s3ckpt_status see_upload(void *user, const struct store_item *item, s3ckpt_error *error)
@@ -97,11 +82,11 @@ static s3ckpt_status see_upload(void *user, const struct store_item *item, s3ckp
     struct folder_summary *summary;
     enum key_kind kind = slash ? key_classify(slash + 1, &id) : KEY_FOREIGN;
     if (kind == KEY_PIN || kind == KEY_MARK || kind == KEY_FLAG || key_is_note(item->key))
-        return add_upload(&scan->inventory->orphans, item, "", error);
+        return uploads_add(&scan->inventory->orphans, item, "", error);
     if (kind == KEY_FOREIGN)
         return S3CKPT_OK;
     TRY(summary_of(scan, item->key, &summary, error));
-    return summary ? add_upload(&summary->uploads, item, id.save, error) : S3CKPT_OK;
+    return summary ? uploads_add(&summary->uploads, item, id.save, error) : S3CKPT_OK;
 }
 
 static s3ckpt_status see_name(void *user, const struct store_item *item, s3ckpt_error *error)

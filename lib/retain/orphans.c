@@ -36,7 +36,7 @@ static s3ckpt_status see_note(void *user, const struct store_item *item, s3ckpt_
     return S3CKPT_OK;
 }
 
-static s3ckpt_status sweep_notes(struct store *store, const struct rules *rules, const struct call *call)
+s3ckpt_status orphans_sweep_notes(struct store *store, const struct rules *rules, const struct call *call)
 {
     struct note_sweep notes = {.rules = rules};
     struct deletion idle = {0};
@@ -74,11 +74,4 @@ s3ckpt_status orphans_sweep_uploads(struct store *store, const upload_list *orph
         if (may_go(&orphans->items[i], rules))
             TRY(store->ops->abort_upload(store, orphans->items[i].key, orphans->items[i].id, call));
     return S3CKPT_OK;
-}
-
-s3ckpt_status orphans_sweep(struct store *store, const upload_list *orphans, const struct rules *rules,
-                            const struct call *call)
-{
-    TRY(orphans_sweep_uploads(store, orphans, rules, call));
-    return sweep_notes(store, rules, call);
 }

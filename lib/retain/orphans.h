@@ -8,9 +8,7 @@
 #include "retain/inventory.h"
 #include "retain/plan.h"
 
-s3ckpt_status orphans_sweep(struct store *store, const upload_list *orphans, const struct rules *rules,
-                            const struct call *call);
-/* Does the same, but leaves the notes. */
+s3ckpt_status orphans_sweep_notes(struct store *store, const struct rules *rules, const struct call *call);
 s3ckpt_status orphans_sweep_uploads(struct store *store, const upload_list *orphans,
                                     const struct rules *rules, const struct call *call);
 

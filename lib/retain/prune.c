@@ -15,7 +15,7 @@ struct pruning {
     struct rules rules;
     struct inventory inventory;
     struct outcome outcome;
-    struct buffer *warnings;
+    struct buffer *warnings;           /* This is NULL if warnings are only logged. */
     const struct published *published; /* This is the commit that the prune follows, or NULL. */
 };
 
@@ -144,7 +144,8 @@ static s3ckpt_status execute(struct pruning *pruning, bool tidy, const struct ca
         return S3CKPT_OK;
     struct rules rules = pruning->rules;
     rules.sweep = true; /* Notes can be swept even if uploads could not be listed. */
-    return orphans_sweep(pruning->series->store, &pruning->inventory.orphans, &rules, call);
+    TRY(orphans_sweep_uploads(pruning->series->store, &pruning->inventory.orphans, &rules, call));
+    return orphans_sweep_notes(pruning->series->store, &rules, call);
 }
 
 static s3ckpt_status choose_policy(const struct series *series, const s3ckpt_policy *given,
@@ -253,8 +254,7 @@ s3ckpt_status retain_after_commit(struct series *series, const char *name, const
 
 s3ckpt_status retain_sweep(struct series *series, const struct call *call)
 {
-    struct buffer warnings = {0};
-    struct pruning pruning = pruning_of(series, series->policy, &warnings);
+    struct pruning pruning = pruning_of(series, series->policy, NULL);
     pruning.rules.sweep_only = true;
     s3ckpt_status status =
         take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, call);
@@ -263,7 +263,6 @@ s3ckpt_status retain_sweep(struct series *series, const struct call *call)
     if (!status)
         status = execute(&pruning, true, call);
     inventory_free(&pruning.inventory);
-    buffer_free(&warnings);
     return status;
 }
 
@@ -294,8 +293,7 @@ void retain_after_full(struct series *series, const char *name, const char *aban
                        struct cancel *cancel)
 {
     s3ckpt_error error;
-    struct buffer warnings = {0};
-    struct pruning pruning = pruning_of(series, series->policy, &warnings);
+    struct pruning pruning = pruning_of(series, series->policy, NULL);
     pruning.rules.abandoned = abandoned;
     /* Until it has a checkpoint of its own, a run depends on the one that it went back to. */
     if (series->restored_name[0] && atomic_load(&series->highest_step) == S3CKPT_NO_STEP)
@@ -314,5 +312,4 @@ void retain_after_full(struct series *series, const char *name, const char *aban
             "%s Pruning freed nothing; the store needs room for one checkpoint more than the policy keeps",
             stop);
     inventory_free(&pruning.inventory);
-    buffer_free(&warnings);
 }

@@ -10,11 +10,11 @@ static s3ckpt_status refuse_pinned(const struct store *store, const struct folde
 }
 
 static s3ckpt_status remove_folder(struct series *series, const char *name, struct inventory *inventory,
-                                   struct buffer *warnings, const struct call *call)
+                                   const struct call *call)
 {
     struct store *store = series->store;
     store_check_clock(store);
-    TRY(inventory_take(series, &(struct scope){.name = name, .uploads = true}, inventory, warnings, call));
+    TRY(inventory_take(series, &(struct scope){.name = name, .uploads = true}, inventory, NULL, call));
     TRY(inventory_examine(series, inventory, &(struct examination){.quick = true}, NULL, call));
     struct folder_summary *summary = inventory->folders.items;
     if (!inventory->folders.count || !summary->saves.count)
@@ -49,10 +49,8 @@ s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s
     struct series *series = &root->series;
     TRY(series_folder_name(series, step, name, folder, error));
     struct inventory inventory = {0};
-    struct buffer warnings = {0};
-    s3ckpt_status status = remove_folder(series, folder, &inventory, &warnings,
-                                         &(struct call){.cancel = &cancel, .error = error});
+    s3ckpt_status status =
+        remove_folder(series, folder, &inventory, &(struct call){.cancel = &cancel, .error = error});
     inventory_free(&inventory);
-    buffer_free(&warnings);
     return status;
 }

@@ -57,16 +57,6 @@ static void clear_saves(struct folder_summary *summary)
     summary->saves.count = 0;
 }
 
-void uploads_free(upload_list *uploads)
-{
-    for (size_t i = 0; i < uploads->count; i++) {
-        free(uploads->items[i].key);
-        free(uploads->items[i].id);
-    }
-    free(uploads->items);
-    *uploads = (upload_list){0};
-}
-
 void summary_free(struct folder_summary *summary)
 {
     clear_saves(summary);

@@ -6,6 +6,7 @@
 #define RETAIN_SUMMARY_H
 
 #include "series/folder.h"
+#include "series/uploads.h"
 
 /* A mark older than this was left by a dead deleter. A live one gives up long before, at DELETER_LEASE_MS. */
 #define MARK_LIFETIME_MS INT64_C(3600000)
@@ -75,14 +76,6 @@ struct save {
     bool erased;
 };
 
-struct open_upload {
-    char *key, *id;
-    char save[SAVE_ID_SIZE];
-    uint64_t size;
-    int64_t modified_ms;
-};
-typedef ARRAY(struct open_upload) upload_list;
-
 /* It is empty when zeroed. */
 struct folder_summary {
     char name[NAME_SIZE];
@@ -99,7 +92,6 @@ typedef ARRAY(struct folder_summary) summary_list;
 s3ckpt_status summary_fill(struct folder_summary *summary, const struct folder *folder, const char *root_url,
                            int64_t now_ms, s3ckpt_error *error);
 void summary_free(struct folder_summary *summary);
-void uploads_free(upload_list *uploads);
 
 /* Returns the save that is the folder's checkpoint, or NULL. */
 struct save *summary_head(const struct folder_summary *summary);

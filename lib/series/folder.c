@@ -31,8 +31,8 @@ static int compare_objects(const void *a, const void *b)
     return strcmp(((const struct folder_object *)a)->key, ((const struct folder_object *)b)->key);
 }
 
-static s3ckpt_status list(struct store *store, const char *name, const char *start, size_t most,
-                          struct folder *folder, const struct call *call)
+s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start, size_t most,
+                               struct folder *folder, const struct call *call)
 {
     struct key copy = key_format("%s", name); /* `name` may point into the folder that is freed here. */
     folder_free(folder);
@@ -46,19 +46,7 @@ static s3ckpt_status list(struct store *store, const char *name, const char *sta
 s3ckpt_status folder_list(struct store *store, const char *name, struct folder *folder,
                           const struct call *call)
 {
-    return list(store, name, "", SIZE_MAX, folder, call);
-}
-
-s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
-                               struct folder *folder, const struct call *call)
-{
-    return list(store, name, start, SIZE_MAX, folder, call);
-}
-
-s3ckpt_status folder_list_small(struct store *store, const char *name, size_t most, struct folder *folder,
-                                const struct call *call)
-{
-    return list(store, name, "", most, folder, call);
+    return folder_list_part(store, name, "", SIZE_MAX, folder, call);
 }
 
 void folder_free(struct folder *folder)
@@ -117,7 +105,7 @@ uint64_t folder_fingerprint(const struct folder *folder, const char *save)
     return sum;
 }
 
-s3ckpt_status folder_expect(const struct folder *folder, const char *key, uint64_t size, s3ckpt_error *error)
+s3ckpt_status folder_expect(void *folder, const char *key, uint64_t size, s3ckpt_error *error)
 {
     const struct folder_object *object = folder_find(folder, key);
     if (object && object->size == size)
@@ -132,20 +120,8 @@ s3ckpt_status folder_expect(const struct folder *folder, const char *key, uint64
     return S3CKPT_DAMAGED;
 }
 
-struct folder_checker {
-    const struct folder *folder;
-    s3ckpt_error *error;
-};
-
-static s3ckpt_status check_object(void *user, const char *key, uint64_t size)
-{
-    const struct folder_checker *check = user;
-    return folder_expect(check->folder, key, size, check->error);
-}
-
 s3ckpt_status folder_check(const struct folder *folder, const struct manifest *manifest,
                            const struct catalog *catalog, s3ckpt_error *error)
 {
-    struct folder_checker check = {folder, error};
-    return catalog_objects(catalog, manifest, folder->name, check_object, &check);
+    return catalog_objects(catalog, manifest, folder->name, folder_expect, (void *)folder, error);
 }

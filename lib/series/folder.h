@@ -28,12 +28,9 @@ struct published {
 /* Lists the folder, replacing what `folder` held. Free it whatever happens. */
 s3ckpt_status folder_list(struct store *store, const char *name, struct folder *folder,
                           const struct call *call);
-/* Does the same for only those objects whose names begin with `start`. */
-s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start,
+/* Lists only the names that begin with `start`, and gives up with S3CKPT_CANCELLED after `most` objects. */
+s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start, size_t most,
                                struct folder *folder, const struct call *call);
-/* Does the same for all objects, but gives up with S3CKPT_CANCELLED if there are more than `most`. */
-s3ckpt_status folder_list_small(struct store *store, const char *name, size_t most, struct folder *folder,
-                                const struct call *call);
 void folder_free(struct folder *folder);
 
 /* Returns the manifest that is the folder's checkpoint, or NULL. No other code decides which one that is. */
@@ -50,8 +47,8 @@ bool folder_has(const struct folder *folder, const char *save, enum key_kind kin
 uint64_t folder_fingerprint(const struct folder *folder, const char *save);
 uint64_t object_fingerprint(const char *key, uint64_t size);
 
-/* Fails with S3CKPT_DAMAGED unless the object is there with this size. */
-s3ckpt_status folder_expect(const struct folder *folder, const char *key, uint64_t size, s3ckpt_error *error);
+/* Fails with S3CKPT_DAMAGED unless the folder that is its `user` holds the object, with this size. */
+object_visitor folder_expect;
 /* Does the same for every object of the catalog. */
 s3ckpt_status folder_check(const struct folder *folder, const struct manifest *manifest,
                            const struct catalog *catalog, s3ckpt_error *error);

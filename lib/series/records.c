@@ -20,7 +20,7 @@ s3ckpt_status record_fetch(struct store *store, const char *key, uint64_t offset
     s3ckpt_status status = S3CKPT_DAMAGED;
     for (int attempt = 0; attempt < FETCH_ATTEMPTS && status == S3CKPT_DAMAGED; attempt++) {
         buffer_truncate(&stored, 0);
-        status = size ? store->ops->get(store, key, offset, size, store_collect, &stored, call)
+        status = size ? store->ops->get(store, key, offset, size, store_append, &stored, call)
                       : store->ops->load(store, key, LIMIT_MANIFEST, &stored, call);
         if (status)
             break;

@@ -11,7 +11,7 @@ enum { CAREFUL_PASSES = 4 };
 static s3ckpt_status find_manifest(struct store *store, struct head *head, const struct call *call)
 {
     struct folder manifests = {0};
-    s3ckpt_status status = folder_list_part(store, head->name, "manifest-", &manifests, call);
+    s3ckpt_status status = folder_list_part(store, head->name, "manifest-", SIZE_MAX, &manifests, call);
     const struct folder_object *found = folder_head(&manifests);
     if (found)
         head->id = found->id;

@@ -5,32 +5,45 @@
 
 #include "base/size.h"
 
-struct listed_upload {
-    char *key, *id;
-    int64_t modified_ms;
-    bool gone;
-};
-
 struct upload_listing {
     struct store *store;
-    ARRAY(struct listed_upload) uploads;
+    upload_list uploads;
 };
 
-static s3ckpt_status keep_upload(void *user, const struct store_item *item, s3ckpt_error *error)
+s3ckpt_status uploads_add(upload_list *uploads, const struct store_item *item, const char *save,
+                          s3ckpt_error *error)
 {
-    struct upload_listing *listing = user;
-    struct listed_upload upload = {strdup(item->key), strdup(item->upload_id), item->modified_ms, false};
-    if (upload.key && upload.id && array_push(&listing->uploads, upload))
+    struct open_upload upload = {.key = strdup(item->key),
+                                 .id = strdup(item->upload_id),
+                                 .size = item->size,
+                                 .modified_ms = item->modified_ms};
+    text_print(upload.save, SAVE_ID_SIZE, "%s", save);
+    if (upload.key && upload.id && array_push(uploads, upload))
         return S3CKPT_OK;
     free(upload.key);
     free(upload.id);
     return fail_memory(error);
 }
 
+void uploads_free(upload_list *uploads)
+{
+    for (size_t i = 0; i < uploads->count; i++) {
+        free(uploads->items[i].key);
+        free(uploads->items[i].id);
+    }
+    free(uploads->items);
+    *uploads = (upload_list){0};
+}
+
+static s3ckpt_status keep_upload(void *user, const struct store_item *item, s3ckpt_error *error)
+{
+    return uploads_add(user, item, "", error);
+}
+
 static s3ckpt_status date_one(void *user, size_t index, const struct call *call)
 {
     const struct upload_listing *listing = user;
-    struct listed_upload *upload = &listing->uploads.items[index];
+    struct open_upload *upload = &listing->uploads.items[index];
     s3ckpt_status status =
         listing->store->ops->date_upload(listing->store, upload->key, upload->id, &upload->modified_ms, call);
     upload->gone = status == S3CKPT_NOT_FOUND;
@@ -44,18 +57,16 @@ s3ckpt_status uploads_list(struct series *series, const char *prefix, store_visi
     if (!store->ops->date_upload)
         return store->ops->list_uploads(store, prefix, visit, user, call);
     struct upload_listing listing = {.store = store};
-    s3ckpt_status status = store->ops->list_uploads(store, prefix, keep_upload, &listing, call);
+    s3ckpt_status status = store->ops->list_uploads(store, prefix, keep_upload, &listing.uploads, call);
     if (!status)
         status = workers_each(series->network, listing.uploads.count, date_one, &listing, call);
     for (size_t i = 0; i < listing.uploads.count; i++) {
-        struct listed_upload *upload = &listing.uploads.items[i];
+        struct open_upload *upload = &listing.uploads.items[i];
         struct store_item item = {
             .key = upload->key, .modified_ms = upload->modified_ms, .upload_id = upload->id};
         if (!status && !upload->gone)
             status = visit(user, &item, call->error);
-        free(upload->key);
-        free(upload->id);
     }
-    free(listing.uploads.items);
+    uploads_free(&listing.uploads);
     return status;
 }

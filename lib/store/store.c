@@ -68,10 +68,3 @@ void store_forget(struct store *store)
     if (store->ops->forget)
         store->ops->forget(store);
 }
-
-s3ckpt_status store_collect(void *user, const void *data, size_t size, s3ckpt_error *error)
-{
-    struct buffer *stored = user;
-    buffer_append(stored, data, size);
-    return stored->failed ? fail_memory(error) : S3CKPT_OK;
-}

@@ -170,7 +170,4 @@ bool store_is_remote(const struct store *store);
 /* Call this before reading again what has failed its check. */
 void store_forget(struct store *store);
 
-/* This sink appends to a struct buffer. */
-store_sink store_collect;
-
 #endif

@@ -65,9 +65,9 @@ static void check_entry(const struct catalog *catalog, const struct catalog_entr
     REQUIRE(tiles == (boxes_holding(start, fault.point) == 1));
 }
 
-static s3ckpt_status see_object(void *user, const char *key, uint64_t size)
+static s3ckpt_status see_object(void *user, const char *key, uint64_t size, s3ckpt_error *error)
 {
-    (void)user, (void)size;
+    (void)user, (void)size, (void)error;
     REQUIRE(key_classify(strchr(key, '/') + 1, &(struct commit_id){0}) == KEY_OBJECT);
     return S3CKPT_OK;
 }
@@ -80,7 +80,7 @@ static void parse(const void *stored, struct frame frame)
         for (size_t i = 0; i < catalog.entries.count; i++)
             check_entry(&catalog, &catalog.entries.items[i]);
         struct manifest manifest = {.id.save = "0123456789abcdef0123456789abcdef-00000000-00000000"};
-        REQUIRE(catalog_objects(&catalog, &manifest, "name", see_object, NULL) == S3CKPT_OK);
+        REQUIRE(catalog_objects(&catalog, &manifest, "name", see_object, NULL, NULL) == S3CKPT_OK);
     }
     catalog_free(&catalog);
 }
