@@ -33,8 +33,10 @@
 
 bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more, size_t item_size);
 
-/* This is qsort, but it also accepts an empty array whose pointer is NULL. */
+/* These are qsort and bsearch, but they also accept an empty array whose pointer is NULL. */
 void sort_items(void *items, size_t count, size_t item_size, int (*compare)(const void *, const void *));
+#define array_find(array, key, compare)                                                                      \
+    ((array)->count ? bsearch(key, (array)->items, (array)->count, sizeof *(array)->items, compare) : NULL)
 
 /*
  * Copies a caller's option struct, which may be NULL or from an older header, and zeroes the fields that it

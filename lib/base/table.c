@@ -58,9 +58,14 @@ bool table_intern(struct table *table, const void *data, size_t size, size_t *nu
     return true;
 }
 
-bool table_has(const struct table *table, const void *data, size_t size)
+s3ckpt_status table_add(struct table *table, const char *text, s3ckpt_error *error)
 {
-    return table->keys.count && *find_bucket(table, data, size, hash_of(data, size));
+    return table_intern(table, text, strlen(text), &(size_t){0}) ? S3CKPT_OK : fail_memory(error);
+}
+
+bool table_has(const struct table *table, const char *text)
+{
+    return table->keys.count && *find_bucket(table, text, strlen(text), hash_of(text, strlen(text)));
 }
 
 void table_free(struct table *table)

@@ -2,6 +2,7 @@
 #ifndef BASE_TABLE_H
 #define BASE_TABLE_H
 
+#include "base/error.h"
 #include "base/size.h"
 
 struct table_key {
@@ -19,7 +20,9 @@ struct table {
 
 /* Gives the string's number, which for a new string is the next one. Returns false if memory runs out. */
 bool table_intern(struct table *table, const void *data, size_t size, size_t *number);
-bool table_has(const struct table *table, const void *data, size_t size);
+/* These use a table as a set of C strings. */
+s3ckpt_status table_add(struct table *table, const char *text, s3ckpt_error *error);
+bool table_has(const struct table *table, const char *text);
 void table_free(struct table *table);
 
 #endif

@@ -81,8 +81,7 @@ void engine_stop(struct engine *engine)
 void engine_free(struct engine *engine)
 {
     pool_free(engine->pool);
-    if (engine->devices)
-        devices_free(engine->devices);
+    devices_free(engine->devices);
     scratches_free(&engine->scratches);
 }
 

@@ -23,8 +23,8 @@ struct importer {
     struct tree tree;
     s3ckpt_state *state;
     struct range *ranges;
-    json_t *model_files; /* This is a set of relative paths. */
-    json_t *tensor_names;
+    struct table model_files; /* This is a set of relative paths. */
+    struct table tensor_names;
     struct buffer name;
     /* These record the first read that failed. */
     _Atomic(const struct source_file *) failed_source;
@@ -102,7 +102,7 @@ static const char *find_clash(const struct importer *importer, const struct safe
 {
     for (size_t i = 0; i < file->count; i++) {
         const char *name = file->tensors[i].name;
-        if (!*name || json_object_get(importer->tensor_names, name) || tree_find(&importer->tree, name))
+        if (!*name || table_has(&importer->tensor_names, name) || tree_find(&importer->tree, name))
             return name;
     }
     return NULL;
@@ -119,8 +119,7 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source_
         return add_start(importer, source, "", file->file_bytes);
     }
     for (size_t i = 0; i < file->count; i++) {
-        if (json_object_set_new(importer->tensor_names, file->tensors[i].name, json_true()) != 0)
-            return fail_memory(importer->error);
+        TRY(table_add(&importer->tensor_names, file->tensors[i].name, importer->error));
         TRY(add_range(importer, source, "", &file->tensors[i], S3CKPT_KIND_BLOB));
     }
     return add_start(importer, source, ATTR_HEADER, file->header_bytes);
@@ -129,7 +128,7 @@ static s3ckpt_status add_tensors(struct importer *importer, const struct source_
 static s3ckpt_status add_file(struct importer *importer, const struct source_file *source)
 {
     bool named = name_has_suffix(source->relative, SAFETENSORS_SUFFIX) && !source_is_lookalike(source);
-    bool in_model = json_object_get(importer->model_files, source->relative);
+    bool in_model = table_has(&importer->model_files, source->relative);
     if (!named)
         TRY(weights_check(&importer->tree, source, importer->log, importer->error));
     struct safetensors file = {0};
@@ -153,13 +152,12 @@ static s3ckpt_status add_file(struct importer *importer, const struct source_fil
 
 static s3ckpt_status join_model(struct importer *importer, const struct source_file *source)
 {
-    bool joined = json_object_set_new_nocheck(importer->model_files, source->relative, json_true()) == 0;
-    return joined ? S3CKPT_OK : fail_memory(importer->error);
+    return table_add(&importer->model_files, source->relative, importer->error);
 }
 
 static s3ckpt_status follow_index(struct importer *importer, const struct source_file *index)
 {
-    TRY(shards_of_index(&importer->tree, index, importer->model_files, &(bool){0}, importer->error));
+    TRY(shards_of_index(&importer->tree, index, &importer->model_files, &(bool){0}, importer->error));
     return add_start(importer, index, ATTR_INDEX, 0);
 }
 
@@ -213,10 +211,6 @@ static s3ckpt_status describe(struct importer *importer, s3ckpt_root *root, cons
 {
     if (!path || !*path)
         return fail(importer->error, S3CKPT_INVALID, "the path to save is empty");
-    importer->model_files = json_object();
-    importer->tensor_names = json_object();
-    if (!importer->model_files || !importer->tensor_names)
-        return fail_memory(importer->error);
     TRY(tree_walk(&importer->tree, path, root_store(root)->url,
                   &(struct call){.cancel = &importer->cancel, .error = importer->error}));
     /* Among several ranks, each may hold only some of a model's shards, or nothing. */
@@ -299,8 +293,8 @@ s3ckpt_status s3ckpt_import(s3ckpt_root *root, int64_t step, const char *path,
         free(importer->ranges);
         importer->ranges = next;
     }
-    json_decref(importer->model_files);
-    json_decref(importer->tensor_names);
+    table_free(&importer->model_files);
+    table_free(&importer->tensor_names);
     buffer_free(&importer->name);
     tree_free(&importer->tree);
     free(importer);

@@ -13,26 +13,20 @@
 
 #define COUNT_MARK "-of-"
 
-static const char *base_name(const struct source_file *source)
-{
-    const char *slash = strrchr(source->relative, '/');
-    return slash ? slash + 1 : source->relative;
-}
-
 static int folder_length(const struct source_file *source)
 {
-    return (int)(base_name(source) - source->relative);
+    return (int)(basename(source->relative) - source->relative);
 }
 
 static bool is_like(const struct source_file *source, const char *glob)
 {
-    return S_ISREG(source->seen.st_mode) && fnmatch(glob, base_name(source), 0) == 0 &&
+    return S_ISREG(source->seen.st_mode) && fnmatch(glob, basename(source->relative), 0) == 0 &&
            !source_is_lookalike(source);
 }
 
 bool source_is_lookalike(const struct source_file *source)
 {
-    return name_after(base_name(source), "._") ||
+    return name_after(basename(source->relative), "._") ||
            (!source->seen.st_size && strstr(source->path, ".no_exist/"));
 }
 
@@ -73,7 +67,7 @@ static s3ckpt_status load_index(const struct source_file *index, json_t **json, 
     return S3CKPT_OK;
 }
 
-s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
+s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, struct table *paths,
                               bool *all_absent, s3ckpt_error *error)
 {
     json_t *json = NULL, *value;
@@ -89,10 +83,10 @@ s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file 
                         name_after(name, "./") ? name + 2 : name) ||
             !find_file(tree, path))
             missing = missing ? missing : name;
-        else if (json_object_set_new_nocheck(paths, path, json_true()) == 0)
+        else if (table_add(paths, path, error) == S3CKPT_OK)
             any = true;
         else
-            status = fail_memory(error);
+            status = S3CKPT_NO_MEMORY;
     }
     *all_absent = !status && missing && !any;
     if (!status && missing)
@@ -106,7 +100,7 @@ s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file 
 
 static const char *stem_of(const struct source_file *source)
 {
-    const char *name = base_name(source), *rest = name_after(name, "pytorch_");
+    const char *name = basename(source->relative), *rest = name_after(name, "pytorch_");
     return rest ? rest : name;
 }
 
@@ -127,8 +121,8 @@ static bool has_other_form(const struct tree *tree, const struct source_file *in
     return false;
 }
 
-static s3ckpt_status check_index(const struct tree *tree, const struct source_file *index, json_t *indexed,
-                                 struct log *log, s3ckpt_error *error)
+static s3ckpt_status check_index(const struct tree *tree, const struct source_file *index,
+                                 struct table *indexed, struct log *log, s3ckpt_error *error)
 {
     bool all_absent;
     s3ckpt_error problem;
@@ -152,7 +146,7 @@ struct shard {
 
 static bool parse_shard(const struct source_file *source, struct shard *shard)
 {
-    const char *name = base_name(source);
+    const char *name = basename(source->relative);
     *shard = (struct shard){.source = source};
     for (const char *at = name; (at = strstr(at, COUNT_MARK)); at++)
         if (at > name && isdigit((unsigned char)at[-1]) && isdigit((unsigned char)at[strlen(COUNT_MARK)]))
@@ -209,17 +203,17 @@ static s3ckpt_status check_neighbours(const struct tree *tree, const struct sour
 
 s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *log, s3ckpt_error *error)
 {
-    json_t *indexed = json_object();
-    s3ckpt_status status = indexed ? S3CKPT_OK : fail_memory(error);
+    struct table indexed = {0};
+    s3ckpt_status status = S3CKPT_OK;
     for (size_t i = 0; i < tree->sources.count && !status; i++)
         if (is_index(&tree->sources.items[i]))
-            status = check_index(tree, &tree->sources.items[i], indexed, log, error);
+            status = check_index(tree, &tree->sources.items[i], &indexed, log, error);
     for (size_t i = 0; i < tree->sources.count && by_number && !status; i++) {
         const struct source_file *source = &tree->sources.items[i];
         if ((source_is_weights(source) || source_is_tensorflow_shard(source)) &&
-            !json_object_get(indexed, source->relative))
+            !table_has(&indexed, source->relative))
             status = check_neighbours(tree, source, error);
     }
-    json_decref(indexed);
+    table_free(&indexed);
     return status;
 }

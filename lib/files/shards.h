@@ -5,13 +5,14 @@
 #include <jansson.h>
 
 #include "base/log.h"
+#include "base/table.h"
 #include "files/tree.h"
 
 /*
  * Adds the relative paths of the index's shards to the set. It fails with S3CKPT_DAMAGED if one is missing,
  * and sets *all_absent if they all are.
  */
-s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, json_t *paths,
+s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, struct table *paths,
                               bool *all_absent, s3ckpt_error *error);
 
 /*

@@ -138,8 +138,7 @@ static struct stat nearest_folder(const char *url)
 
 s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside, const struct call *call)
 {
-    const char *slash = strrchr(path, '/');
-    struct walk walk = {tree, nearest_folder(outside), slash ? (size_t)(slash + 1 - path) : 0, 0, call};
+    struct walk walk = {tree, nearest_folder(outside), (size_t)(basename(path) - path), 0, call};
     s3ckpt_status status = add(&walk, "", path, NULL);
     sort_items(tree->sources.items, tree->sources.count, sizeof(struct source_file), compare_sources);
     return status;
@@ -147,8 +146,7 @@ s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside
 
 struct source_file *tree_find(const struct tree *tree, const char *relative)
 {
-    struct source_file key = {.relative = relative};
-    return bsearch(&key, tree->sources.items, tree->sources.count, sizeof key, compare_sources);
+    return array_find(&tree->sources, &(struct source_file){.relative = relative}, compare_sources);
 }
 
 void tree_free(struct tree *tree)

@@ -31,7 +31,7 @@ bool source_is_tensorflow_shard(const struct source_file *source)
 
 bool source_is_weights(const struct source_file *source)
 {
-    const char *slash = strrchr(source->relative, '/'), *name = slash ? slash + 1 : source->relative;
+    const char *name = basename(source->relative);
     if (!S_ISREG(source->seen.st_mode) || source_is_lookalike(source))
         return false;
     /* Other kinds of file have the remaining extensions too. */

@@ -136,10 +136,7 @@ static int compare_name(const void *name, const void *entry)
 
 const struct catalog_entry *catalog_find(const struct catalog *catalog, const char *name)
 {
-    if (!catalog->entries.count)
-        return NULL;
-    return bsearch(name, catalog->entries.items, catalog->entries.count, sizeof(struct catalog_entry),
-                   compare_name);
+    return array_find(&catalog->entries, name, compare_name);
 }
 
 struct layout_cursor catalog_boxes(const struct catalog *catalog, const struct catalog_entry *entry)

@@ -193,7 +193,7 @@ static s3ckpt_status check_leftovers(struct restore *restore)
     for (size_t i = 0; i < plan->targets.count; i++) {
         const struct read_target *target = &plan->targets.items[i];
         const char *name = target->item->name;
-        if (!target->wanted && table_has(&restore->written, name, strlen(name)))
+        if (!target->wanted && table_has(&restore->written, name))
             return fail(&restore->error, S3CKPT_MISMATCH,
                         "\"%s\" has been filled from a damaged checkpoint, and %s has no copy to put in its "
                         "place; set it up afresh, and restore that step with rewind",
@@ -204,13 +204,10 @@ static s3ckpt_status check_leftovers(struct restore *restore)
 
 static s3ckpt_status note_written(struct restore *restore)
 {
-    const struct read_plan *plan = &restore->plan;
-    size_t number;
-    for (size_t i = 0; i < plan->targets.count; i++) {
-        const struct item *item = plan->targets.items[i].item;
-        if (plan->targets.items[i].wanted && !item->empty &&
-            !table_intern(&restore->written, item->name, strlen(item->name), &number))
-            return fail_memory(&restore->error);
+    for (size_t i = 0; i < restore->plan.targets.count; i++) {
+        const struct read_target *target = &restore->plan.targets.items[i];
+        if (target->wanted && !target->item->empty)
+            TRY(table_add(&restore->written, target->item->name, &restore->error));
     }
     return S3CKPT_OK;
 }

@@ -13,8 +13,7 @@ enum { MOST_PROBES = 64 };
 
 static s3ckpt_status remember(struct table *found, const char *text, size_t length, s3ckpt_error *error)
 {
-    size_t number;
-    return table_intern(found, text, length, &number) ? S3CKPT_OK : fail_memory(error);
+    return table_intern(found, text, length, &(size_t){0}) ? S3CKPT_OK : fail_memory(error);
 }
 
 static int compare_keys(const void *a, const void *b)
@@ -135,11 +134,9 @@ static s3ckpt_status search_series(struct series_search *search, const struct ca
             if (!is_explained(search, search->names.keys.items[next].data))
                 search->probes[count++] = (struct series_probe){.name = search->names.keys.items[next].data};
         TRY(workers_each(search->series->network, count, probe_folder, search, call));
-        for (size_t i = 0; i < count; i++) {
-            const char *found = search->probes[i].name_template;
-            if (found[0])
-                TRY(remember(&search->templates, found, strlen(found), call->error));
-        }
+        for (size_t i = 0; i < count; i++)
+            if (search->probes[i].name_template[0])
+                TRY(table_add(&search->templates, search->probes[i].name_template, call->error));
     }
     return S3CKPT_OK;
 }

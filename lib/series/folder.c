@@ -59,10 +59,7 @@ void folder_free(struct folder *folder)
 
 const struct folder_object *folder_find(const struct folder *folder, const char *key)
 {
-    struct folder_object wanted = {.key = (char *)key};
-    if (!folder->objects.count)
-        return NULL;
-    return bsearch(&wanted, folder->objects.items, folder->objects.count, sizeof wanted, compare_objects);
+    return array_find(&folder->objects, &(struct folder_object){.key = (char *)key}, compare_objects);
 }
 
 const struct folder_object *folder_head(const struct folder *folder)

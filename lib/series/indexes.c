@@ -108,10 +108,7 @@ bool index_find(const struct loaded_index *index, const char *name, struct recor
 {
     const struct index_block *listed = index_head_find(&index->head, name);
     const struct loaded_block *block = listed ? &index->blocks[listed - index->head.blocks.items] : NULL;
-    if (!block || !block->loaded || !block->records.count)
-        return false;
-    const char **start =
-        bsearch(name, block->records.items, block->records.count, sizeof(char *), compare_name);
+    const char **start = block && block->loaded ? array_find(&block->records, name, compare_name) : NULL;
     if (!start)
         return false;
     struct wire in = wire_over(*start, block->content.size - (size_t)(*start - block->content.data));

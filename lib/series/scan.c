@@ -90,13 +90,6 @@ static s3ckpt_status look_into_folders(struct pass *pass, const struct call *cal
     return S3CKPT_OK;
 }
 
-static const struct head *find_folder(const struct pass *pass, const struct head *wanted)
-{
-    if (!pass->folders.count)
-        return NULL;
-    return bsearch(wanted, pass->folders.items, pass->folders.count, sizeof *wanted, compare_steps);
-}
-
 /*
  * A pass is not a snapshot. A trainer can commit into a folder that the pass has already looked into or has
  * not listed, and then prune the previous checkpoint before the pass comes to it. That leaves one of two
@@ -105,12 +98,13 @@ static const struct head *find_folder(const struct pass *pass, const struct head
 static bool may_have_missed(const struct pass *before, const struct pass *pass, const struct pass *after)
 {
     for (size_t i = 0; i < pass->folders.count; i++) {
-        const struct head *head = &pass->folders.items[i], *earlier = find_folder(before, head);
+        const struct head *head = &pass->folders.items[i],
+                          *earlier = array_find(&before->folders, head, compare_steps);
         if (!head->id.save[0] && (!earlier || earlier->id.save[0]))
             return true;
     }
     for (size_t i = 0; i < after->folders.count; i++)
-        if (!find_folder(pass, &after->folders.items[i]))
+        if (!array_find(&pass->folders, &after->folders.items[i], compare_steps))
             return true;
     return false;
 }

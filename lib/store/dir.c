@@ -30,8 +30,7 @@ static s3ckpt_status open_object(struct open_object *object, const struct call *
     int folder, number = dir_open_folder(dir, object->key, WALK_FOLLOW, &folder);
     if (!number) {
         /* Without O_NONBLOCK, opening a named pipe would wait for its writer. */
-        object->file =
-            openat(folder, dir_key_name(object->key), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+        object->file = openat(folder, basename(object->key), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
         if (object->file < 0 || fstat(object->file, &about) || fcntl(object->file, F_SETFL, 0))
             number = errno;
         else if (!S_ISREG(about.st_mode))
@@ -111,7 +110,7 @@ static int delete_beside(struct dir_store *dir, const char *key, const char *nam
 
 static bool same_folder(const char *key, const char *other)
 {
-    size_t length = (size_t)(dir_key_name(key) - key);
+    size_t length = (size_t)(basename(key) - key);
     return !strncmp(key, other, length) && !strchr(other + length, '/');
 }
 
@@ -123,7 +122,7 @@ static s3ckpt_status dir_remove(struct store *store, const char *const *keys, si
         TRY(dir_key_check(dir, keys[i], strlen(keys[i]), call->error));
     for (size_t i = 0; i < count; i++) {
         TRY(cancel_check(call->cancel, call->error));
-        int number = delete_beside(dir, keys[i], dir_key_name(keys[i]));
+        int number = delete_beside(dir, keys[i], basename(keys[i]));
         if (!number && (i + 1 == count || !same_folder(keys[i], keys[i + 1])))
             number = dir_tidy_folders(dir, keys[i]);
         if (number)
@@ -138,7 +137,7 @@ static s3ckpt_status dir_abort_upload(struct store *store, const char *key, cons
     struct dir_store *dir = dir_of(store);
     char draft[NAME_MAX + 1];
     TRY(cancel_check(call->cancel, call->error));
-    bool folder = !*upload_id && *key && !*dir_key_name(key);
+    bool folder = !*upload_id && *key && !*basename(key);
     TRY(dir_key_check(dir, key, strlen(key) - folder, call->error));
     if (!folder && (strlen(upload_id) != DRAFT_ID_DIGITS || strchr(upload_id, '/') ||
                     dir_draft_name(draft, key, upload_id)))

@@ -38,8 +38,6 @@ static inline struct dir_store *dir_of(struct store *store)
     return (struct dir_store *)store;
 }
 
-/* Returns the part of the key after its last "/". */
-const char *dir_key_name(const char *key);
 /* Checks that the first `length` bytes of the key can name a file. */
 s3ckpt_status dir_key_check(const struct dir_store *dir, const char *key, size_t length, s3ckpt_error *error);
 int dir_draft_name(char to[NAME_MAX + 1], const char *key, const char *id);

@@ -130,7 +130,7 @@ static s3ckpt_status list_folder(struct dir_listing *listing, int folder, const 
 
 static s3ckpt_status list(struct dir_listing *listing, const char *prefix)
 {
-    const char *start = dir_key_name(prefix);
+    const char *start = basename(prefix);
     size_t length = (size_t)(start - prefix);
     s3ckpt_error *error = listing->call->error;
     TRY(cancel_check(listing->call->cancel, error));

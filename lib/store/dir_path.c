@@ -7,12 +7,6 @@
 #include "base/descriptor.h"
 #include "store/dir.h"
 
-const char *dir_key_name(const char *key)
-{
-    const char *slash = strrchr(key, '/');
-    return slash ? slash + 1 : key;
-}
-
 s3ckpt_status dir_key_check(const struct dir_store *dir, const char *key, size_t length, s3ckpt_error *error)
 {
     for (size_t at = 0, size; at <= length; at += size + 1) {
@@ -30,7 +24,7 @@ s3ckpt_status dir_key_check(const struct dir_store *dir, const char *key, size_t
 
 int dir_draft_name(char to[NAME_MAX + 1], const char *key, const char *id)
 {
-    return text_print(to, NAME_MAX + 1, DRAFT_PREFIX "%s-%s", id, dir_key_name(key)) ? 0 : ENAMETOOLONG;
+    return text_print(to, NAME_MAX + 1, DRAFT_PREFIX "%s-%s", id, basename(key)) ? 0 : ENAMETOOLONG;
 }
 
 int64_t dir_modified_ms(const struct stat *file)
@@ -159,9 +153,9 @@ int dir_tidy_folders(struct dir_store *dir, const char *key)
             continue;
         if (number)
             return number;
-        bool stays = unlinkat(parent, dir_key_name(path), AT_REMOVEDIR) && !dir_absent(errno);
+        bool stays = unlinkat(parent, basename(path), AT_REMOVEDIR) && !dir_absent(errno);
         if (stays)
-            number = sync_path(parent, dir_key_name(path));
+            number = sync_path(parent, basename(path));
         close(parent);
         if (stays)
             return number == ENOTDIR ? 0 : number;

@@ -184,7 +184,7 @@ s3ckpt_status dir_upload_complete(struct store_upload *upload, const struct call
         upload->sync_error = errno;
     int number = upload->sync_error;
     if (!number && !upload->renamed) {
-        upload->renamed = !renameat(upload->folder, upload->draft, upload->folder, dir_key_name(upload->key));
+        upload->renamed = !renameat(upload->folder, upload->draft, upload->folder, basename(upload->key));
         number = upload->renamed ? 0 : errno;
     }
     if (dir_absent(number))
@@ -214,7 +214,7 @@ void dir_upload_end(struct store_upload *upload)
 /* A new, empty file is whole at once, so it needs no draft that a killed writer would leave behind. */
 static int create_empty(struct dir_store *dir, const char *key)
 {
-    int folder, file, number = create_beside(dir, key, dir_key_name(key), &folder, &file);
+    int folder, file, number = create_beside(dir, key, basename(key), &folder, &file);
     if (number)
         return number;
     number = fsync(file) ? errno : dir_sync_folders(dir, key, folder);
