@@ -164,7 +164,7 @@ void s3_describe(struct s3_client *client, struct s3_facts *facts)
                                .sends_md5 = client->needs_md5,
                                .clock_offset_ms = client->clock_offset_ms};
     pthread_mutex_unlock(&client->lock);
-    struct url url = {0};
+    SCOPED(url_free) struct url url = {0};
     url_build(&url, &(struct url_spec){
                         .endpoint = &client->settings.endpoint, .service = "s3", .region = route.region});
     buffer_truncate(&url.text, url.text.size - 1);
@@ -172,7 +172,6 @@ void s3_describe(struct s3_client *client, struct s3_facts *facts)
     text_print(facts->region, sizeof facts->region, "%s", route.region);
     credentials_describe(&client->credentials, facts->credentials, sizeof facts->credentials,
                          &facts->credentials_lapse);
-    url_free(&url);
 }
 
 s3ckpt_status s3_authenticate(struct s3_client *client, const struct call *call)

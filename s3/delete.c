@@ -66,8 +66,8 @@ static bool holds(const char *const *keys, size_t count, const char *key)
 static s3ckpt_status delete_batch(struct s3_client *client, const char *const *keys, size_t count,
                                   const struct call *call)
 {
-    struct buffer document = {0};
-    struct page undeleted = {0};
+    SCOPED(buffer_free) struct buffer document = {0};
+    SCOPED(page_free) struct page undeleted = {0};
     bool singly = count == 1 || client->refuses_batch_delete;
     buffer_print(&document, "<Delete xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Quiet>true</Quiet>");
     for (size_t i = 0; i < count && !singly; i++) {
@@ -77,24 +77,23 @@ static s3ckpt_status delete_batch(struct s3_client *client, const char *const *k
         buffer_print(&document, "</Object>");
     }
     buffer_print(&document, "</Delete>");
-    s3ckpt_status status = document.failed ? fail_memory(call->error) : S3CKPT_OK;
-    if (status == S3CKPT_OK && !singly)
-        status = send_batch(client, keys[0], &document, &undeleted, &singly, call);
+    if (document.failed)
+        return fail_memory(call->error);
+    if (!singly)
+        TRY(send_batch(client, keys[0], &document, &undeleted, &singly, call));
 
     /*
      * A reply must never choose what is deleted. If it names a foreign key, all of ours are deleted singly.
      */
-    for (size_t i = 0; i < undeleted.items.count && status == S3CKPT_OK && !singly; i++) {
+    for (size_t i = 0; i < undeleted.items.count && !singly; i++) {
         const char *key = undeleted.items.items[i].key;
         singly = !holds(keys, count, key);
         if (!singly)
-            status = delete_one(client, key, call);
+            TRY(delete_one(client, key, call));
     }
-    for (size_t i = 0; i < count && status == S3CKPT_OK && singly; i++)
-        status = delete_one(client, keys[i], call);
-    page_free(&undeleted);
-    buffer_free(&document);
-    return status;
+    for (size_t i = 0; i < count && singly; i++)
+        TRY(delete_one(client, keys[i], call));
+    return S3CKPT_OK;
 }
 
 s3ckpt_status s3_delete(struct s3_client *client, const char *const *keys, size_t count,

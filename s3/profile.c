@@ -172,17 +172,15 @@ int read_small_file(const char *path, struct buffer *content)
 
 static s3ckpt_status load_ini(struct ini *ini, const char *path, s3ckpt_error *error)
 {
-    struct buffer content = {0};
+    SCOPED(buffer_free) struct buffer content = {0};
     int number = path ? read_small_file(path, &content) : ENOENT;
-    s3ckpt_status status = S3CKPT_OK;
     if (!number)
-        status = ini_parse(ini, path, buffer_text(&content), content.size, error);
-    else if (number == EFBIG)
-        status = fail(error, S3CKPT_INVALID, "%s takes over 4 MiB, so it is no AWS config file", path);
-    else if (number != ENOENT && number != ENOTDIR && number != EISDIR && number != EACCES)
-        status = fail_system(error, number, "cannot read %s", path);
-    buffer_free(&content);
-    return status;
+        return ini_parse(ini, path, buffer_text(&content), content.size, error);
+    if (number == EFBIG)
+        return fail(error, S3CKPT_INVALID, "%s takes over 4 MiB, so it is no AWS config file", path);
+    if (number != ENOENT && number != ENOTDIR && number != EISDIR && number != EACCES)
+        return fail_system(error, number, "cannot read %s", path);
+    return S3CKPT_OK;
 }
 
 s3ckpt_status profiles_load(struct profiles *profiles, const char *config, const char *credentials,

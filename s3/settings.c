@@ -56,15 +56,13 @@ static const char *append_expanded(struct buffer *path, const struct s3_settings
 /* Expands "~/" and variables, which no shell does for a path in a pod's or a service's definition. */
 static const char *keep_path(struct s3_settings *settings, const char *text)
 {
-    struct buffer path = {0};
+    SCOPED(buffer_free) struct buffer path = {0};
     if (text_starts(text, "~/") && !append_home(&path, settings))
         return NULL;
     for (text += text_starts(text, "~/"); *text;)
         text = append_expanded(&path, settings, text);
     settings->failed |= path.failed;
-    const char *kept = keep(settings, path.data);
-    buffer_free(&path);
-    return kept;
+    return keep(settings, path.data);
 }
 
 struct setting settings_variable(const struct s3_settings *settings, const char *name)

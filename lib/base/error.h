@@ -24,7 +24,10 @@ void error_append(s3ckpt_error *error, const char *format, ...) PRINTF_LIKE(2);
 /* Copies the error, and returns its status. */
 s3ckpt_status error_copy(s3ckpt_error *to, const s3ckpt_error *from);
 
-/* Returns from the function unless the expression is S3CKPT_OK. Use it where nothing needs cleanup. */
+/* This precedes a local variable, and calls `release` with its address whenever its block is left. */
+#define SCOPED(release) __attribute__((cleanup(release)))
+
+/* Returns from the function unless the expression is S3CKPT_OK. What needs cleanup must be SCOPED. */
 #define TRY(expression)                                                                                      \
     do {                                                                                                     \
         s3ckpt_status tried = (expression);                                                                  \

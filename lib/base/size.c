@@ -25,6 +25,13 @@ bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more
     return true;
 }
 
+void array_free(void *array)
+{
+    void *items;
+    memcpy(&items, array, sizeof items);
+    free(items);
+}
+
 void sort_items(void *items, size_t count, size_t item_size, int (*compare)(const void *, const void *))
 {
     if (count > 1)

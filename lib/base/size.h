@@ -2,6 +2,8 @@
 #ifndef BASE_SIZE_H
 #define BASE_SIZE_H
 
+#include <stdlib.h>
+
 #include "s3ckpt.h"
 
 #define KIB ((uint64_t)1 << 10)
@@ -32,6 +34,8 @@
     (array_reserve(array, 1) ? ((array)->items[(array)->count++] = (__VA_ARGS__), true) : false)
 
 bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more, size_t item_size);
+/* Frees the items of a SCOPED array. */
+void array_free(void *array);
 
 /* These are qsort and bsearch, but they also accept an empty array whose pointer is NULL. */
 void sort_items(void *items, size_t count, size_t item_size, int (*compare)(const void *, const void *));

@@ -139,9 +139,7 @@ s3ckpt_status commit_admit(struct commit *commit, const struct call *call)
         return S3CKPT_OK;
     if (!commit->publishes && !commit->named)
         TRY(guess_place(commit, call));
-    struct folder pins = {0};
-    status = folder_list_part(series->store, commit->name, "pin", SIZE_MAX, &pins, call);
-    bool pinned = folder_is_pinned(&pins);
-    folder_free(&pins);
-    return status ? status : commit_may_replace(commit, &commit->found, pinned, call->error);
+    SCOPED(folder_free) struct folder pins = {0};
+    TRY(folder_list_part(series->store, commit->name, "pin", SIZE_MAX, &pins, call));
+    return commit_may_replace(commit, &commit->found, folder_is_pinned(&pins), call->error);
 }

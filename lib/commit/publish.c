@@ -13,16 +13,12 @@
 s3ckpt_status commit_put_catalog(void *user, const struct call *call)
 {
     struct commit *commit = user;
-    struct buffer bytes = {0};
-    s3ckpt_status status =
-        catalog_write(&commit->merge.catalog, &bytes, &commit->manifest.catalog, call->error);
-    commit->catalog_sent = !status;
-    if (!status)
-        status = store_put_bytes(commit->series->store,
-                                 key_catalog(commit->name, commit->save, commit->writer.nonce).text,
-                                 bytes.data, bytes.size, call);
-    buffer_free(&bytes);
-    return status;
+    SCOPED(buffer_free) struct buffer bytes = {0};
+    TRY(catalog_write(&commit->merge.catalog, &bytes, &commit->manifest.catalog, call->error));
+    commit->catalog_sent = true;
+    return store_put_bytes(commit->series->store,
+                           key_catalog(commit->name, commit->save, commit->writer.nonce).text, bytes.data,
+                           bytes.size, call);
 }
 
 /*
@@ -101,14 +97,12 @@ bool commit_landed(struct commit *commit)
         list_own_folder(commit, call) == S3CKPT_OK ? folder_head(folder) : NULL;
     if (!head || strcmp(head->id.save, commit->save) != 0 || folder_has(folder, commit->save, KEY_MARK))
         return false;
-    struct manifest manifest;
-    struct catalog catalog = {0};
+    SCOPED(manifest_free) struct manifest manifest = {0};
+    SCOPED(catalog_free) struct catalog catalog = {0};
     bool whole = !manifest_load(commit->series->store, commit->name, &head->id, &manifest, call) &&
                  !catalog_load(commit->series->store, commit->name, &manifest, &catalog, call) &&
                  !folder_check(folder, &manifest, &catalog, NULL);
     commit->place.timeline = head->id.timeline;
-    manifest_free(&manifest);
-    catalog_free(&catalog);
     return whole;
 }
 

@@ -35,9 +35,7 @@ struct doctor {
     s3ckpt_error first_failure;
 };
 
-static void report(struct doctor *doctor, s3ckpt_verdict verdict, const char *remedy, const char *format, ...)
-    PRINTF_LIKE(4);
-
+PRINTF_LIKE(4)
 static void report(struct doctor *doctor, s3ckpt_verdict verdict, const char *remedy, const char *format, ...)
 {
     char detail[sizeof doctor->error.message];
@@ -148,28 +146,23 @@ static void check_list(struct doctor *doctor)
 static s3ckpt_status read_back(struct doctor *doctor, const char *key)
 {
     struct store *store = doctor->store;
-    struct buffer content = {0};
-    s3ckpt_status status = store->ops->load(store, key, SAMPLE_SIZE, &content, &doctor->call);
-    if (status == S3CKPT_OK)
-        status = store->ops->get(store, key, 1, SAMPLE_SIZE - 1, store_append, &content, &doctor->call);
-    if (status == S3CKPT_OK &&
-        (content.size != 2 * SAMPLE_SIZE - 1 || memcmp(content.data, SAMPLE, SAMPLE_SIZE) != 0 ||
-         strcmp(content.data + SAMPLE_SIZE, &SAMPLE[1]) != 0))
-        status =
-            fail(&doctor->error, S3CKPT_DAMAGED,
-                 "other bytes came back than were stored. Look for a proxy or gateway that alters them.");
-    buffer_free(&content);
-    return status;
+    SCOPED(buffer_free) struct buffer content = {0};
+    TRY(store->ops->load(store, key, SAMPLE_SIZE, &content, &doctor->call));
+    TRY(store->ops->get(store, key, 1, SAMPLE_SIZE - 1, store_append, &content, &doctor->call));
+    if (content.size != 2 * SAMPLE_SIZE - 1 || memcmp(content.data, SAMPLE, SAMPLE_SIZE) != 0 ||
+        strcmp(content.data + SAMPLE_SIZE, &SAMPLE[1]) != 0)
+        return fail(&doctor->error, S3CKPT_DAMAGED,
+                    "other bytes came back than were stored. Look for a proxy or gateway that alters them.");
+    return S3CKPT_OK;
 }
 
 /* Ranks wait for one another by asking for keys that are not there yet. */
 static s3ckpt_status read_missing(struct doctor *doctor)
 {
     struct store *store = doctor->store;
-    struct buffer content = {0};
+    SCOPED(buffer_free) struct buffer content = {0};
     s3ckpt_status status =
         store->ops->load(store, doctor->keys[ABORTED], SAMPLE_SIZE, &content, &doctor->call);
-    buffer_free(&content);
     return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
 }
 

@@ -131,23 +131,19 @@ static s3ckpt_status add_file(struct importer *importer, const struct source_fil
     bool in_model = table_has(&importer->model_files, source->relative);
     if (!named)
         TRY(weights_check(&importer->tree, source, importer->log, importer->error));
-    struct safetensors file = {0};
+    SCOPED(safetensors_free) struct safetensors file = {0};
     s3ckpt_error problem;
     s3ckpt_status status = named || in_model ? read_header(source, &file, &problem) : S3CKPT_OK;
 
-    if (status == S3CKPT_DAMAGED && named) {
-        status = fail(importer->error, S3CKPT_DAMAGED,
-                      "%s is not a valid safetensors file: %s. Copy or download it again.", source->path,
-                      problem.message);
-    } else if (status != S3CKPT_OK && status != S3CKPT_DAMAGED) {
-        error_copy(importer->error, &problem);
-    } else if (status == S3CKPT_OK && in_model) {
-        status = add_tensors(importer, source, &file);
-    } else {
-        status = add_start(importer, source, "", (uint64_t)source->seen.st_size);
-    }
-    safetensors_free(&file);
-    return status;
+    if (status == S3CKPT_DAMAGED && named)
+        return fail(importer->error, S3CKPT_DAMAGED,
+                    "%s is not a valid safetensors file: %s. Copy or download it again.", source->path,
+                    problem.message);
+    if (status != S3CKPT_OK && status != S3CKPT_DAMAGED)
+        return error_copy(importer->error, &problem);
+    if (status == S3CKPT_OK && in_model)
+        return add_tensors(importer, source, &file);
+    return add_start(importer, source, "", (uint64_t)source->seen.st_size);
 }
 
 static s3ckpt_status join_model(struct importer *importer, const struct source_file *source)

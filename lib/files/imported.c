@@ -9,11 +9,9 @@
 static s3ckpt_status find_tensor(const struct export_plan *plan, const struct safetensor *tensor,
                                  const s3ckpt_entry **entry, s3ckpt_error *error)
 {
-    struct buffer name = {0};
+    SCOPED(buffer_free) struct buffer name = {0};
     *entry = s3ckpt_checkpoint_find(plan->checkpoint, name_of_entry(&name, "", tensor->name));
-    bool failed = name.failed;
-    buffer_free(&name);
-    if (failed)
+    if (name.failed)
         return fail_memory(error);
     if (!*entry || (*entry)->per_rank || (*entry)->bytes != tensor->bytes)
         return fail(error, S3CKPT_DAMAGED, "the checkpoint lacks its tensor %s", tensor->name);
@@ -47,26 +45,25 @@ static s3ckpt_status add_file(struct imported *imported, const struct export_pla
 
 s3ckpt_status imported_load(struct imported *imported, const struct export_plan *plan, s3ckpt_error *error)
 {
-    struct output headers = {0};
+    SCOPED(output_free) struct output headers = {0};
     const s3ckpt_entry *entry;
     imported->file_of_tensor = json_object();
-    s3ckpt_status status = imported->file_of_tensor ? S3CKPT_OK : fail_memory(error);
-    for (size_t i = 0; status == S3CKPT_OK && (entry = s3ckpt_checkpoint_entry(plan->checkpoint, i)); i++) {
+    if (!imported->file_of_tensor)
+        return fail_memory(error);
+    for (size_t i = 0; (entry = s3ckpt_checkpoint_entry(plan->checkpoint, i)); i++) {
         if (name_after(entry->name, ATTR_INDEX))
             imported->index = name_after(entry->name, ATTR_INDEX);
         if (!name_after(entry->name, ATTR_HEADER))
             continue;
+        if (entry->bytes > SAFETENSORS_PREFIX + SAFETENSORS_MAX_HEADER)
+            return fail(error, S3CKPT_DAMAGED, "%s is too long for a header", entry->name);
         struct region region = region_of_entry(entry, -1);
-        status = entry->bytes > SAFETENSORS_PREFIX + SAFETENSORS_MAX_HEADER
-                     ? fail(error, S3CKPT_DAMAGED, "%s is too long for a header", entry->name)
-                     : output_add_region(&headers, &region, error);
+        TRY(output_add_region(&headers, &region, error));
     }
-    if (status == S3CKPT_OK)
-        status = fetch_whole(plan, &headers, &imported->headers, error);
-    for (size_t i = 0; status == S3CKPT_OK && i < headers.regions.count; i++)
-        status = add_file(imported, plan, &headers.regions.items[i], error);
-    free(headers.regions.items);
-    return status;
+    TRY(fetch_whole(plan, &headers, &imported->headers, error));
+    for (size_t i = 0; i < headers.regions.count; i++)
+        TRY(add_file(imported, plan, &headers.regions.items[i], error));
+    return S3CKPT_OK;
 }
 
 void imported_free(struct imported *imported)

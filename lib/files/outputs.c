@@ -167,27 +167,24 @@ s3ckpt_status plan_add_values(struct export_plan *plan, const struct named_regio
 {
     if (count == 0)
         return S3CKPT_OK;
-    struct output *output, text = {0};
+    struct output *output;
+    SCOPED(output_free) struct output text = {0};
     TRY(plan_add_output(plan, &output, error, "values.json"));
-    s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; status == S3CKPT_OK && i < count; i++)
-        status = output_add_region(&text, &values[i].region, error);
-    struct buffer all = {0};
-    if (status == S3CKPT_OK && text.bytes > MAX_VALUE_BYTES)
-        status = fail(error, S3CKPT_INVALID, "the values hold more than 1 GiB of JSON; select fewer");
-    if (status == S3CKPT_OK)
-        status = fetch_whole(plan, &text, &all, error);
+    for (size_t i = 0; i < count; i++)
+        TRY(output_add_region(&text, &values[i].region, error));
+    SCOPED(buffer_free) struct buffer all = {0};
+    if (text.bytes > MAX_VALUE_BYTES)
+        return fail(error, S3CKPT_INVALID, "the values hold more than 1 GiB of JSON; select fewer");
+    TRY(fetch_whole(plan, &text, &all, error));
 
     buffer_append(&output->head, "{", 1);
-    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         const struct region *region = &text.regions.items[i];
         append_key(&output->head, i == 0, 2, values[i].name);
         buffer_append(&output->head, all.data + region->at, region->bytes);
     }
     buffer_print(&output->head, "\n}\n");
-    buffer_free(&all);
-    free(text.regions.items);
-    return status == S3CKPT_OK ? output_end_head(output, error) : status;
+    return output_end_head(output, error);
 }
 
 /* `seen` maps a path to true for a file, and to false for a folder. */
@@ -248,12 +245,16 @@ uint64_t plan_fingerprint(const struct export_plan *plan)
     return hash;
 }
 
+void output_free(struct output *output)
+{
+    free(output->path);
+    buffer_free(&output->head);
+    free(output->regions.items);
+}
+
 void export_plan_free(struct export_plan *plan)
 {
-    for (size_t i = 0; i < plan->outputs.count; i++) {
-        free(plan->outputs.items[i].path);
-        buffer_free(&plan->outputs.items[i].head);
-        free(plan->outputs.items[i].regions.items);
-    }
+    for (size_t i = 0; i < plan->outputs.count; i++)
+        output_free(&plan->outputs.items[i]);
     free(plan->outputs.items);
 }

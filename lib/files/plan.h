@@ -49,6 +49,7 @@ struct named_region {
 /* Fills in the outputs. It reads the checkpoint's values and attributes, but no tensor. */
 s3ckpt_status export_plan_make(struct export_plan *plan, s3ckpt_error *error);
 void export_plan_free(struct export_plan *plan);
+void output_free(struct output *output);
 /* Returns a hash that is equal for plans which write the same bytes to the same paths. */
 uint64_t plan_fingerprint(const struct export_plan *plan);
 

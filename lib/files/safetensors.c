@@ -235,11 +235,8 @@ static s3ckpt_status frame(struct buffer *header, const json_t *json, s3ckpt_err
 s3ckpt_status safetensors_write(struct buffer *header, const struct safetensor *tensors, size_t count,
                                 json_t *metadata, s3ckpt_error *error)
 {
-    json_t *json = json_is_object(metadata) ? json_pack("{sO}", METADATA_KEY, metadata)
-                                            : json_pack("{s{ss}}", METADATA_KEY, "format", "pt");
-    s3ckpt_status status = json ? describe_all(json, tensors, count, error) : fail_memory(error);
-    if (status == S3CKPT_OK)
-        status = frame(header, json, error);
-    json_decref(json);
-    return status;
+    json_auto_t *json = json_is_object(metadata) ? json_pack("{sO}", METADATA_KEY, metadata)
+                                                 : json_pack("{s{ss}}", METADATA_KEY, "format", "pt");
+    TRY(json ? describe_all(json, tensors, count, error) : fail_memory(error));
+    return frame(header, json, error);
 }

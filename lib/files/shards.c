@@ -70,12 +70,13 @@ static s3ckpt_status load_index(const struct source_file *index, json_t **json, 
 s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file *index, struct table *paths,
                               bool *all_absent, s3ckpt_error *error)
 {
-    json_t *json = NULL, *value;
+    json_auto_t *json = NULL;
+    json_t *value;
     const char *tensor, *missing = NULL;
     bool any = false;
-    s3ckpt_status status = load_index(index, &json, error);
-    json_t *weight_map = status ? NULL : json_object_get(json, "weight_map");
-    json_object_foreach(weight_map, tensor, value)
+    *all_absent = false;
+    TRY(load_index(index, &json, error));
+    json_object_foreach(json_object_get(json, "weight_map"), tensor, value)
     {
         char path[PATH_MAX];
         const char *name = json_is_string(value) ? json_string_value(value) : "";
@@ -86,16 +87,15 @@ s3ckpt_status shards_of_index(const struct tree *tree, const struct source_file 
         else if (table_add(paths, path, error) == S3CKPT_OK)
             any = true;
         else
-            status = S3CKPT_NO_MEMORY;
+            return S3CKPT_NO_MEMORY;
     }
-    *all_absent = !status && missing && !any;
-    if (!status && missing)
-        status = fail(error, S3CKPT_DAMAGED,
-                      "%s names the shard \"%s\", which is missing. Copy or download the model again, or "
-                      "remove the index if it is stale.",
-                      index->path, missing);
-    json_decref(json);
-    return status;
+    *all_absent = missing && !any;
+    if (missing)
+        return fail(error, S3CKPT_DAMAGED,
+                    "%s names the shard \"%s\", which is missing. Copy or download the model again, or "
+                    "remove the index if it is stale.",
+                    index->path, missing);
+    return S3CKPT_OK;
 }
 
 static const char *stem_of(const struct source_file *source)
@@ -203,17 +203,15 @@ static s3ckpt_status check_neighbours(const struct tree *tree, const struct sour
 
 s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *log, s3ckpt_error *error)
 {
-    struct table indexed = {0};
-    s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; i < tree->sources.count && !status; i++)
+    SCOPED(table_free) struct table indexed = {0};
+    for (size_t i = 0; i < tree->sources.count; i++)
         if (is_index(&tree->sources.items[i]))
-            status = check_index(tree, &tree->sources.items[i], &indexed, log, error);
-    for (size_t i = 0; i < tree->sources.count && by_number && !status; i++) {
+            TRY(check_index(tree, &tree->sources.items[i], &indexed, log, error));
+    for (size_t i = 0; i < tree->sources.count && by_number; i++) {
         const struct source_file *source = &tree->sources.items[i];
         if ((source_is_weights(source) || source_is_tensorflow_shard(source)) &&
             !table_has(&indexed, source->relative))
-            status = check_neighbours(tree, source, error);
+            TRY(check_neighbours(tree, source, error));
     }
-    table_free(&indexed);
-    return status;
+    return S3CKPT_OK;
 }

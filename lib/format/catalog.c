@@ -8,7 +8,7 @@
 s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, struct frame *frame,
                             s3ckpt_error *error)
 {
-    struct buffer content = {0};
+    SCOPED(buffer_free) struct buffer content = {0};
     wire_put(&content, catalog->writers.count);
     for (size_t i = 0; i < catalog->writers.count; i++) {
         const struct catalog_writer *writer = &catalog->writers.items[i];
@@ -38,9 +38,7 @@ s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, s
     for (size_t i = 0; i < catalog->entries.count; i++)
         wire_put(&content, catalog->entries.items[i].difference);
     buffer_truncate(out, 0);
-    s3ckpt_status status = frame_pack(&content, out, frame, error);
-    buffer_free(&content);
-    return status;
+    return frame_pack(&content, out, frame, error);
 }
 
 /* The next three functions return false if memory runs out. */

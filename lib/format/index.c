@@ -79,7 +79,7 @@ s3ckpt_status index_finish(struct index_builder *builder, const struct index_sum
 {
     if (builder->block.size)
         TRY(close_block(builder, error));
-    struct buffer content = {.failed = builder->directory.failed};
+    SCOPED(buffer_free) struct buffer content = {.failed = builder->directory.failed};
     wire_put_signed(&content, summary->step);
     wire_put(&content, summary->world_size);
     wire_put(&content, summary->upload_micros);
@@ -92,10 +92,9 @@ s3ckpt_status index_finish(struct index_builder *builder, const struct index_sum
         if (summary->features & FEATURE_BIT(feature))
             wire_put_string(&content, feature_name(feature));
     buffer_truncate(out, 0);
-    s3ckpt_status status = frame_pack(&content, out, head, error);
-    buffer_free(&content);
+    TRY(frame_pack(&content, out, head, error));
     buffer_append(out, builder->blocks.data, builder->blocks.size);
-    return !status && out->failed ? fail_memory(error) : status;
+    return out->failed ? fail_memory(error) : S3CKPT_OK;
 }
 
 void index_builder_free(struct index_builder *builder)

@@ -36,12 +36,10 @@ s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error)
     if (strlen(metadata) > LIMIT_METADATA)
         return fail(error, S3CKPT_INVALID, "the metadata takes over 64 KiB; save it as an entry");
     json_error_t problem;
-    json_t *parsed = json_loads(metadata, 0, &problem);
+    json_auto_t *parsed = json_loads(metadata, 0, &problem);
     if (!parsed)
         return fail(error, S3CKPT_INVALID, "the metadata is not JSON: %s", problem.text);
-    bool good = json_is_object(parsed) && nests_within(parsed, METADATA_DEPTH);
-    json_decref(parsed);
-    if (!good)
+    if (!json_is_object(parsed) || !nests_within(parsed, METADATA_DEPTH))
         return fail(error, S3CKPT_INVALID, "the metadata must be a JSON object, at most %d deep",
                     METADATA_DEPTH);
     return S3CKPT_OK;
@@ -63,10 +61,10 @@ static json_t *feature_list(unsigned features)
 s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out, s3ckpt_error *error)
 {
     const s3ckpt_spread *upload = &manifest->upload_seconds;
-    json_t *metadata = json_loads(manifest->metadata ? manifest->metadata : "{}", 0, NULL);
-    json_t *features = feature_list(manifest->features);
+    json_auto_t *metadata = json_loads(manifest->metadata ? manifest->metadata : "{}", 0, NULL);
+    json_auto_t *features = feature_list(manifest->features);
     // clang-format off
-    json_t *record = json_pack(
+    json_auto_t *record = json_pack(
         "{si sO ss ss sI sI sI ss si sI sI sI s{sI sI sI} s{sf sf sf sf sf sI} sO}",
         "format", FORMAT_VERSION,
         "requires", features,
@@ -91,9 +89,6 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
     // clang-format on
     buffer_truncate(out, 0);
     bool dumped = record && json_dump_callback(record, append_json, out, JSON_INDENT(2)) == 0;
-    json_decref(record);
-    json_decref(metadata);
-    json_decref(features);
     if (!dumped || out->failed)
         return fail_memory(error);
     buffer_truncate(out, out->size - strlen("\n}"));
@@ -181,14 +176,11 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
         return fail(error, S3CKPT_DAMAGED, "its checksum does not match");
     /* The checksum matched, so this is not damage. Jansson reports some lack of memory as bad syntax. */
     json_error_t problem;
-    json_t *record = json_loadb(text, size, JSON_REJECT_DUPLICATES, &problem);
+    json_auto_t *record = json_loadb(text, size, JSON_REJECT_DUPLICATES, &problem);
     if (!record)
         return fail(error, S3CKPT_IO_ERROR, "it has a good checksum but cannot be parsed: %s", problem.text);
-    s3ckpt_status status = check_version(record, manifest, error);
-    if (!status)
-        status = read_fields(record, manifest, error);
-    json_decref(record);
-    return status;
+    TRY(check_version(record, manifest, error));
+    return read_fields(record, manifest, error);
 }
 
 void manifest_free(struct manifest *manifest)

@@ -19,17 +19,15 @@ static struct key result_key(const struct ranks *ranks, uint32_t round)
 static s3ckpt_status await_result(struct ranks *ranks, uint32_t round, int from_rank, void *data, size_t size,
                                   const struct call *call)
 {
-    struct note note = {0};
-    s3ckpt_status status = note_await(ranks, result_key(ranks, round).text, from_rank, &note, call);
-    if (!status && note.verdict.status)
-        status = error_copy(call->error, &note.verdict);
-    if (!status && note.data.size != size)
-        status = fail(call->error, S3CKPT_MISMATCH,
-                      "rank %d is in another call; every rank must make the same ones", from_rank);
-    if (!status)
-        memcpy(data, note.data.data, size);
-    buffer_free(&note.data);
-    return status;
+    SCOPED(note_free) struct note note = {0};
+    TRY(note_await(ranks, result_key(ranks, round).text, from_rank, &note, call));
+    if (note.verdict.status)
+        return error_copy(call->error, &note.verdict);
+    if (note.data.size != size)
+        return fail(call->error, S3CKPT_MISMATCH,
+                    "rank %d is in another call; every rank must make the same ones", from_rank);
+    memcpy(data, note.data.data, size);
+    return S3CKPT_OK;
 }
 
 s3ckpt_status exchange_share(struct ranks *ranks, void *data, size_t size, int from_rank,

@@ -18,8 +18,13 @@ void note_post_failure(struct ranks *ranks, const char *key, const s3ckpt_error 
 struct note {
     bool found;
     s3ckpt_error verdict;
-    struct buffer data; /* The caller frees this. */
+    struct buffer data;
 };
+
+static inline void note_free(struct note *note)
+{
+    buffer_free(&note->data);
+}
 
 /* A note that arrives garbled counts as not found yet. */
 s3ckpt_status note_read(struct ranks *ranks, const char *key, struct note *note, const struct call *call);

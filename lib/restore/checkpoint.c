@@ -59,39 +59,29 @@ static void describe_form(s3ckpt_entry *entry, const struct form *form)
     entry->bytes = form_bytes(form);
 }
 
-static s3ckpt_status describe_copies(s3ckpt_checkpoint *checkpoint, struct record_want *wants, size_t count,
-                                     const struct call *call)
-{
-    TRY(checkpoint_fetch_records(checkpoint, wants, count, call));
-    for (size_t i = 0; i < count; i++) {
-        const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, wants[i].name);
-        struct record record;
-        bool held;
-        TRY(checkpoint_own_record(checkpoint, listed, wants[i].writer, &record, &held, call->error));
-        if (held)
-            describe_form(&checkpoint->entries[listed - checkpoint->catalog.entries.items], &record.form);
-    }
-    return S3CKPT_OK;
-}
-
 /* Callers size their buffers by the entries, so each has the length of the copy that this rank would read. */
 static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const struct call *call)
 {
     const s3ckpt_options *options = checkpoint->engine->options;
     if (options->world_size != checkpoint->manifest.world_size)
         return S3CKPT_OK;
-    ARRAY(struct record_want) wants = {0};
-    s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; !status && i < checkpoint->catalog.entries.count; i++) {
+    SCOPED(array_free) ARRAY(struct record_want) wants = {0};
+    for (size_t i = 0; i < checkpoint->catalog.entries.count; i++) {
         const s3ckpt_entry *entry = &checkpoint->entries[i];
         if (entry->differs && entry->kind != S3CKPT_KIND_TENSOR &&
             !array_push(&wants, (struct record_want){(size_t)options->rank, entry->name}))
-            status = fail_memory(call->error);
+            return fail_memory(call->error);
     }
-    if (!status && wants.count)
-        status = describe_copies(checkpoint, wants.items, wants.count, call);
-    free(wants.items);
-    return status;
+    TRY(checkpoint_fetch_records(checkpoint, wants.items, wants.count, call));
+    for (size_t i = 0; i < wants.count; i++) {
+        const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, wants.items[i].name);
+        struct record record;
+        bool held;
+        TRY(checkpoint_own_record(checkpoint, listed, wants.items[i].writer, &record, &held, call->error));
+        if (held)
+            describe_form(&checkpoint->entries[listed - checkpoint->catalog.entries.items], &record.form);
+    }
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
@@ -214,16 +204,13 @@ s3ckpt_status s3ckpt_checkpoint_read(s3ckpt_checkpoint *checkpoint, const s3ckpt
 {
     struct cancel cancel;
     struct call call;
-    struct read_plan plan;
+    SCOPED(read_plan_free) struct read_plan plan = {0};
     TRY(checkpoint_enter(checkpoint, &cancel, &call, error));
-    s3ckpt_status status = read_plan_make(&plan, checkpoint, state, &call);
+    TRY(read_plan_make(&plan, checkpoint, state, &call));
     /* A read into a GPU needs staging blocks, which saves in flight may hold. */
-    if (!status && plan.devices)
-        status = root_await_saves(checkpoint->root, &cancel, error);
-    if (!status)
-        status = fetch_state(checkpoint, &plan, stream, &call);
-    read_plan_free(&plan);
-    return status;
+    if (plan.devices)
+        TRY(root_await_saves(checkpoint->root, &cancel, error));
+    return fetch_state(checkpoint, &plan, stream, &call);
 }
 
 s3ckpt_status s3ckpt_checkpoint_find_rank(s3ckpt_checkpoint *checkpoint, const char *name, int rank,

@@ -103,7 +103,7 @@ s3ckpt_status packets_fetch(const struct packets *packets, s3ckpt_checkpoint *ch
                             const struct call *call)
 {
     size_t most = start_of(packets, first + count) - start_of(packets, first);
-    struct read_plan own = {0};
+    SCOPED(read_plan_free) struct read_plan own = {0};
     bool room = array_reserve(&own.targets, most) && array_reserve(&own.origins, most) &&
                 array_reserve(&own.reads, most);
     for (size_t p = 0; room && p < count; p++)
@@ -112,9 +112,7 @@ s3ckpt_status packets_fetch(const struct packets *packets, s3ckpt_checkpoint *ch
             if (!next->repeat)
                 redirect(&own, next->read, plan->origins.items[next->read.origin].name, blocks[p] + next->at);
         }
-    s3ckpt_status status = room ? fetch_chunks(checkpoint, &own, NULL, NULL, call) : fail_memory(call->error);
-    read_plan_free(&own);
-    return status;
+    return room ? fetch_chunks(checkpoint, &own, NULL, NULL, call) : fail_memory(call->error);
 }
 
 s3ckpt_status packet_place(const struct packets *packets, const struct read_plan *plan, size_t number,

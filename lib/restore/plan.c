@@ -185,12 +185,9 @@ static s3ckpt_status want_records(struct read_planner *planner, struct order *or
     if (has_own_form(order))
         return want_writers(planner, order, NULL, error);
     match_forms(planner, demand, &demand->entry->form);
-    struct box_tree tree;
-    s3ckpt_status status = demand_tree(demand, &tree, error);
-    if (!status)
-        status = want_writers(planner, order, &tree, error);
-    box_tree_free(&tree);
-    return status;
+    SCOPED(box_tree_free) struct box_tree tree = {0};
+    TRY(demand_tree(demand, &tree, error));
+    return want_writers(planner, order, &tree, error);
 }
 
 static int compare_demands(const struct read_target *a, const struct read_target *b)

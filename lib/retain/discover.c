@@ -52,27 +52,24 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     if (!visit)
         return fail(error, S3CKPT_INVALID, "s3ckpt_find_roots needs a function to call");
     struct store *store = series->store;
-    struct table found = {0};
-    struct buffer url = {0};
-    s3ckpt_status status = store->ops->list(store, "", false, see_any_key, &found, &call);
-    if (!status) {
-        s3ckpt_error detail;
-        status = uploads_list(series, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
-        status = status && status != S3CKPT_DENIED ? error_copy(error, &detail) : S3CKPT_OK;
-    }
+    SCOPED(table_free) struct table found = {0};
+    SCOPED(buffer_free) struct buffer url = {0};
+    TRY(store->ops->list(store, "", false, see_any_key, &found, &call));
+    s3ckpt_error detail;
+    s3ckpt_status status =
+        uploads_list(series, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
+    if (status && status != S3CKPT_DENIED)
+        return error_copy(error, &detail);
     sort_table(&found);
-    for (size_t i = 0; i < found.keys.count && !status; i++) {
+    for (size_t i = 0; i < found.keys.count; i++) {
         buffer_truncate(&url, 0);
         buffer_print(&url, "%s%s%s", store->url, found.keys.items[i].size ? "/" : "",
                      found.keys.items[i].data);
         if (url.failed)
-            status = fail_memory(error);
-        else
-            visit(user, url.data);
+            return fail_memory(error);
+        visit(user, url.data);
     }
-    buffer_free(&url);
-    table_free(&found);
-    return status;
+    return S3CKPT_OK;
 }
 
 struct series_probe {

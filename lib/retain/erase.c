@@ -37,12 +37,11 @@ struct eraser {
 
 s3ckpt_status mark_was_made_here(struct store *store, const char *key, bool *here, const struct call *call)
 {
-    struct buffer text = {0};
+    SCOPED(buffer_free) struct buffer text = {0};
     size_t length = strlen(store->url);
     s3ckpt_status status = store->ops->load(store, key, MARK_LIMIT, &text, call);
     *here = !status && text.size > length && memcmp(text.data, store->url, length) == 0 &&
             text.data[length] == '/' && strcmp(text.data + length + 1, key) == 0;
-    buffer_free(&text);
     return status == S3CKPT_NOT_FOUND || status == S3CKPT_DAMAGED ? S3CKPT_OK : status;
 }
 
@@ -66,11 +65,10 @@ static struct key own_mark(const struct eraser *eraser, const struct folder_summ
 static s3ckpt_status put_mark(struct store *store, const char *key, bool native, const struct call *call)
 {
     if (!native) {
-        struct buffer text = {0};
+        SCOPED(buffer_free) struct buffer text = {0};
         buffer_print(&text, "%s/%s", store->url, key);
         s3ckpt_status status =
             text.failed ? fail_memory(call->error) : store_put_bytes(store, key, text.data, text.size, call);
-        buffer_free(&text);
         if (!status || !store_is_full(call->error))
             return status;
     }
@@ -144,12 +142,11 @@ static s3ckpt_status look_again(void *user, size_t index, const struct call *cal
         return folder_list(store, target->summary->name, &target->folder, call);
     }
     const struct folder_summary *keeper = eraser->keepers.items[index - eraser->targets.count];
-    struct folder folder = {0};
-    s3ckpt_status status = folder_list(store, keeper->name, &folder, call);
-    if (!status && !still_stands(&folder, summary_head(keeper), store->ops->now_ms(store)))
+    SCOPED(folder_free) struct folder folder = {0};
+    TRY(folder_list(store, keeper->name, &folder, call));
+    if (!still_stands(&folder, summary_head(keeper), store->ops->now_ms(store)))
         atomic_store(&eraser->keeper_lost, true);
-    folder_free(&folder);
-    return status;
+    return S3CKPT_OK;
 }
 
 static struct save *owner(const struct folder_summary *summary, const struct folder_object *object)
@@ -330,16 +327,16 @@ static s3ckpt_status delete_late_manifests(void *user, size_t index, const struc
     bool swept = eraser->unmarked; /* Another deleter without marks may have put the manifest back. */
     for (size_t i = 0; i < summary->saves.count; i++)
         swept |= summary->saves.items[i].soundness == SAVE_UNFINISHED && needs_mark(&summary->saves.items[i]);
-    struct folder folder = {0};
-    s3ckpt_status status = swept ? folder_list(store, summary->name, &folder, call) : S3CKPT_OK;
-    for (size_t i = 0; i < folder.objects.count && !status; i++) {
+    SCOPED(folder_free) struct folder folder = {0};
+    if (swept)
+        TRY(folder_list(store, summary->name, &folder, call));
+    for (size_t i = 0; i < folder.objects.count; i++) {
         const struct folder_object *object = &folder.objects.items[i];
         const struct save *save = object->kind == KEY_MANIFEST ? owner(summary, object) : NULL;
         if (save && needs_mark(save))
-            status = store_remove_key(store, object->key, call);
+            TRY(store_remove_key(store, object->key, call));
     }
-    folder_free(&folder);
-    return status;
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status delete_manifests(const struct eraser *eraser, const struct call *call)

@@ -37,7 +37,7 @@ static s3ckpt_status read_manifest(struct store *store, const struct folder_summ
 static s3ckpt_status read_score(struct save *save, const char *metric, s3ckpt_error *error)
 {
     json_error_t detail;
-    json_t *metadata =
+    json_auto_t *metadata =
         json_loads(save->manifest->metadata, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &detail);
     /*
      * The metadata has been parsed before, so only memory can be short. Going on without the score could cost
@@ -48,7 +48,6 @@ static s3ckpt_status read_score(struct save *save, const char *metric, s3ckpt_er
     const json_t *value = json_object_get(metadata, metric);
     save->has_score = json_is_number(value);
     save->score = json_number_value(value);
-    json_decref(metadata);
     return S3CKPT_OK;
 }
 
@@ -73,17 +72,13 @@ static s3ckpt_status check_objects(struct store *store, const struct folder_summ
         TRY(folder_expect((void *)folder,
                           key_catalog(summary->name, save->id.save, manifest->catalog_nonce).text,
                           manifest->catalog.size, call->error));
-    struct catalog catalog;
+    SCOPED(catalog_free) struct catalog catalog = {0};
     uint64_t expected = 0;
-    s3ckpt_status status = catalog_load(store, summary->name, manifest, &catalog, call);
-    if (!status)
-        status = folder
-                     ? folder_check(folder, manifest, &catalog, call->error)
-                     : catalog_objects(&catalog, manifest, summary->name, add_fingerprint, &expected, NULL);
-    if (!status && !folder && expected != save->fingerprint)
-        status = S3CKPT_DAMAGED;
-    catalog_free(&catalog);
-    return status;
+    TRY(catalog_load(store, summary->name, manifest, &catalog, call));
+    if (folder)
+        return folder_check(folder, manifest, &catalog, call->error);
+    TRY(catalog_objects(&catalog, manifest, summary->name, add_fingerprint, &expected, NULL));
+    return expected == save->fingerprint ? S3CKPT_OK : S3CKPT_DAMAGED;
 }
 
 /* True if this is the checkpoint that was just committed, and its objects are as the commit found them. */
@@ -165,19 +160,17 @@ static s3ckpt_status examine_folder(void *user, size_t index, const struct call 
 {
     const struct examiner *examiner = user;
     struct folder_summary *summary = examiner->folders.items[index];
-    struct folder folder = {0};
-    s3ckpt_status status = settle_head(examiner, summary, &folder, call);
-    for (size_t i = 0; i < summary->saves.count && !status; i++) {
+    SCOPED(folder_free) struct folder folder = {0};
+    TRY(settle_head(examiner, summary, &folder, call));
+    for (size_t i = 0; i < summary->saves.count; i++) {
         struct save *save = &summary->saves.items[i];
         if (save->soundness == SAVE_UNFINISHED)
-            status = examine_marks(examiner->store, summary, save, &folder, call);
+            TRY(examine_marks(examiner->store, summary, save, &folder, call));
         else if (i > 0)
-            status =
-                record_fault(save, read_manifest(examiner->store, summary, save, NULL, call), call->error);
+            TRY(record_fault(save, read_manifest(examiner->store, summary, save, NULL, call), call->error));
     }
-    folder_free(&folder);
-    summary->examined = !status;
-    return status;
+    summary->examined = true;
+    return S3CKPT_OK;
 }
 
 s3ckpt_status inventory_examine(struct series *series, struct inventory *inventory,

@@ -10,7 +10,7 @@ struct inventory_scan {
     struct series *series;
     const struct scope *scope;
     struct inventory *inventory;
-    struct table names;   /* These are numbered like the folders. */
+    struct table *names;  /* These are numbered like the folders. */
     s3ckpt_error refusal; /* The store refused to list uploads with this error. */
 };
 
@@ -43,7 +43,7 @@ static s3ckpt_status summary_of(struct inventory_scan *scan, const char *key, st
         (in_series ? scope->series : scope->others) || (scope->name && !strcmp(scope->name, fresh.name));
     if (!wanted || name_check(fresh.name, NULL))
         return S3CKPT_OK;
-    if (!table_intern(&scan->names, fresh.name, length, &number) ||
+    if (!table_intern(scan->names, fresh.name, length, &number) ||
         (number == folders->count && !array_push(folders, fresh)))
         return fail_memory(error);
     *summary = &folders->items[number];
@@ -144,45 +144,36 @@ static s3ckpt_status summarise_folder(void *user, size_t index, const struct cal
         if (status || !peek.ours)
             return summary->forbidden ? S3CKPT_OK : status;
     }
-    struct folder folder = {0};
-    s3ckpt_status status = summary_refresh(store, summary, &folder, call);
-    folder_free(&folder);
-    return status;
-}
-
-static s3ckpt_status take(struct inventory_scan *scan, struct buffer *warnings, const struct call *call)
-{
-    struct store *store = scan->series->store;
-    const struct scope *scope = scan->scope;
-    struct folder_summary *summary;
-    /* Uploads come first, so that one that completes meanwhile is seen as an object. */
-    if (scope->uploads)
-        TRY(find_uploads(scan, call));
-    if (scope->name)
-        TRY(summary_of(scan, scope->name, &summary, call->error));
-    if (scope->series || scope->others)
-        TRY(store->ops->list(store, "", true, see_name, scan, call));
-    const summary_list *folders = &scan->inventory->folders;
-    TRY(workers_each(scan->series->network, folders->count, summarise_folder, scan, call));
-    if (scope->uploads && !scan->inventory->uploads_known)
-        log_warn(scan->series->log, warnings,
-                 "open uploads cannot be listed, so unfinished saves are not swept: %s",
-                 scan->refusal.message);
-    for (size_t i = 0; i < folders->count; i++)
-        if (folders->items[i].forbidden && strcmp(folders->items[i].name, "lost+found") != 0)
-            log_warn(scan->series->log, warnings, "%s/%s is left out, for lack of permission to list it",
-                     store->url, folders->items[i].name);
-    return S3CKPT_OK;
+    SCOPED(folder_free) struct folder folder = {0};
+    return summary_refresh(store, summary, &folder, call);
 }
 
 s3ckpt_status inventory_take(struct series *series, const struct scope *scope, struct inventory *inventory,
                              struct buffer *warnings, const struct call *call)
 {
-    struct inventory_scan scan = {.series = series, .scope = scope, .inventory = inventory};
+    SCOPED(table_free) struct table names = {0};
+    struct inventory_scan scan = {.series = series, .scope = scope, .inventory = inventory, .names = &names};
     inventory_free(inventory);
-    s3ckpt_status status = take(&scan, warnings, call);
-    table_free(&scan.names);
-    return status;
+    struct store *store = series->store;
+    struct folder_summary *summary;
+    /* Uploads come first, so that one that completes meanwhile is seen as an object. */
+    if (scope->uploads)
+        TRY(find_uploads(&scan, call));
+    if (scope->name)
+        TRY(summary_of(&scan, scope->name, &summary, call->error));
+    if (scope->series || scope->others)
+        TRY(store->ops->list(store, "", true, see_name, &scan, call));
+    const summary_list *folders = &inventory->folders;
+    TRY(workers_each(series->network, folders->count, summarise_folder, &scan, call));
+    if (scope->uploads && !inventory->uploads_known)
+        log_warn(series->log, warnings,
+                 "open uploads cannot be listed, so unfinished saves are not swept: %s",
+                 scan.refusal.message);
+    for (size_t i = 0; i < folders->count; i++)
+        if (folders->items[i].forbidden && strcmp(folders->items[i].name, "lost+found") != 0)
+            log_warn(series->log, warnings, "%s/%s is left out, for lack of permission to list it",
+                     store->url, folders->items[i].name);
+    return S3CKPT_OK;
 }
 
 void inventory_free(struct inventory *inventory)

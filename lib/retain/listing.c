@@ -227,16 +227,10 @@ s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listin
     *listing = NULL;
     TRY(root_enter(root, &cancel, error));
     struct series *series = &root->series;
-    struct inventory inventory = {0};
-    struct buffer warnings = {0};
+    SCOPED(inventory_free) struct inventory inventory = {0};
+    SCOPED(buffer_free) struct buffer warnings = {0};
     struct scope scope = {.series = true, .others = true, .uploads = !quick};
-    s3ckpt_status status = inventory_take(series, &scope, &inventory, &warnings, &call);
-    if (!status)
-        status = inventory_examine(series, &inventory, &(struct examination){.quick = quick}, NULL, &call);
-    if (!status)
-        status =
-            listing_make(listing, series->name_template, &inventory, &warnings, &(struct outcome){0}, error);
-    inventory_free(&inventory);
-    buffer_free(&warnings);
-    return status;
+    TRY(inventory_take(series, &scope, &inventory, &warnings, &call));
+    TRY(inventory_examine(series, &inventory, &(struct examination){.quick = quick}, NULL, &call));
+    return listing_make(listing, series->name_template, &inventory, &warnings, &(struct outcome){0}, error);
 }

@@ -12,18 +12,15 @@
  */
 static s3ckpt_status pin_holds(struct series *series, const char *name, bool *holds, const struct call *call)
 {
-    struct folder_summary summary = {0};
-    struct folder folder = {0};
+    SCOPED(summary_free) struct folder_summary summary = {0};
+    SCOPED(folder_free) struct folder folder = {0};
     struct head now;
     text_print(summary.name, NAME_SIZE, "%s", name);
-    s3ckpt_status status = summary_refresh(series->store, &summary, &folder, call);
-    if (!status)
-        status = series_head(series, name, &now, call);
+    TRY(summary_refresh(series->store, &summary, &folder, call));
+    TRY(series_head(series, name, &now, call));
     const struct save *head = summary_head(&summary);
-    *holds = !status && head && !head->marked && commit_id_compare(&head->id, &now.id) == 0;
-    folder_free(&folder);
-    summary_free(&summary);
-    return status;
+    *holds = head && !head->marked && commit_id_compare(&head->id, &now.id) == 0;
+    return S3CKPT_OK;
 }
 
 /*
@@ -76,12 +73,9 @@ s3ckpt_status s3ckpt_unpin(s3ckpt_root *root, int64_t step, const char *name, s3
     TRY(root_enter(root, &cancel, error));
     struct series *series = &root->series;
     TRY(series_folder_name(series, step, name, folder_name, error));
-    struct folder folder = {0};
+    SCOPED(folder_free) struct folder folder = {0};
     struct head head;
-    s3ckpt_status status = folder_list(series->store, folder_name, &folder, &call);
-    if (!status)
-        status = folder_is_pinned(&folder) ? store_remove_key(series->store, key_pin(folder_name).text, &call)
-                                           : series_head(series, folder_name, &head, &call);
-    folder_free(&folder);
-    return status;
+    TRY(folder_list(series->store, folder_name, &folder, &call));
+    return folder_is_pinned(&folder) ? store_remove_key(series->store, key_pin(folder_name).text, &call)
+                                     : series_head(series, folder_name, &head, &call);
 }

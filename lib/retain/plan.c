@@ -205,7 +205,7 @@ static void judge_rest(struct folder_summary *summary, const struct rules *rules
 
 s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt_error *error)
 {
-    member_list members = {0};
+    SCOPED(array_free) member_list members = {0};
     const char *own_latest = "";
     if (!array_reserve(&members, folders->count))
         return fail_memory(error);
@@ -224,7 +224,6 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
             members.items[members.count++] = (struct member){summary, head, merit};
     }
     judge_series(&members, rules);
-    free(members.items);
     for (size_t i = 0; i < folders->count; i++)
         judge_rest(&folders->items[i], rules, own_latest);
     return S3CKPT_OK;

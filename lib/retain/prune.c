@@ -28,6 +28,11 @@ static struct pruning pruning_of(struct series *series, const s3ckpt_policy *pol
         .warnings = warnings};
 }
 
+static void pruning_free(struct pruning *pruning)
+{
+    inventory_free(&pruning->inventory);
+}
+
 static s3ckpt_status take_inventory(struct pruning *pruning, const struct scope *scope,
                                     const struct call *call)
 {
@@ -171,27 +176,19 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     TRY(choose_policy(series, policy, &chosen, error));
 
     store_check_clock(series->store);
-    struct buffer warnings = {0};
-    struct pruning pruning = pruning_of(series, &chosen, &warnings);
+    SCOPED(buffer_free) struct buffer warnings = {0};
+    SCOPED(pruning_free) struct pruning pruning = pruning_of(series, &chosen, &warnings);
     pruning.outcome.dry_run = dry_run;
-    s3ckpt_status status =
-        take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, &call);
-    if (!status)
-        status = settle_plan(&pruning, NULL, &call);
-    if (!status) {
-        warn_about_plan(&pruning, true);
-        if (dry_run)
-            warn_about_versions(&pruning, true, &call);
-        else
-            status = execute(&pruning, true, &call);
-        s3ckpt_status made = listing ? listing_make(listing, series->name_template, &pruning.inventory,
-                                                    &warnings, &pruning.outcome, status ? NULL : error)
-                                     : S3CKPT_OK;
-        status = status ? status : made;
-    }
-    inventory_free(&pruning.inventory);
-    buffer_free(&warnings);
-    return status;
+    TRY(take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, &call));
+    TRY(settle_plan(&pruning, NULL, &call));
+    warn_about_plan(&pruning, true);
+    if (dry_run)
+        warn_about_versions(&pruning, true, &call);
+    s3ckpt_status status = dry_run ? S3CKPT_OK : execute(&pruning, true, &call);
+    s3ckpt_status made = listing ? listing_make(listing, series->name_template, &pruning.inventory, &warnings,
+                                                &pruning.outcome, status ? NULL : error)
+                                 : S3CKPT_OK;
+    return status ? status : made;
 }
 
 /* True if the folder holds any save other than its checkpoint. */
@@ -227,43 +224,30 @@ static bool sweep_is_due(const struct pruning *pruning)
            fresh->manifest_ms / period_ms != before->manifest_ms / period_ms;
 }
 
-static s3ckpt_status follow_commit(struct pruning *pruning, bool *sweep, const struct call *call)
-{
-    const s3ckpt_policy *policy = pruning->rules.policy;
-    struct scope scope = {.series = policy != NULL,
-                          .name = pruning->rules.committed,
-                          .listed = pruning->published ? &pruning->published->folder : NULL};
-    TRY(take_inventory(pruning, &scope, call));
-    *sweep = policy && sweep_is_due(pruning);
-    TRY(settle_plan(pruning, !policy ? is_untidy : policy->keep_best ? NULL : decides_plan, call));
-    warn_about_plan(pruning, *sweep);
-    return delete_dropped(pruning, *sweep, call);
-}
-
 s3ckpt_status retain_after_commit(struct series *series, const char *name, const struct published *published,
                                   bool *sweep, struct buffer *warnings, const struct call *call)
 {
-    struct pruning pruning = pruning_of(series, series->policy, warnings);
+    SCOPED(pruning_free) struct pruning pruning = pruning_of(series, series->policy, warnings);
     pruning.rules.committed = name;
     pruning.published = published;
     *sweep = false;
-    s3ckpt_status status = follow_commit(&pruning, sweep, call);
-    inventory_free(&pruning.inventory);
-    return status;
+    const s3ckpt_policy *policy = series->policy;
+    struct scope scope = {
+        .series = policy != NULL, .name = name, .listed = published ? &published->folder : NULL};
+    TRY(take_inventory(&pruning, &scope, call));
+    *sweep = policy && sweep_is_due(&pruning);
+    TRY(settle_plan(&pruning, !policy ? is_untidy : policy->keep_best ? NULL : decides_plan, call));
+    warn_about_plan(&pruning, *sweep);
+    return delete_dropped(&pruning, *sweep, call);
 }
 
 s3ckpt_status retain_sweep(struct series *series, const struct call *call)
 {
-    struct pruning pruning = pruning_of(series, series->policy, NULL);
+    SCOPED(pruning_free) struct pruning pruning = pruning_of(series, series->policy, NULL);
     pruning.rules.sweep_only = true;
-    s3ckpt_status status =
-        take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, call);
-    if (!status)
-        status = settle_plan(&pruning, is_untidy, call);
-    if (!status)
-        status = execute(&pruning, true, call);
-    inventory_free(&pruning.inventory);
-    return status;
+    TRY(take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, call));
+    TRY(settle_plan(&pruning, is_untidy, call));
+    return execute(&pruning, true, call);
 }
 
 static uint64_t count_freed_bytes(const struct pruning *pruning)
@@ -293,7 +277,7 @@ void retain_after_full(struct series *series, const char *name, const char *aban
                        struct cancel *cancel)
 {
     s3ckpt_error error;
-    struct pruning pruning = pruning_of(series, series->policy, NULL);
+    SCOPED(pruning_free) struct pruning pruning = pruning_of(series, series->policy, NULL);
     pruning.rules.abandoned = abandoned;
     /* Until it has a checkpoint of its own, a run depends on the one that it went back to. */
     if (series->restored_name[0] && atomic_load(&series->highest_step) == S3CKPT_NO_STEP)
@@ -311,5 +295,4 @@ void retain_after_full(struct series *series, const char *name, const char *aban
             failure,
             "%s Pruning freed nothing; the store needs room for one checkpoint more than the policy keeps",
             stop);
-    inventory_free(&pruning.inventory);
 }

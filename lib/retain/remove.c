@@ -9,48 +9,40 @@ static s3ckpt_status refuse_pinned(const struct store *store, const struct folde
     return fail(error, S3CKPT_DENIED, "%s/%s is pinned; `s3ckpt unpin` it first", store->url, summary->name);
 }
 
-static s3ckpt_status remove_folder(struct series *series, const char *name, struct inventory *inventory,
-                                   const struct call *call)
-{
-    struct store *store = series->store;
-    store_check_clock(store);
-    TRY(inventory_take(series, &(struct scope){.name = name, .uploads = true}, inventory, NULL, call));
-    TRY(inventory_examine(series, inventory, &(struct examination){.quick = true}, NULL, call));
-    struct folder_summary *summary = inventory->folders.items;
-    if (!inventory->folders.count || !summary->saves.count)
-        return fail(call->error, S3CKPT_NOT_FOUND,
-                    "there is no %s in %s to remove; `s3ckpt ls` shows what there is", name, store->url);
-    if (summary->pinned)
-        return refuse_pinned(store, summary, call->error);
-    for (size_t i = 0; i < summary->saves.count; i++)
-        if (summary->saves.items[i].soundness == SAVE_TOO_NEW)
-            return fail(call->error, S3CKPT_TOO_NEW, "%s is not removed: %s", name,
-                        summary->saves.items[i].problem);
-
-    plan_removal(summary);
-    TRY(erase_dropped(series, &inventory->folders, call));
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        if (summary->saves.items[i].verdict == KEEP_PINNED)
-            return refuse_pinned(store, summary, call->error);
-        if (summary->saves.items[i].verdict == KEEP_CONTESTED)
-            return fail(call->error, S3CKPT_CANCELLED,
-                        "%s/%s changed while it was being removed, and is left; look at it with `s3ckpt ls`",
-                        store->url, name);
-    }
-    return orphans_sweep_uploads(store, &inventory->orphans,
-                                 &(struct rules){.now_ms = store->ops->now_ms(store)}, call);
-}
-
 s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error)
 {
     struct cancel cancel;
+    const struct call *call = &(struct call){.cancel = &cancel, .error = error};
     char folder[NAME_SIZE];
     TRY(root_enter(root, &cancel, error));
     struct series *series = &root->series;
     TRY(series_folder_name(series, step, name, folder, error));
-    struct inventory inventory = {0};
-    s3ckpt_status status =
-        remove_folder(series, folder, &inventory, &(struct call){.cancel = &cancel, .error = error});
-    inventory_free(&inventory);
-    return status;
+    SCOPED(inventory_free) struct inventory inventory = {0};
+    struct store *store = series->store;
+    store_check_clock(store);
+    TRY(inventory_take(series, &(struct scope){.name = folder, .uploads = true}, &inventory, NULL, call));
+    TRY(inventory_examine(series, &inventory, &(struct examination){.quick = true}, NULL, call));
+    struct folder_summary *summary = inventory.folders.items;
+    if (!inventory.folders.count || !summary->saves.count)
+        return fail(error, S3CKPT_NOT_FOUND,
+                    "there is no %s in %s to remove; `s3ckpt ls` shows what there is", folder, store->url);
+    if (summary->pinned)
+        return refuse_pinned(store, summary, error);
+    for (size_t i = 0; i < summary->saves.count; i++)
+        if (summary->saves.items[i].soundness == SAVE_TOO_NEW)
+            return fail(error, S3CKPT_TOO_NEW, "%s is not removed: %s", folder,
+                        summary->saves.items[i].problem);
+
+    plan_removal(summary);
+    TRY(erase_dropped(series, &inventory.folders, call));
+    for (size_t i = 0; i < summary->saves.count; i++) {
+        if (summary->saves.items[i].verdict == KEEP_PINNED)
+            return refuse_pinned(store, summary, error);
+        if (summary->saves.items[i].verdict == KEEP_CONTESTED)
+            return fail(error, S3CKPT_CANCELLED,
+                        "%s/%s changed while it was being removed, and is left; look at it with `s3ckpt ls`",
+                        store->url, folder);
+    }
+    return orphans_sweep_uploads(store, &inventory.orphans,
+                                 &(struct rules){.now_ms = store->ops->now_ms(store)}, call);
 }

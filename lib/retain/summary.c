@@ -143,12 +143,11 @@ static int compare_saves(const void *left, const void *right)
 s3ckpt_status summary_fill(struct folder_summary *summary, const struct folder *folder, const char *root_url,
                            int64_t now_ms, s3ckpt_error *error)
 {
-    struct table ids = {0};
+    SCOPED(table_free) struct table ids = {0};
     clear_saves(summary);
     summary->pinned = false;
     summary->foreign = 0;
     bool added = add_saves(summary, folder, &ids, now_ms);
-    table_free(&ids);
     for (size_t i = 0; i < summary->saves.count; i++) {
         struct save *save = &summary->saves.items[i];
         save->native = save->id.save[0] && save_id_is_native(save->id.save, root_url, summary->name);

@@ -91,21 +91,18 @@ static s3ckpt_status read_failure(const struct receipt_poll *poll, const struct 
 {
     const struct peers *peers = poll->peers;
     const struct commit *commit = peers->commit;
-    struct note note = {0};
-    s3ckpt_status status = note_read(
-        peers->ranks, poll->failure.text[0] ? poll->failure.text : poll->stranger.text, &note, call);
-    if (!status && note.found && note.verdict.status) {
-        status = error_copy(call->error, &note.verdict);
-    } else if (!status && note.found) {
-        error_set(call->error, S3CKPT_MISMATCH,
-                  "rank %" PRIu32
-                  " saves %.1024s, but rank %d saves %s/%s; all must give the same root and step",
-                  poll->stranger_rank, buffer_text(&note.data), peers->ranks->rank,
-                  commit->series->store->url, commit->name);
-        status = blame(call->error, poll->stranger_rank);
-    }
-    buffer_free(&note.data);
-    return status;
+    SCOPED(note_free) struct note note = {0};
+    TRY(note_read(peers->ranks, poll->failure.text[0] ? poll->failure.text : poll->stranger.text, &note,
+                  call));
+    if (!note.found)
+        return S3CKPT_OK;
+    if (note.verdict.status)
+        return error_copy(call->error, &note.verdict);
+    error_set(call->error, S3CKPT_MISMATCH,
+              "rank %" PRIu32 " saves %.1024s, but rank %d saves %s/%s; all must give the same root and step",
+              poll->stranger_rank, buffer_text(&note.data), peers->ranks->rank, commit->series->store->url,
+              commit->name);
+    return blame(call->error, poll->stranger_rank);
 }
 
 static s3ckpt_status poll_receipts(struct peers *peers, const struct call *call)
@@ -123,17 +120,14 @@ static s3ckpt_status poll_receipts(struct peers *peers, const struct call *call)
 static s3ckpt_status post_success(struct peers *peers, const struct call *call)
 {
     const struct commit *commit = peers->commit;
-    struct buffer data = {0};
+    SCOPED(buffer_free) struct buffer data = {0};
     wire_put(&data, (uint64_t)commit->place.timeline);
     wire_put_bytes(&data, &commit->upload_seconds, sizeof commit->upload_seconds);
     wire_put_bytes(&data, commit->warnings.data, commit->warnings.size);
     for (int rank = 0; rank < peers->liveness.count; rank++)
         wire_put(&data, peers->receipts[rank].writer.nonce);
-    s3ckpt_status status =
-        data.failed ? fail_memory(call->error)
-                    : note_post(peers->ranks, outcome_key(peers).text, NULL, data.data, data.size, call);
-    buffer_free(&data);
-    return status;
+    return data.failed ? fail_memory(call->error)
+                       : note_post(peers->ranks, outcome_key(peers).text, NULL, data.data, data.size, call);
 }
 
 static s3ckpt_status coordinate(struct peers *peers, const struct receipt *own, const struct call *call)
@@ -199,13 +193,10 @@ static s3ckpt_status hear_outcome(struct peers *peers, bool wait, const struct c
 {
     struct ranks *ranks = peers->ranks;
     struct key key = outcome_key(peers);
-    struct note note = {0};
-    s3ckpt_status status = wait ? note_await(ranks, key.text, ranks->coordinator, &note, call)
-                                : note_read(ranks, key.text, &note, call);
-    if (!status && note.found)
-        status = accept_outcome(peers, &note, call->error);
-    buffer_free(&note.data);
-    return status;
+    SCOPED(note_free) struct note note = {0};
+    TRY(wait ? note_await(ranks, key.text, ranks->coordinator, &note, call)
+             : note_read(ranks, key.text, &note, call));
+    return note.found ? accept_outcome(peers, &note, call->error) : S3CKPT_OK;
 }
 
 /*

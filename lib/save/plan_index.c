@@ -71,12 +71,8 @@ static s3ckpt_status add_source(const struct save_plan *plan, size_t number, str
 s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct index_summary *summary,
                                     struct buffer *out, struct frame *head, s3ckpt_error *error)
 {
-    struct index_builder builder = {0};
-    s3ckpt_status status = S3CKPT_OK;
-    for (size_t i = 0; !status && i < plan->sources.count; i++)
-        status = add_source(plan, i, &builder, error);
-    if (!status)
-        status = index_finish(&builder, summary, out, head, error);
-    index_builder_free(&builder);
-    return status;
+    SCOPED(index_builder_free) struct index_builder builder = {0};
+    for (size_t i = 0; i < plan->sources.count; i++)
+        TRY(add_source(plan, i, &builder, error));
+    return index_finish(&builder, summary, out, head, error);
 }

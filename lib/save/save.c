@@ -211,11 +211,8 @@ s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckp
 {
     struct cancel cancel;
     TRY(root_enter(root, &cancel, error));
-    struct save_plan plan;
+    SCOPED(save_plan_free) struct save_plan plan = {0};
     size_t blocks;
-    s3ckpt_status status = save_plan_make(&plan, state, &root->engine, error);
-    if (!status)
-        status = reserve(&root->engine, &plan, false, &blocks, NULL, error);
-    save_plan_free(&plan);
-    return status;
+    TRY(save_plan_make(&plan, state, &root->engine, error));
+    return reserve(&root->engine, &plan, false, &blocks, NULL, error);
 }

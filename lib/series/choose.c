@@ -30,10 +30,9 @@ static s3ckpt_status check_copy(struct series *series, const struct head *head, 
     *copy = false;
     if (save_id_is_native(head->id.save, series->store->url, head->name))
         return S3CKPT_OK;
-    struct manifest manifest;
+    SCOPED(manifest_free) struct manifest manifest = {0};
     s3ckpt_status status = manifest_load(series->store, head->name, &head->id, &manifest, call);
     *copy = !status && strcmp(manifest.name, head->name) != 0;
-    manifest_free(&manifest);
     if (*copy)
         log_print(series->log, S3CKPT_LOG_WARNING, "%s is a copy of %s, and is restored only by name",
                   head->name, manifest.name);
@@ -48,27 +47,22 @@ static s3ckpt_status check_copy(struct series *series, const struct head *head, 
 static s3ckpt_status choose_last(struct series *series, head_list *listed, const struct head *bound,
                                  struct head *head, const struct call *call)
 {
-    head_list heads = {0};
-    if (listed) {
-        heads = *listed;
-        *listed = (head_list){0};
-    }
-    s3ckpt_status status =
-        listed ? series_scan_listed(series, &heads, call) : series_scan(series, &heads, call);
+    SCOPED(array_free) head_list own = {0};
+    head_list *heads = listed ? listed : &own;
+    TRY(listed ? series_scan_listed(series, heads, call) : series_scan(series, heads, call));
     bool passed_over = true;
-    for (size_t i = heads.count; !status && passed_over && i--;) {
-        const struct head *candidate = &heads.items[i];
+    for (size_t i = heads->count; passed_over && i--;) {
+        const struct head *candidate = &heads->items[i];
         if (bound && (candidate->id.timeline > bound->id.timeline || candidate->step >= bound->step))
             continue;
-        status = check_copy(series, candidate, &passed_over, call);
+        TRY(check_copy(series, candidate, &passed_over, call));
         *head = *candidate;
     }
-    free(heads.items);
-    if (!status && passed_over)
+    if (passed_over)
         return fail(call->error, S3CKPT_NOT_FOUND,
                     "%s holds no checkpoint named like %s; check the URL and the template",
                     series->store->url, series->name_template);
-    return status;
+    return S3CKPT_OK;
 }
 
 s3ckpt_status choose_likely(struct series *series, int64_t step, const char *name, head_list *listed,

@@ -60,12 +60,11 @@ void damage_flag(struct series *series, const char *name, const struct manifest 
                  const struct catalog *catalog, const struct call *call)
 {
     const struct call *brief = BRIEF_CALL(FLAG_SECONDS, call->cancel, call->traffic);
-    struct folder folder = {0};
+    SCOPED(folder_free) struct folder folder = {0};
     const char *save = manifest->id.save;
     if (folder_list(series->store, name, &folder, brief) != S3CKPT_OK ||
         (!folder_has(&folder, save, KEY_FLAG) && folder_check(&folder, manifest, catalog, NULL) == S3CKPT_OK))
         damage_write(series, name, save, call);
-    folder_free(&folder);
 }
 
 void damage_clear(struct series *series, const char *name, const char *save, const struct call *call)

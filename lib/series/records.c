@@ -16,21 +16,18 @@ s3ckpt_status record_blame(const struct store *store, const char *key, s3ckpt_st
 s3ckpt_status record_fetch(struct store *store, const char *key, uint64_t offset, uint64_t size,
                            record_check *accept, void *user, const struct call *call)
 {
-    struct buffer stored = {0};
+    SCOPED(buffer_free) struct buffer stored = {0};
     s3ckpt_status status = S3CKPT_DAMAGED;
     for (int attempt = 0; attempt < FETCH_ATTEMPTS && status == S3CKPT_DAMAGED; attempt++) {
         buffer_truncate(&stored, 0);
-        status = size ? store->ops->get(store, key, offset, size, store_append, &stored, call)
-                      : store->ops->load(store, key, LIMIT_MANIFEST, &stored, call);
-        if (status)
-            break;
+        TRY(size ? store->ops->get(store, key, offset, size, store_append, &stored, call)
+                 : store->ops->load(store, key, LIMIT_MANIFEST, &stored, call));
         status = accept(user, &stored, call->error);
         if (status) {
             record_blame(store, key, status, call->error);
             store_forget(store);
         }
     }
-    buffer_free(&stored);
     return status;
 }
 

@@ -10,12 +10,11 @@ enum { CAREFUL_PASSES = 4 };
 /* Leaves head->id zero if the folder has no manifest. */
 static s3ckpt_status find_manifest(struct store *store, struct head *head, const struct call *call)
 {
-    struct folder manifests = {0};
+    SCOPED(folder_free) struct folder manifests = {0};
     s3ckpt_status status = folder_list_part(store, head->name, "manifest-", SIZE_MAX, &manifests, call);
     const struct folder_object *found = folder_head(&manifests);
     if (found)
         head->id = found->id;
-    folder_free(&manifests);
     return status;
 }
 
@@ -174,9 +173,8 @@ s3ckpt_status series_scan(struct series *series, head_list *heads, const struct 
 
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call)
 {
-    head_list heads;
+    SCOPED(array_free) head_list heads = {0};
     s3ckpt_status status = series_scan(series, &heads, call);
     *top = heads.count ? heads.items[heads.count - 1] : (struct head){0};
-    free(heads.items);
     return status;
 }

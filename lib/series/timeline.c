@@ -31,12 +31,11 @@ static s3ckpt_status see_claim(void *user, const struct store_item *item, s3ckpt
 
 s3ckpt_status timeline_last_claimed(struct series *series, int64_t *timeline, const struct call *call)
 {
-    number_list claims = {0};
+    SCOPED(array_free) number_list claims = {0};
     s3ckpt_status status = series->store->ops->list(series->store, CLAIMS, true, see_claim, &claims, call);
     *timeline = 0;
     for (size_t i = 0; i < claims.count; i++)
         *timeline = MAX(*timeline, claims.items[i]);
-    free(claims.items);
     return status;
 }
 
@@ -67,27 +66,6 @@ static void rise_above(int64_t *timeline, int64_t other, struct span span)
         *timeline = MAX(*timeline, other + 1);
 }
 
-static s3ckpt_status choose_number(struct series *series, int64_t asked_ms, number_list *claims,
-                                   int64_t *timeline, const struct call *call)
-{
-    struct store *store = series->store;
-    TRY(store->ops->list(store, CLAIMS, true, see_claim, claims, call));
-    struct span span = span_since(store, asked_ms);
-    int64_t own = atomic_load(&series->timeline);
-    *timeline = MAX(span.asked_ms, MAX(own, 1) + 1);
-    for (size_t i = 0; i < claims->count; i++)
-        rise_above(timeline, claims->items[i], span);
-
-    /* A timeline has no claim if an earlier release began it, or if its checkpoints were copied in. */
-    head_list heads = {0};
-    s3ckpt_status status = series_scan(series, &heads, call);
-    span = span_since(store, asked_ms);
-    for (size_t i = 0; i < heads.count && !status; i++)
-        rise_above(timeline, heads.items[i].id.timeline, span);
-    free(heads.items);
-    return status;
-}
-
 /* Only the highest claim matters, so those below it are deleted. The next rewind takes any that are left. */
 static void write_claim(struct series *series, int64_t timeline, const number_list *claims,
                         const struct call *call)
@@ -108,18 +86,29 @@ static void write_claim(struct series *series, int64_t timeline, const number_li
 s3ckpt_status timeline_claim(struct series *series, int64_t asked_ms, int64_t *timeline,
                              const struct call *call)
 {
-    number_list claims = {0};
-    s3ckpt_status status = choose_number(series, asked_ms, &claims, timeline, call);
-    if (!status)
-        write_claim(series, *timeline, &claims, call);
-    free(claims.items);
-    return status;
+    SCOPED(array_free) number_list claims = {0};
+    struct store *store = series->store;
+    TRY(store->ops->list(store, CLAIMS, true, see_claim, &claims, call));
+    struct span span = span_since(store, asked_ms);
+    int64_t own = atomic_load(&series->timeline);
+    *timeline = MAX(span.asked_ms, MAX(own, 1) + 1);
+    for (size_t i = 0; i < claims.count; i++)
+        rise_above(timeline, claims.items[i], span);
+
+    /* A timeline has no claim if an earlier release began it, or if its checkpoints were copied in. */
+    SCOPED(array_free) head_list heads = {0};
+    TRY(series_scan(series, &heads, call));
+    span = span_since(store, asked_ms);
+    for (size_t i = 0; i < heads.count; i++)
+        rise_above(timeline, heads.items[i].id.timeline, span);
+    write_claim(series, *timeline, &claims, call);
+    return S3CKPT_OK;
 }
 
 s3ckpt_status timeline_current(struct series *series, int64_t asked_ms, int64_t *timeline, struct head *top,
                                const struct call *call)
 {
-    head_list heads = {0};
+    SCOPED(array_free) head_list heads = {0};
     s3ckpt_status status = series_scan(series, &heads, call);
     struct span span = span_since(series->store, asked_ms);
     *top = heads.count ? heads.items[heads.count - 1] : (struct head){0};
@@ -127,7 +116,6 @@ s3ckpt_status timeline_current(struct series *series, int64_t asked_ms, int64_t 
     for (size_t i = 0; i < heads.count; i++)
         if (came_earlier(heads.items[i].id.timeline, span))
             *timeline = heads.items[i].id.timeline;
-    free(heads.items);
     return status;
 }
 

@@ -47,13 +47,12 @@ static bool as_double(json_t *value, double *number)
 
 bool scalar_read(enum scalar type, const char *text, size_t length, void *variable)
 {
-    json_t *value = json_loadb(text, length, JSON_DECODE_ANY, NULL);
+    json_auto_t *value = json_loadb(text, length, JSON_DECODE_ANY, NULL);
     double number = 0;
     bool fits = type == SCALAR_INT ? json_is_integer(value) : as_double(value, &number);
     if (fits && type == SCALAR_INT)
         *(int64_t *)variable = json_integer_value(value);
     else if (fits)
         *(double *)variable = number;
-    json_decref(value);
     return fits;
 }

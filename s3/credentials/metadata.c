@@ -15,13 +15,12 @@ struct metadata_call {
     double stall_seconds;
 };
 
-static s3ckpt_status finish(struct metadata_call *query, s3ckpt_status status)
+static void query_free(struct metadata_call *query)
 {
     buffer_free(&query->url);
     buffer_free(&query->token);
     buffer_free(&query->headers);
     http_reply_free(&query->reply);
-    return status;
 }
 
 static s3ckpt_status ask(struct key_search *search, struct metadata_call *query, const char *method,
@@ -79,30 +78,25 @@ s3ckpt_status container_url(const struct s3_settings *settings, struct buffer *u
     return problem ? setting_refuse(&given, problem, error) : S3CKPT_OK;
 }
 
-static s3ckpt_status ask_container(struct key_search *search, struct metadata_call *query)
+s3ckpt_status search_container(struct key_search *search)
 {
-    TRY(container_url(search->settings, &query->url, search->call->error));
+    SCOPED(query_free) struct metadata_call query = {0};
+    TRY(container_url(search->settings, &query.url, search->call->error));
     struct setting token = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
     const char *file = settings_variable(search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").value;
     if (file)
-        TRY(search_read_token(search, file, &query->token));
+        TRY(search_read_token(search, file, &query.token));
     else if (token.value && text_has_control(token.value))
         return setting_refuse(&token, "it holds a line end", search->call->error);
     else if (token.value)
-        buffer_print(&query->token, "%s", token.value);
-    if (query->token.size)
-        buffer_print(&query->headers, "Authorization: %s\n", query->token.data);
+        buffer_print(&query.token, "%s", token.value);
+    if (query.token.size)
+        buffer_print(&query.headers, "Authorization: %s\n", query.token.data);
     /* The Pod Identity agent refuses a new pod for a moment. A failed renewal is repeated by the caller. */
-    query->stall_seconds = CONTAINER_STALL_SECONDS;
-    TRY(ask(search, query, "GET", search->renewing ? 1 : FIRST_CONTAINER_ATTEMPTS));
-    return take_keys(search, query, "the container endpoint",
+    query.stall_seconds = CONTAINER_STALL_SECONDS;
+    TRY(ask(search, &query, "GET", search->renewing ? 1 : FIRST_CONTAINER_ATTEMPTS));
+    return take_keys(search, &query, "the container endpoint",
                      "Check the task's role or the pod's identity, and the AWS_CONTAINER_* variables.");
-}
-
-s3ckpt_status search_container(struct key_search *search)
-{
-    struct metadata_call query = {0};
-    return finish(&query, ask_container(search, &query));
 }
 
 s3ckpt_status instance_url(const struct key_search *search, struct buffer *url)
@@ -175,32 +169,27 @@ static s3ckpt_status read_count(const struct key_search *search, const char *var
     return S3CKPT_OK;
 }
 
-static s3ckpt_status ask_instance(struct key_search *search, struct metadata_call *query)
+s3ckpt_status search_instance(struct key_search *search)
 {
-    TRY(instance_url(search, &query->url));
-    size_t base = query->url.size;
+    SCOPED(query_free) struct metadata_call query = {0};
+    TRY(instance_url(search, &query.url));
+    size_t base = query.url.size;
     int seconds, attempts;
     TRY(read_count(search, "AWS_METADATA_SERVICE_TIMEOUT", "metadata_service_timeout", &seconds));
     TRY(read_count(search, "AWS_METADATA_SERVICE_NUM_ATTEMPTS", "metadata_service_num_attempts", &attempts));
-    query->stall_seconds = seconds;
-    TRY(open_session(search, query, attempts));
-    buffer_truncate(&query->url, base);
-    buffer_print(&query->url, "meta-data/iam/security-credentials/");
-    TRY(ask(search, query, "GET", attempts));
-    struct http_reply *reply = &query->reply;
+    query.stall_seconds = seconds;
+    TRY(open_session(search, &query, attempts));
+    buffer_truncate(&query.url, base);
+    buffer_print(&query.url, "meta-data/iam/security-credentials/");
+    TRY(ask(search, &query, "GET", attempts));
+    struct http_reply *reply = &query.reply;
     /* The instance has no role, or belongs to another cloud that answers at the same address. */
     if (!search->renewing && (reply->status == 404 || reply->status == 403 || !reply->status))
         return S3CKPT_NOT_FOUND;
     if (http_succeeded(reply)) {
         buffer_truncate(&reply->body, strcspn(buffer_text(&reply->body), "\r\n"));
-        url_encode(&query->url, buffer_text(&reply->body), false);
-        TRY(ask(search, query, "GET", attempts));
+        url_encode(&query.url, buffer_text(&reply->body), false);
+        TRY(ask(search, &query, "GET", attempts));
     }
-    return take_keys(search, query, INSTANCE, INSTANCE_REMEDY);
-}
-
-s3ckpt_status search_instance(struct key_search *search)
-{
-    struct metadata_call query = {0};
-    return finish(&query, ask_instance(search, &query));
+    return take_keys(search, &query, INSTANCE, INSTANCE_REMEDY);
 }

@@ -30,17 +30,13 @@ static const char *member(const json_t *object, const char *name)
 
 const char *parse_json_keys(struct keys *keys, bool from_process, const char *data, size_t size)
 {
-    json_t *root = json_loadb(data, size, 0, NULL);
-    const char *flaw;
+    json_auto_t *root = json_loadb(data, size, 0, NULL);
     if (!json_is_object(root))
-        flaw = "it is not a JSON object";
-    else if (from_process && json_integer_value(json_object_get(root, "Version")) != 1)
-        flaw = "its \"Version\" is not 1";
-    else
-        flaw = keys_set(keys, member(root, "AccessKeyId"), member(root, "SecretAccessKey"),
-                        member(root, from_process ? "SessionToken" : "Token"), member(root, "Expiration"));
-    json_decref(root);
-    return flaw;
+        return "it is not a JSON object";
+    if (from_process && json_integer_value(json_object_get(root, "Version")) != 1)
+        return "its \"Version\" is not 1";
+    return keys_set(keys, member(root, "AccessKeyId"), member(root, "SecretAccessKey"),
+                    member(root, from_process ? "SessionToken" : "Token"), member(root, "Expiration"));
 }
 
 const char *parse_sts_keys(struct keys *keys, const char *action, const char *data, size_t size)
