@@ -90,11 +90,7 @@ static s3ckpt_status aim(struct read_planner *planner, struct read_target *targe
         .item = item, .view = item->view, .device = DEVICE_HOST, .rank = -1, .wanted = true};
     if (item->view.io.struct_size && !item->view.io.write)
         return fail(error, S3CKPT_INVALID, "\"%s\" has no write callback", item->name);
-    if (!item->empty)
-        TRY(view_locate(&item->view, planner->checkpoint->engine->devices, &target->device, error));
-    if (item->scalar && target->device != DEVICE_HOST)
-        return fail(error, S3CKPT_INVALID, "\"%s\" is a number in GPU memory; add it as a tensor",
-                    item->name);
+    TRY(item_locate(item, planner->checkpoint->engine->devices, &target->device, error));
 
     const struct catalog_entry *entry = catalog_find(&planner->checkpoint->catalog, item->name);
     if (!entry && (item->flags & S3CKPT_OPTIONAL))

@@ -120,6 +120,8 @@ struct s3ckpt_job {
     s3ckpt_report report;
 };
 
+/* The commit thread runs this `commit_task`, in run.c. It gives up one ownership of the job when it ends. */
+void job_run(struct task *task);
 /* Keeps the first failure, and stops the pipeline. */
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error);
 /* Returns false once the job has stopped. A cancellation or a deadline then becomes its failure. */

@@ -17,11 +17,7 @@ static s3ckpt_status make_source(struct source *source, const struct item *given
         return fail(error, S3CKPT_INVALID, "\"%s\" has no read callback", item->name);
     if (item->flags & S3CKPT_FROM_RANK)
         return fail(error, S3CKPT_INVALID, "\"%s\" has S3CKPT_FROM_RANK, which is for restoring", item->name);
-    if (!item->empty)
-        TRY(view_locate(&item->view, engine->devices, &source->device, error));
-    if (item->scalar && source->device != DEVICE_HOST)
-        return fail(error, S3CKPT_INVALID, "\"%s\" is a number in GPU memory; add it as a tensor",
-                    item->name);
+    TRY(item_locate(item, engine->devices, &source->device, error));
     if (item->scalar) {
         size_t length = scalar_write(item, source->text);
         if (!length)

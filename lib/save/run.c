@@ -1,5 +1,4 @@
-#include "save/run.h"
-
+/* The commit thread takes a root's saves one at a time, and does the work that each state calls for. */
 #include <stdlib.h>
 #include <string.h>
 

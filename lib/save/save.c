@@ -7,7 +7,6 @@
 #include "format/manifest.h"
 #include "root.h"
 #include "save/capture.h"
-#include "save/run.h"
 #include "save/schedule.h"
 #include "save/stream.h"
 #include "series/choose.h"

@@ -32,6 +32,18 @@ s3ckpt_status state_check(const s3ckpt_state *state, s3ckpt_error *error)
     return state->error.status ? error_copy(error, &state->error) : S3CKPT_OK;
 }
 
+s3ckpt_status item_locate(const struct item *item, struct devices *devices, int *device, s3ckpt_error *error)
+{
+    uint64_t span;
+    *device = DEVICE_HOST;
+    if (!item->empty && !item->view.io.struct_size && view_span(&item->view, &span))
+        TRY(device_locate(devices, (const void *)(uintptr_t)item->view.address, span, device, error));
+    if (item->scalar && *device != DEVICE_HOST)
+        return fail(error, S3CKPT_INVALID, "\"%s\" is a number in GPU memory; add it as a tensor",
+                    item->name);
+    return S3CKPT_OK;
+}
+
 void s3ckpt_state_fail(s3ckpt_state *state, const char *message)
 {
     if (state && !state->error.status)

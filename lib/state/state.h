@@ -33,5 +33,7 @@ struct s3ckpt_state {
 
 /* Returns the failure that the state remembers, or S3CKPT_INVALID if the state is NULL. */
 s3ckpt_status state_check(const s3ckpt_state *state, s3ckpt_error *error);
+/* Finds the GPU that holds the item, or DEVICE_HOST. */
+s3ckpt_status item_locate(const struct item *item, struct devices *devices, int *device, s3ckpt_error *error);
 
 #endif

@@ -131,12 +131,3 @@ bool view_span(const struct view *view, uint64_t *span)
     *span = (uint64_t)total;
     return true;
 }
-
-s3ckpt_status view_locate(const struct view *view, struct devices *devices, int *device, s3ckpt_error *error)
-{
-    uint64_t span;
-    *device = DEVICE_HOST;
-    if (view->io.struct_size || !view_span(view, &span))
-        return S3CKPT_OK;
-    return device_locate(devices, (const void *)(uintptr_t)view->address, span, device, error);
-}

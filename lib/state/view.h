@@ -46,6 +46,5 @@ s3ckpt_status view_move(const struct view *view, enum view_direction direction, 
 
 /* Measures the bytes from the view's first element to the end of its last. Returns false on overflow. */
 bool view_span(const struct view *view, uint64_t *span);
-s3ckpt_status view_locate(const struct view *view, struct devices *devices, int *device, s3ckpt_error *error);
 
 #endif

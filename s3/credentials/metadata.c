@@ -34,7 +34,7 @@ static s3ckpt_status ask(struct key_search *search, struct metadata_call *query,
                                               .headers = query->headers.data,
                                               .direct = true,
                                               .stall_seconds = query->stall_seconds},
-                       (struct attempt_limits){.transient = ATTEMPTS, .any = attempts}, &query->reply);
+                       attempts, ATTEMPTS, &query->reply);
 }
 
 static s3ckpt_status take_keys(struct key_search *search, const struct metadata_call *query,

@@ -14,8 +14,8 @@ static bool is_transient(const struct http_reply *reply, struct error_reply *err
     return fault == FAULT_TRANSIENT || fault == FAULT_SLOW_DOWN;
 }
 
-s3ckpt_status search_send(struct key_search *search, const struct http_request *request,
-                          struct attempt_limits limits, struct http_reply *reply)
+s3ckpt_status search_send(struct key_search *search, const struct http_request *request, int attempts,
+                          int transient_attempts, struct http_reply *reply)
 {
     struct http_request bounded = *request;
     bounded.total_seconds = 3 * request->stall_seconds;
@@ -23,7 +23,7 @@ s3ckpt_status search_send(struct key_search *search, const struct http_request *
         TRY(http_send(search->connections, &bounded, reply, search->call));
         /* A silent service is not asked again, since each try would cost a whole timeout. */
         bool transient = is_transient(reply, &(struct error_reply){0}) && !reply->timed_out;
-        if (http_succeeded(reply) || attempt >= MAX(limits.any, transient ? limits.transient : 0))
+        if (http_succeeded(reply) || attempt >= MAX(attempts, transient ? transient_attempts : 0))
             return S3CKPT_OK;
         TRY(cancel_sleep(search->call->cancel, (1 << MIN(attempt, 4)) * (0.07 + 0.03 * random_unit()),
                          search->call->error));

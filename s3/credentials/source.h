@@ -57,14 +57,12 @@ s3ckpt_status instance_url(const struct key_search *search, struct buffer *url);
 
 /* The sources share the functions below. */
 
-struct attempt_limits {
-    int transient; /* This limit applies while the failures are quick and transient. */
-    int any;       /* This limit applies to every kind of failure. */
-};
-
-/* Sends a request until it works or its attempts are used up. The outcome is in `reply`. */
-s3ckpt_status search_send(struct key_search *search, const struct http_request *request,
-                          struct attempt_limits limits, struct http_reply *reply);
+/*
+ * Sends a request until it works, at most `attempts` times, or `transient_attempts` while the failures are
+ * quick and transient. The outcome is in `reply`.
+ */
+s3ckpt_status search_send(struct key_search *search, const struct http_request *request, int attempts,
+                          int transient_attempts, struct http_reply *reply);
 /* Fails with what `service` replied. `secret`, which may be NULL, is kept out of the message. */
 s3ckpt_status search_refused(struct key_search *search, const char *service, const struct http_reply *reply,
                              const char *secret, const char *remedy);

@@ -66,7 +66,7 @@ static s3ckpt_status assume_role(struct key_search *search, const struct sts_rol
                                            .spans = &(struct iovec){sts->form.data, sts->form.size},
                                            .span_count = 1,
                                            .stall_seconds = STALL_SECONDS},
-                    (struct attempt_limits){.transient = ATTEMPTS}, reply));
+                    1, ATTEMPTS, reply));
     char service[768];
     text_print(service, sizeof service, "%s of %s at %s", sts->action, role->arn, sts->url.text.data);
     if (!http_succeeded(reply))
