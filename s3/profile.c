@@ -64,11 +64,9 @@ static s3ckpt_status parse_heading(struct ini_parser *parser, char *text)
     parser->section = text + 1;
     parser->section_start = parser->ini->entries.count;
     parser->open = 0;
-    for (size_t i = 0; i < parser->ini->entries.count; i++) {
-        const struct ini_entry *entry = &parser->ini->entries.items[i];
+    FOR_EACH (const struct ini_entry, entry, parser->ini->entries)
         if (!entry->key && strcmp(entry->section, parser->section) == 0)
             return refuse_line(parser, "this section appears twice; merge the two");
-    }
     return add_entry(parser, NULL, NULL, NULL);
 }
 

@@ -27,6 +27,10 @@
         size_t count, capacity;                                                                              \
     }
 
+/* This loops over an array with a pointer to each item. The array must not grow meanwhile. */
+#define FOR_EACH(type, item, array)                                                                          \
+    for (type *item = (array).items; item && item < (array).items + (array).count; item++)
+
 /* These two are false when memory runs out, and then leave the array as it was. */
 #define array_reserve(array, more)                                                                           \
     array_grow(&(array)->items, &(array)->capacity, (array)->count, more, sizeof *(array)->items)

@@ -306,9 +306,9 @@ s3ckpt_status merge_finish(struct merge *merge, struct log *log, struct buffer *
 
 void merge_free(struct merge *merge)
 {
-    for (size_t i = 0; i < merge->entries.count; i++) {
-        buffer_free(&merge->entries.items[i].layout);
-        free(merge->entries.items[i].replicas.items);
+    FOR_EACH (struct merged, entry, merge->entries) {
+        buffer_free(&entry->layout);
+        free(entry->replicas.items);
     }
     free(merge->entries.items);
     table_free(&merge->names);

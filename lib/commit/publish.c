@@ -31,8 +31,7 @@ static int64_t next_generation(const struct folder *folder, int64_t timeline)
     const struct folder_object *head = folder_head(folder);
     int64_t generation = MAX(head ? head->id.generation : 0, MAX(timeline - 1, 0));
     const char *previous = head ? head->id.save : "";
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects) {
         if (object->kind != KEY_OBJECT || (head && strcmp(object->id.save, head->id.save) == 0))
             continue;
         generation += strcmp(object->id.save, previous) != 0;
@@ -67,14 +66,12 @@ static s3ckpt_status check_alone(const struct commit *commit, s3ckpt_error *erro
     const struct folder *folder = &commit->published.folder;
     struct key own = key_catalog(commit->name, commit->save, commit->writer.nonce);
     size_t before_nonce = (size_t)(strrchr(own.text, '-') - own.text);
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects)
         if (object->kind == KEY_OBJECT && strncmp(object->key, own.text, before_nonce) == 0 &&
             strcmp(object->key, own.text) != 0)
             return fail(error, S3CKPT_MISMATCH,
                         "this save is being committed twice; give each process its own rank, and use a "
                         "save's receipts only once");
-    }
     return S3CKPT_OK;
 }
 

@@ -100,8 +100,7 @@ bool replicas_add(tally_list *replicas, const struct form *form, const struct cl
 s3ckpt_status replicas_comparable(tally_list *replicas, const char *name, s3ckpt_error *error)
 {
     compact(replicas);
-    for (size_t i = 0; i < replicas->count; i++) {
-        const struct replica_tally *box = &replicas->items[i];
+    FOR_EACH (const struct replica_tally, box, *replicas)
         if (!comparable(box) && box->terms >= TERMS_FAIL)
             return fail(
                 error, S3CKPT_MISMATCH,
@@ -110,7 +109,6 @@ s3ckpt_status replicas_comparable(tally_list *replicas, const char *name, s3ckpt
                 "their settings differ; keep them in one kind of memory, or set differing_replicas to "
                 "\"first\" on every rank",
                 box->rank, box->other_rank, name);
-    }
     return S3CKPT_OK;
 }
 
@@ -137,8 +135,7 @@ s3ckpt_status replicas_judge(const tally_list *replicas, const char *name, struc
                              s3ckpt_error *error)
 {
     *verdict = (struct replica_verdict){DIFFERENCE_NONE, {0, 0}};
-    for (size_t i = 0; i < replicas->count; i++) {
-        const struct replica_tally *box = &replicas->items[i];
+    FOR_EACH (const struct replica_tally, box, *replicas) {
         /*
          * If its holders store less, the rest comes from ranks that cut the tensor differently and were never
          * compared.

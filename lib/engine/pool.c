@@ -56,8 +56,7 @@ static void reclaim(struct pool *pool)
         idle = device_settle(pool->devices, device, RECLAIM_SECONDS);
     if (idle) {
         pool->forfeited = pool->free_blocks.count = 0;
-        for (const struct slab *slab = pool->slabs.items; slab < pool->slabs.items + pool->slabs.count;
-             slab++)
+        FOR_EACH (const struct slab, slab, pool->slabs)
             for (size_t at = 0; at < slab->size; at += pool->block_size)
                 pool->free_blocks.items[pool->free_blocks.count++] = slab->data + at;
     }

@@ -178,9 +178,9 @@ static s3ckpt_status choose_model(struct importer *importer)
             index = &tree->sources.items[i];
     if (index && S_ISREG(index->seen.st_mode))
         return follow_index(importer, index);
-    for (size_t i = 0; i < tree->sources.count; i++)
-        if (is_top_level(&tree->sources.items[i], SAFETENSORS_SUFFIX))
-            TRY(join_model(importer, &tree->sources.items[i]));
+    FOR_EACH (const struct source_file, source, tree->sources)
+        if (is_top_level(source, SAFETENSORS_SUFFIX))
+            TRY(join_model(importer, source));
     return S3CKPT_OK;
 }
 
@@ -197,8 +197,8 @@ static s3ckpt_status add_source(struct importer *importer, const struct source_f
 
 static bool has_bytes(const struct tree *tree)
 {
-    for (size_t i = 0; i < tree->sources.count; i++)
-        if (S_ISREG(tree->sources.items[i].seen.st_mode) && tree->sources.items[i].seen.st_size)
+    FOR_EACH (const struct source_file, source, tree->sources)
+        if (S_ISREG(source->seen.st_mode) && source->seen.st_size)
             return true;
     return false;
 }

@@ -231,12 +231,10 @@ static uint64_t hash_text(uint64_t hash, const char *text)
 uint64_t plan_fingerprint(const struct export_plan *plan)
 {
     uint64_t hash = hash_text(HASH_START, s3ckpt_checkpoint_info(plan->checkpoint)->save_id);
-    for (size_t i = 0; i < plan->outputs.count; i++) {
-        const struct output *output = &plan->outputs.items[i];
+    FOR_EACH (const struct output, output, plan->outputs) {
         hash = hash_bytes(hash_text(hash, output->path), buffer_text(&output->head), output->head.size);
         hash += output->denied;
-        for (size_t j = 0; j < output->regions.count; j++) {
-            const struct region *region = &output->regions.items[j];
+        FOR_EACH (const struct region, region, output->regions) {
             const int64_t facts[] = {region->rank, region->file_dtype, (int64_t)region->bytes};
             hash = hash_bytes(hash_text(hash, region->entry), facts, sizeof facts);
             hash = hash_bytes(hash, region->offset, sizeof region->offset);

@@ -111,13 +111,11 @@ static const char *stem_of(const struct source_file *source)
 static bool has_other_form(const struct tree *tree, const struct source_file *index)
 {
     const char *stem = stem_of(index);
-    for (size_t i = 0; i < tree->sources.count; i++) {
-        const struct source_file *other = &tree->sources.items[i];
+    FOR_EACH (const struct source_file, other, tree->sources)
         if (folder_length(other) == folder_length(index) &&
             strncmp(other->relative, index->relative, (size_t)folder_length(index)) == 0 &&
             strncmp(stem_of(other), stem, strcspn(stem, ".")) == 0 && source_is_weights(other))
             return true;
-    }
     return false;
 }
 
@@ -204,14 +202,12 @@ static s3ckpt_status check_neighbours(const struct tree *tree, const struct sour
 s3ckpt_status shards_check(const struct tree *tree, bool by_number, struct log *log, s3ckpt_error *error)
 {
     SCOPED(table_free) struct table indexed = {0};
-    for (size_t i = 0; i < tree->sources.count; i++)
-        if (is_index(&tree->sources.items[i]))
-            TRY(check_index(tree, &tree->sources.items[i], &indexed, log, error));
-    for (size_t i = 0; i < tree->sources.count && by_number; i++) {
-        const struct source_file *source = &tree->sources.items[i];
-        if ((source_is_weights(source) || source_is_tensorflow_shard(source)) &&
+    FOR_EACH (const struct source_file, source, tree->sources)
+        if (is_index(source))
+            TRY(check_index(tree, source, &indexed, log, error));
+    FOR_EACH (const struct source_file, source, tree->sources)
+        if (by_number && (source_is_weights(source) || source_is_tensorflow_shard(source)) &&
             !table_has(&indexed, source->relative))
             TRY(check_neighbours(tree, source, error));
-    }
     return S3CKPT_OK;
 }

@@ -151,9 +151,9 @@ struct source_file *tree_find(const struct tree *tree, const char *relative)
 
 void tree_free(struct tree *tree)
 {
-    for (size_t i = 0; i < tree->sources.count; i++) {
-        disk_close(&tree->sources.items[i].fd);
-        free(tree->sources.items[i].path);
+    FOR_EACH (struct source_file, source, tree->sources) {
+        disk_close(&source->fd);
+        free(source->path);
     }
     free(tree->sources.items);
 }

@@ -10,8 +10,7 @@ s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, s
 {
     SCOPED(buffer_free) struct buffer content = {0};
     wire_put(&content, catalog->writers.count);
-    for (size_t i = 0; i < catalog->writers.count; i++) {
-        const struct catalog_writer *writer = &catalog->writers.items[i];
+    FOR_EACH (const struct catalog_writer, writer, catalog->writers) {
         wire_put(&content, writer->id.rank);
         wire_put(&content, writer->id.nonce);
         wire_put(&content, writer->index_size);
@@ -21,14 +20,12 @@ s3ckpt_status catalog_write(const struct catalog *catalog, struct buffer *out, s
             wire_put(&content, catalog->object_sizes.items[writer->first_object + j]);
     }
     wire_put(&content, catalog->layouts.count);
-    for (size_t i = 0; i < catalog->layouts.count; i++) {
-        const struct catalog_layout *layout = &catalog->layouts.items[i];
+    FOR_EACH (const struct catalog_layout, layout, catalog->layouts) {
         wire_put(&content, layout->box_count);
         wire_put_bytes(&content, layout->boxes.at, (size_t)(layout->boxes.end - layout->boxes.at));
     }
     wire_put(&content, catalog->entries.count);
-    for (size_t i = 0; i < catalog->entries.count; i++) {
-        const struct catalog_entry *entry = &catalog->entries.items[i];
+    FOR_EACH (const struct catalog_entry, entry, catalog->entries) {
         wire_put_string(&content, entry->name);
         wire_put_form(&content, &entry->form);
         wire_put(&content, entry->per_rank);
@@ -97,8 +94,7 @@ static void parse_differences(struct wire *in, struct catalog *catalog)
 {
     if (!wire_more(in))
         return;
-    for (size_t i = 0; i < catalog->entries.count; i++) {
-        struct catalog_entry *entry = &catalog->entries.items[i];
+    FOR_EACH (struct catalog_entry, entry, catalog->entries) {
         entry->difference = (enum difference)wire_get_known(in, DIFFERENCE_DROPPED, "an unknown flag");
         if (entry->per_rank && entry->difference)
             wire_refuse(in);
@@ -148,8 +144,7 @@ s3ckpt_status catalog_objects(const struct catalog *catalog, const struct manife
 {
     const char *save = manifest->id.save;
     TRY(visit(user, key_catalog(name, save, manifest->catalog_nonce).text, manifest->catalog.size, error));
-    for (size_t i = 0; i < catalog->writers.count; i++) {
-        const struct catalog_writer *writer = &catalog->writers.items[i];
+    FOR_EACH (const struct catalog_writer, writer, catalog->writers) {
         TRY(visit(user, key_index(name, save, writer->id).text, writer->index_size, error));
         for (uint32_t j = 0; j < writer->object_count; j++)
             TRY(visit(user, key_data(name, save, writer->id, j).text,

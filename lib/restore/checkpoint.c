@@ -73,11 +73,11 @@ static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const s
             return fail_memory(call->error);
     }
     TRY(checkpoint_fetch_records(checkpoint, wants.items, wants.count, call));
-    for (size_t i = 0; i < wants.count; i++) {
-        const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, wants.items[i].name);
+    FOR_EACH (const struct record_want, want, wants) {
+        const struct catalog_entry *listed = catalog_find(&checkpoint->catalog, want->name);
         struct record record;
         bool held;
-        TRY(checkpoint_own_record(checkpoint, listed, wants.items[i].writer, &record, &held, call->error));
+        TRY(checkpoint_own_record(checkpoint, listed, want->writer, &record, &held, call->error));
         if (held)
             describe_form(&checkpoint->entries[listed - checkpoint->catalog.entries.items], &record.form);
     }

@@ -43,9 +43,9 @@ bool packets_pack(struct packets *packets, const struct read_plan *plan, enum sh
                   size_t capacity)
 {
     *packets = (struct packets){.fingerprint = HASH_START};
-    for (size_t i = 0; i < plan->reads.count; i++)
-        if (read_sharing(plan, &plan->reads.items[i]) == sharing &&
-            !array_push(&packets->reads, (struct packet_read){.read = plan->reads.items[i]}))
+    FOR_EACH (const struct read, read, plan->reads)
+        if (read_sharing(plan, read) == sharing &&
+            !array_push(&packets->reads, (struct packet_read){.read = *read}))
             return false;
     sort_items(packets->reads.items, packets->reads.count, sizeof *packets->reads.items, compare_chunks);
 

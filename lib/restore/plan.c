@@ -254,11 +254,9 @@ static s3ckpt_status cover(struct read_planner *planner, struct order *order, s3
 
 static s3ckpt_status cover_all(struct read_planner *planner, bool scalars, s3ckpt_error *error)
 {
-    for (size_t i = 0; i < planner->orders.count; i++) {
-        struct order *order = &planner->orders.items[i];
+    FOR_EACH (struct order, order, planner->orders)
         if ((order->demand.targets[0]->item->scalar != SCALAR_NONE) == scalars)
             TRY(cover(planner, order, error));
-    }
     return S3CKPT_OK;
 }
 
@@ -267,8 +265,7 @@ static void warn_of_other_copies(const struct read_planner *planner)
 {
     s3ckpt_checkpoint *checkpoint = planner->checkpoint;
     struct name_list dropped = {0}, borrowed = {0};
-    for (size_t i = 0; i < planner->orders.count; i++) {
-        const struct order *order = &planner->orders.items[i];
+    FOR_EACH (const struct order, order, planner->orders) {
         const struct catalog_entry *entry = order->demand.entry;
         bool *warned = &checkpoint->warned[entry - checkpoint->catalog.entries.items];
         bool own = entry->difference == DIFFERENCE_KEPT && !order->borrowed;
@@ -296,8 +293,7 @@ static s3ckpt_status read_numbers(struct read_planner *planner, const struct cal
     TRY(cover_all(planner, true, call->error));
     TRY(fetch_chunks(planner->checkpoint, plan, NULL, NULL, call));
     plan->reads.count = plan->origins.count = 0;
-    for (size_t i = 0; i < plan->targets.count; i++) {
-        struct read_target *target = &plan->targets.items[i];
+    FOR_EACH (struct read_target, target, plan->targets) {
         enum scalar type = target->item->scalar;
         size_t length = (size_t)target->view.box.extent[0];
         if (type && target->wanted && !scalar_read(type, target->text, length, &target->number))

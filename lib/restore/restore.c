@@ -190,8 +190,7 @@ static s3ckpt_status open_chosen(struct restore *restore, int64_t step)
 static s3ckpt_status check_leftovers(struct restore *restore)
 {
     const struct read_plan *plan = &restore->plan;
-    for (size_t i = 0; i < plan->targets.count; i++) {
-        const struct read_target *target = &plan->targets.items[i];
+    FOR_EACH (const struct read_target, target, plan->targets) {
         const char *name = target->item->name;
         if (!target->wanted && table_has(&restore->written, name))
             return fail(&restore->error, S3CKPT_MISMATCH,
@@ -204,11 +203,9 @@ static s3ckpt_status check_leftovers(struct restore *restore)
 
 static s3ckpt_status note_written(struct restore *restore)
 {
-    for (size_t i = 0; i < restore->plan.targets.count; i++) {
-        const struct read_target *target = &restore->plan.targets.items[i];
+    FOR_EACH (const struct read_target, target, restore->plan.targets)
         if (target->wanted && !target->item->empty)
             TRY(table_add(&restore->written, target->item->name, &restore->error));
-    }
     return S3CKPT_OK;
 }
 

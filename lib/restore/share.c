@@ -117,8 +117,7 @@ static s3ckpt_status join_teams(struct share *share, size_t window, void *stream
     for (uint64_t left = plan->devices; left; left &= left - 1)
         TRY(device_follow(share->engine->devices, __builtin_ctzll(left), stream, call->error));
     size_t kept = 0;
-    for (size_t i = 0; i < plan->reads.count; i++) {
-        const struct read *read = &plan->reads.items[i];
+    FOR_EACH (const struct read, read, plan->reads) {
         bool shared = in_team(share, read_sharing(plan, read));
         if (shared || !read->for_others)
             share->progress.total += read->chunk.raw_size;

@@ -130,8 +130,7 @@ static void drop_absent(struct verify *verify)
     struct read last = {0};
     struct key key;
     size_t kept = 0;
-    for (size_t i = 0; i < plan->reads.count; i++) {
-        const struct read *read = &plan->reads.items[i];
+    FOR_EACH (const struct read, read, plan->reads) {
         const char *problem =
             read->chunk.stored_size ? data_absence(verify, read->writer, read->chunk.object, &key) : NULL;
         if (problem)
@@ -188,8 +187,7 @@ static s3ckpt_status check_layouts(struct verify *verify, s3ckpt_error *error)
     bool *checked = calloc(catalog->layouts.count + 1, sizeof *checked);
     if (!checked)
         return fail_memory(error);
-    for (size_t i = 0; i < catalog->entries.count; i++) {
-        const struct catalog_entry *entry = &catalog->entries.items[i];
+    FOR_EACH (const struct catalog_entry, entry, catalog->entries) {
         struct layout_cursor boxes = catalog_boxes(catalog, entry);
         struct layout_fault where;
         if (!entry->per_rank && !checked[entry->layout] && !layout_tiles(&boxes, &where))

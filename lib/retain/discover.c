@@ -61,10 +61,9 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     if (status && status != S3CKPT_DENIED)
         return error_copy(error, &detail);
     sort_table(&found);
-    for (size_t i = 0; i < found.keys.count; i++) {
+    FOR_EACH (const struct table_key, key, found.keys) {
         buffer_truncate(&url, 0);
-        buffer_print(&url, "%s%s%s", store->url, found.keys.items[i].size ? "/" : "",
-                     found.keys.items[i].data);
+        buffer_print(&url, "%s%s%s", store->url, key->size ? "/" : "", key->data);
         if (url.failed)
             return fail_memory(error);
         visit(user, url.data);

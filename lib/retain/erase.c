@@ -79,11 +79,9 @@ static s3ckpt_status mark_target(void *user, size_t index, const struct call *ca
 {
     const struct eraser *eraser = user;
     const struct folder_summary *summary = eraser->targets.items[index].summary;
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        const struct save *save = &summary->saves.items[i];
+    FOR_EACH (const struct save, save, summary->saves)
         if (needs_mark(save))
             TRY(put_mark(eraser->series->store, own_mark(eraser, summary, save).text, save->native, call));
-    }
     return S3CKPT_OK;
 }
 
@@ -99,16 +97,11 @@ static bool was_marked(const struct save *save)
 static s3ckpt_status try_deleting(const struct eraser *eraser, const struct call *call)
 {
     struct store *store = eraser->series->store;
-    for (size_t t = 0; t < eraser->targets.count; t++) {
-        const struct folder_summary *summary = eraser->targets.items[t].summary;
-        for (size_t i = 0; i < summary->saves.count; i++) {
-            const struct save *save = &summary->saves.items[i];
-            if (needs_mark(save) && was_marked(save)) {
-                struct key absent = key_mark(summary->name, save->id.save, ~eraser->nonce);
-                return store_remove_key(store, absent.text, call);
-            }
-        }
-    }
+    FOR_EACH (const struct erase_target, target, eraser->targets)
+        FOR_EACH (const struct save, save, target->summary->saves)
+            if (needs_mark(save) && was_marked(save))
+                return store_remove_key(
+                    store, key_mark(target->summary->name, save->id.save, ~eraser->nonce).text, call);
     return S3CKPT_OK;
 }
 
@@ -121,11 +114,9 @@ static bool belongs(const struct folder_object *object, const struct save *save)
 /* True if the save is still the checkpoint, has the same objects, and is neither marked nor flagged. */
 static bool still_stands(const struct folder *folder, const struct save *save, int64_t now_ms)
 {
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects)
         if (object->kind == KEY_MARK && belongs(object, save) && !mark_is_stale(object, now_ms))
             return false;
-    }
     const struct folder_object *head = folder_head(folder);
     return head && commit_id_compare(&head->id, &save->id) == 0 &&
            !folder_has(folder, save->id.save, KEY_FLAG) &&
@@ -151,9 +142,9 @@ static s3ckpt_status look_again(void *user, size_t index, const struct call *cal
 
 static struct save *owner(const struct folder_summary *summary, const struct folder_object *object)
 {
-    for (size_t i = 0; i < summary->saves.count; i++)
-        if (belongs(object, &summary->saves.items[i]))
-            return &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves)
+        if (belongs(object, save))
+            return save;
     return NULL;
 }
 
@@ -176,11 +167,9 @@ static bool may_yet_commit(const struct eraser *eraser, const struct erase_targe
     if (!folder_has(&target->folder, save->id.save, KEY_OBJECT)) /* Only a mark is left, which landed late. */
         return false;
     int64_t changed_ms = save->changed_ms;
-    for (size_t i = 0; i < target->folder.objects.count; i++) {
-        const struct folder_object *object = &target->folder.objects.items[i];
+    FOR_EACH (const struct folder_object, object, target->folder.objects)
         if (object->kind == KEY_OBJECT && belongs(object, save))
             changed_ms = MAX(changed_ms, object->modified_ms);
-    }
     struct store *store = eraser->series->store;
     return changed_ms <= 0 || changed_ms > store->ops->now_ms(store) - MARK_LIFETIME_MS;
 }
@@ -194,8 +183,7 @@ static bool may_drop_commits(const struct eraser *eraser, const struct erase_tar
         return false;
     if (!save_is_dropped(head))
         return still_stands(&target->folder, head, store->ops->now_ms(store));
-    for (size_t i = 0; i < target->folder.objects.count; i++) {
-        const struct folder_object *object = &target->folder.objects.items[i];
+    FOR_EACH (const struct folder_object, object, target->folder.objects) {
         if (object->kind != KEY_MANIFEST)
             continue;
         const struct save *save = owner(target->summary, object);
@@ -212,8 +200,7 @@ static void reconsider(const struct eraser *eraser, const struct erase_target *t
     const struct folder *folder = &target->folder;
     bool commits_may_go = may_drop_commits(eraser, target);
     summary->pinned = folder_is_pinned(folder);
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         if (!needs_mark(save))
             continue;
         bool has_manifest = folder_has(folder, save->id.save, KEY_MANIFEST);
@@ -252,12 +239,11 @@ static bool goes_at(const struct eraser *eraser, const struct erase_target *targ
 static s3ckpt_status delete_wave(const struct eraser *eraser, enum wave wave, const struct call *call)
 {
     struct deletion deletion = {0};
-    for (size_t t = 0; t < eraser->targets.count; t++) {
-        const struct erase_target *target = &eraser->targets.items[t];
+    FOR_EACH (const struct erase_target, target, eraser->targets) {
         const struct folder_object *head = folder_head(&target->folder);
-        for (size_t i = 0; i < target->folder.objects.count; i++)
-            if (goes_at(eraser, target, &target->folder.objects.items[i], head, wave))
-                deletion_add(&deletion, target->folder.objects.items[i].key);
+        FOR_EACH (const struct folder_object, object, target->folder.objects)
+            if (goes_at(eraser, target, object, head, wave))
+                deletion_add(&deletion, object->key);
     }
     return deletion_run(&deletion, eraser->series->store, call);
 }
@@ -269,14 +255,10 @@ static s3ckpt_status delete_wave(const struct eraser *eraser, enum wave wave, co
 static void withdraw(const struct eraser *eraser, bool spare_only, struct traffic *traffic)
 {
     struct deletion marks = {0};
-    for (size_t t = 0; t < eraser->targets.count; t++) {
-        const struct folder_summary *summary = eraser->targets.items[t].summary;
-        for (size_t i = 0; i < summary->saves.count; i++) {
-            const struct save *save = &summary->saves.items[i];
+    FOR_EACH (const struct erase_target, target, eraser->targets)
+        FOR_EACH (const struct save, save, target->summary->saves)
             if (needs_mark(save) && (!spare_only || was_marked(save)))
-                deletion_add(&marks, own_mark(eraser, summary, save).text);
-        }
-    }
+                deletion_add(&marks, own_mark(eraser, target->summary, save).text);
     deletion_run(&marks, eraser->series->store, BRIEF_CALL(WITHDRAW_SECONDS, NULL, traffic));
 }
 
@@ -287,11 +269,10 @@ static void withdraw(const struct eraser *eraser, bool spare_only, struct traffi
 static int64_t marked_ms(const struct eraser *eraser, int64_t began_ms)
 {
     int64_t oldest = INT64_MAX;
-    for (size_t t = 0; t < eraser->targets.count; t++) {
-        const struct erase_target *target = &eraser->targets.items[t];
-        for (size_t i = 0; i < target->summary->saves.count; i++) {
-            const struct folder_object *mark = folder_find(
-                &target->folder, own_mark(eraser, target->summary, &target->summary->saves.items[i]).text);
+    FOR_EACH (const struct erase_target, target, eraser->targets) {
+        FOR_EACH (const struct save, save, target->summary->saves) {
+            const struct folder_object *mark =
+                folder_find(&target->folder, own_mark(eraser, target->summary, save).text);
             if (mark && mark->modified_ms > 0)
                 oldest = MIN(oldest, mark->modified_ms);
         }
@@ -325,13 +306,12 @@ static s3ckpt_status delete_late_manifests(void *user, size_t index, const struc
     const struct folder_summary *summary = eraser->targets.items[index].summary;
     struct store *store = eraser->series->store;
     bool swept = eraser->unmarked; /* Another deleter without marks may have put the manifest back. */
-    for (size_t i = 0; i < summary->saves.count; i++)
-        swept |= summary->saves.items[i].soundness == SAVE_UNFINISHED && needs_mark(&summary->saves.items[i]);
+    FOR_EACH (const struct save, save, summary->saves)
+        swept |= save->soundness == SAVE_UNFINISHED && needs_mark(save);
     SCOPED(folder_free) struct folder folder = {0};
     if (swept)
         TRY(folder_list(store, summary->name, &folder, call));
-    for (size_t i = 0; i < folder.objects.count; i++) {
-        const struct folder_object *object = &folder.objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder.objects) {
         const struct save *save = object->kind == KEY_MANIFEST ? owner(summary, object) : NULL;
         if (save && needs_mark(save))
             TRY(store_remove_key(store, object->key, call));
@@ -380,25 +360,21 @@ static s3ckpt_status erase_round(struct eraser *eraser, bool *no_room, const str
         withdraw(eraser, false, call->traffic);
         return status;
     }
-    for (size_t t = 0; t < eraser->targets.count; t++)
-        reconsider(eraser, &eraser->targets.items[t]);
+    FOR_EACH (const struct erase_target, target, eraser->targets)
+        reconsider(eraser, target);
     TRY(delete_saves(eraser, &lease, call));
-    for (size_t t = 0; t < eraser->targets.count; t++) {
-        const struct folder_summary *summary = eraser->targets.items[t].summary;
-        for (size_t i = 0; i < summary->saves.count; i++)
-            summary->saves.items[i].erased = needs_mark(&summary->saves.items[i]);
-    }
+    FOR_EACH (const struct erase_target, target, eraser->targets)
+        FOR_EACH (struct save, save, target->summary->saves)
+            save->erased = needs_mark(save);
     TRY(workers_each(eraser->series->network, eraser->targets.count, delete_late_manifests, eraser, call));
     return delete_wave(eraser, MARKS, call);
 }
 
 static bool is_target(const struct folder_summary *summary)
 {
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        const struct save *save = &summary->saves.items[i];
+    FOR_EACH (const struct save, save, summary->saves)
         if (needs_mark(save) || (save->stale_marks && save->soundness != SAVE_UNFINISHED))
             return true;
-    }
     return false;
 }
 
@@ -424,15 +400,12 @@ static s3ckpt_status abort_uploads(void *user, size_t index, const struct call *
     const struct eraser *eraser = user;
     struct store *store = eraser->series->store;
     const struct folder_summary *summary = &eraser->folders->items[index];
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         if (!save_is_dropped(save) && !save->orphan_uploads)
             continue;
-        for (size_t u = 0; u < summary->uploads.count; u++) {
-            const struct open_upload *upload = &summary->uploads.items[u];
+        FOR_EACH (const struct open_upload, upload, summary->uploads)
             if (strcmp(upload->save, save->id.save) == 0)
                 TRY(store->ops->abort_upload(store, upload->key, upload->id, call));
-        }
         save->erased |= save_is_dropped(save) && !needs_mark(save);
     }
     return S3CKPT_OK;

@@ -162,11 +162,10 @@ static s3ckpt_status examine_folder(void *user, size_t index, const struct call 
     struct folder_summary *summary = examiner->folders.items[index];
     SCOPED(folder_free) struct folder folder = {0};
     TRY(settle_head(examiner, summary, &folder, call));
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         if (save->soundness == SAVE_UNFINISHED)
             TRY(examine_marks(examiner->store, summary, save, &folder, call));
-        else if (i > 0)
+        else if (save != summary->saves.items)
             TRY(record_fault(save, read_manifest(examiner->store, summary, save, NULL, call), call->error));
     }
     summary->examined = true;
@@ -179,11 +178,9 @@ s3ckpt_status inventory_examine(struct series *series, struct inventory *invento
     struct examiner examiner = {.series = series, .store = series->store, .examination = examination};
     if (!array_reserve(&examiner.folders, inventory->folders.count))
         return fail_memory(call->error);
-    for (size_t i = 0; i < inventory->folders.count; i++) {
-        struct folder_summary *summary = &inventory->folders.items[i];
+    FOR_EACH (struct folder_summary, summary, inventory->folders)
         if (!summary->examined && (!examination->wanted || examination->wanted(summary)))
             examiner.folders.items[examiner.folders.count++] = summary;
-    }
     if (count)
         *count = examiner.folders.count;
     s3ckpt_status status =

@@ -169,10 +169,10 @@ s3ckpt_status inventory_take(struct series *series, const struct scope *scope, s
         log_warn(series->log, warnings,
                  "open uploads cannot be listed, so unfinished saves are not swept: %s",
                  scan.refusal.message);
-    for (size_t i = 0; i < folders->count; i++)
-        if (folders->items[i].forbidden && strcmp(folders->items[i].name, "lost+found") != 0)
+    FOR_EACH (const struct folder_summary, folder, *folders)
+        if (folder->forbidden && strcmp(folder->name, "lost+found") != 0)
             log_warn(series->log, warnings, "%s/%s is left out, for lack of permission to list it",
-                     store->url, folders->items[i].name);
+                     store->url, folder->name);
     return S3CKPT_OK;
 }
 

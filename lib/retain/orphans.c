@@ -41,10 +41,10 @@ s3ckpt_status orphans_sweep_notes(struct store *store, const struct rules *rules
     struct note_sweep notes = {.rules = rules};
     struct deletion idle = {0};
     s3ckpt_status status = store->ops->list(store, NOTES_FOLDER, false, see_note, &notes, call);
-    for (size_t i = 0; i < notes.all.count; i++) {
-        if (!status && !notes.active.items[notes.all.items[i].run])
-            deletion_add(&idle, notes.all.items[i].key);
-        free(notes.all.items[i].key);
+    FOR_EACH (const struct listed_note, note, notes.all) {
+        if (!status && !notes.active.items[note->run])
+            deletion_add(&idle, note->key);
+        free(note->key);
     }
     free(notes.all.items);
     free(notes.active.items);
@@ -70,8 +70,8 @@ static bool may_go(const struct open_upload *orphan, const struct rules *rules)
 s3ckpt_status orphans_sweep_uploads(struct store *store, const upload_list *orphans,
                                     const struct rules *rules, const struct call *call)
 {
-    for (size_t i = 0; i < orphans->count; i++)
-        if (may_go(&orphans->items[i], rules))
-            TRY(store->ops->abort_upload(store, orphans->items[i].key, orphans->items[i].id, call));
+    FOR_EACH (const struct open_upload, orphan, *orphans)
+        if (may_go(orphan, rules))
+            TRY(store->ops->abort_upload(store, orphan->key, orphan->id, call));
     return S3CKPT_OK;
 }

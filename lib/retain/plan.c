@@ -153,9 +153,9 @@ static void judge_series(member_list *members, const struct rules *rules)
         keep_first(members, best_first, policy->keep_best, KEEP_BEST);
         unranked = policy->keep_best && !members->items[0].save->has_score; /* The metric may be misspelt. */
     }
-    for (size_t i = 0; i < members->count; i++) {
-        enum verdict verdict = judge_alone(&members->items[i], rules);
-        keep(members->items[i].save, verdict == DROP_OLD && unranked ? KEEP_UNRANKED : verdict);
+    FOR_EACH (const struct member, member, *members) {
+        enum verdict verdict = judge_alone(member, rules);
+        keep(member->save, verdict == DROP_OLD && unranked ? KEEP_UNRANKED : verdict);
     }
 }
 
@@ -189,8 +189,7 @@ static enum verdict judge_unfinished(const struct save *save, const struct rules
 
 static void judge_rest(struct folder_summary *summary, const struct rules *rules, const char *own_latest)
 {
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         bool unfinished = save->soundness == SAVE_UNFINISHED;
         save->orphan_uploads = !unfinished && save->native && plan_is_idle(rules, save->changed_ms);
         if (save == summary_head(summary))
@@ -209,8 +208,7 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
     const char *own_latest = "";
     if (!array_reserve(&members, folders->count))
         return fail_memory(error);
-    for (size_t i = 0; i < folders->count; i++) {
-        const struct folder_summary *summary = &folders->items[i];
+    FOR_EACH (const struct folder_summary, summary, *folders) {
         struct save *head = summary_head(summary);
         if (!head)
             continue;
@@ -232,8 +230,7 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
 void plan_removal(struct folder_summary *summary)
 {
     const struct save *head = summary_head(summary);
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         /* An earlier attempt's manifest may yet land, and would bring the name back. */
         bool overtaken =
             head && save->native && save->changed_ms > 0 && save->changed_ms <= head->manifest_ms;

@@ -62,11 +62,9 @@ static s3ckpt_status settle_plan(struct pruning *pruning,
 static size_t count_saves(const struct pruning *pruning, enum verdict from, enum verdict to)
 {
     size_t count = 0;
-    for (size_t s = 0; s < pruning->inventory.folders.count; s++) {
-        const struct folder_summary *summary = &pruning->inventory.folders.items[s];
-        for (size_t i = 0; i < summary->saves.count; i++)
-            count += summary->saves.items[i].verdict >= from && summary->saves.items[i].verdict <= to;
-    }
+    FOR_EACH (const struct folder_summary, summary, pruning->inventory.folders)
+        FOR_EACH (const struct save, save, summary->saves)
+            count += save->verdict >= from && save->verdict <= to;
     return count;
 }
 
@@ -125,8 +123,7 @@ static void warn_about_versions(struct pruning *pruning, bool in_full, const str
 
 static void write_remembered_flags(const struct pruning *pruning, const struct call *call)
 {
-    for (size_t i = 0; i < pruning->inventory.folders.count; i++) {
-        const struct folder_summary *summary = &pruning->inventory.folders.items[i];
+    FOR_EACH (const struct folder_summary, summary, pruning->inventory.folders) {
         const struct save *head = summary_head(summary);
         if (head && damage_is_remembered(pruning->series, summary->name, head->id.save))
             damage_write(pruning->series, summary->name, head->id.save, call);
@@ -210,8 +207,7 @@ static bool decides_plan(const struct folder_summary *summary)
 static bool sweep_is_due(const struct pruning *pruning)
 {
     const struct save *fresh = NULL, *before = NULL;
-    for (size_t i = 0; i < pruning->inventory.folders.count; i++) {
-        const struct folder_summary *summary = &pruning->inventory.folders.items[i];
+    FOR_EACH (const struct folder_summary, summary, pruning->inventory.folders) {
         const struct save *head = summary_head(summary);
         if (strcmp(summary->name, pruning->rules.committed) == 0)
             fresh = head;
@@ -253,12 +249,10 @@ s3ckpt_status retain_sweep(struct series *series, const struct call *call)
 static uint64_t count_freed_bytes(const struct pruning *pruning)
 {
     uint64_t bytes = 0;
-    for (size_t s = 0; s < pruning->inventory.folders.count; s++) {
-        const struct folder_summary *summary = &pruning->inventory.folders.items[s];
-        for (size_t i = 0; i < summary->saves.count; i++)
-            if (summary->saves.items[i].erased && summary->saves.items[i].verdict != DROP_ABANDONED)
-                bytes += summary->saves.items[i].bytes;
-    }
+    FOR_EACH (const struct folder_summary, summary, pruning->inventory.folders)
+        FOR_EACH (const struct save, save, summary->saves)
+            if (save->erased && save->verdict != DROP_ABANDONED)
+                bytes += save->bytes;
     return pruning->outcome.keeps_versions ? 0 : bytes;
 }
 

@@ -28,17 +28,16 @@ s3ckpt_status s3ckpt_remove(s3ckpt_root *root, int64_t step, const char *name, s
                     "there is no %s in %s to remove; `s3ckpt ls` shows what there is", folder, store->url);
     if (summary->pinned)
         return refuse_pinned(store, summary, error);
-    for (size_t i = 0; i < summary->saves.count; i++)
-        if (summary->saves.items[i].soundness == SAVE_TOO_NEW)
-            return fail(error, S3CKPT_TOO_NEW, "%s is not removed: %s", folder,
-                        summary->saves.items[i].problem);
+    FOR_EACH (const struct save, save, summary->saves)
+        if (save->soundness == SAVE_TOO_NEW)
+            return fail(error, S3CKPT_TOO_NEW, "%s is not removed: %s", folder, save->problem);
 
     plan_removal(summary);
     TRY(erase_dropped(series, &inventory.folders, call));
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        if (summary->saves.items[i].verdict == KEEP_PINNED)
+    FOR_EACH (const struct save, save, summary->saves) {
+        if (save->verdict == KEEP_PINNED)
             return refuse_pinned(store, summary, error);
-        if (summary->saves.items[i].verdict == KEEP_CONTESTED)
+        if (save->verdict == KEEP_CONTESTED)
             return fail(error, S3CKPT_CANCELLED,
                         "%s/%s changed while it was being removed, and is left; look at it with `s3ckpt ls`",
                         store->url, folder);

@@ -47,8 +47,7 @@ int64_t save_committed_ms(const struct save *save)
 
 static void clear_saves(struct folder_summary *summary)
 {
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves) {
         if (save->manifest)
             manifest_free(save->manifest);
         free(save->manifest);
@@ -107,8 +106,7 @@ static bool add_saves(struct folder_summary *summary, const struct folder *folde
     const struct folder_object *head = folder_head(folder);
     if (head && !save_of(summary, ids, head->id.save)) /* This puts the checkpoint first. */
         return false;
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects) {
         if (object->kind == KEY_PIN) {
             summary->pinned = true;
         } else if (object->kind == KEY_FOREIGN) {
@@ -121,8 +119,7 @@ static bool add_saves(struct folder_summary *summary, const struct folder *folde
             add_object(save, object, head, now_ms);
         }
     }
-    for (size_t i = 0; i < summary->uploads.count; i++) {
-        const struct open_upload *upload = &summary->uploads.items[i];
+    FOR_EACH (const struct open_upload, upload, summary->uploads) {
         struct save *save = save_of(summary, ids, upload->save);
         if (!save)
             return false;
@@ -148,10 +145,8 @@ s3ckpt_status summary_fill(struct folder_summary *summary, const struct folder *
     summary->pinned = false;
     summary->foreign = 0;
     bool added = add_saves(summary, folder, &ids, now_ms);
-    for (size_t i = 0; i < summary->saves.count; i++) {
-        struct save *save = &summary->saves.items[i];
+    FOR_EACH (struct save, save, summary->saves)
         save->native = save->id.save[0] && save_id_is_native(save->id.save, root_url, summary->name);
-    }
     size_t heads = summary_head(summary) != NULL;
     if (summary->saves.count)
         sort_items(summary->saves.items + heads, summary->saves.count - heads, sizeof(struct save),

@@ -163,12 +163,10 @@ static bool goes_first(const struct source *source)
 
 static bool pack_phase(struct save_plan *plan, bool first, enum phase phase, int device, size_t block_size)
 {
-    for (size_t i = 0; i < plan->sources.count; i++) {
-        struct source *source = &plan->sources.items[i];
+    FOR_EACH (struct source, source, plan->sources)
         if (goes_first(source) == first && source->phase == phase && source->device == device &&
             !pack_source(plan, source, block_size))
             return false;
-    }
     return true;
 }
 
@@ -179,8 +177,7 @@ s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, 
     TRY(state_check(state, error));
     plan->features = state->features;
     TRY(make_sources(plan, state, engine, error));
-    for (size_t i = 0; i < plan->sources.count; i++) {
-        const struct source *source = &plan->sources.items[i];
+    FOR_EACH (const struct source, source, plan->sources) {
         uint64_t bit = source->device == DEVICE_HOST ? 0 : UINT64_C(1) << source->device;
         plan->devices |= bit;
         plan->early_devices |= source->phase == PHASE_DEVICE_NOW ? bit : 0;

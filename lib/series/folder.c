@@ -65,11 +65,9 @@ const struct folder_object *folder_find(const struct folder *folder, const char 
 const struct folder_object *folder_head(const struct folder *folder)
 {
     const struct folder_object *head = NULL;
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects)
         if (object->kind == KEY_MANIFEST && (!head || commit_id_compare(&object->id, &head->id) > 0))
             head = object;
-    }
     return head;
 }
 
@@ -80,8 +78,8 @@ bool folder_is_pinned(const struct folder *folder)
 
 bool folder_has(const struct folder *folder, const char *save, enum key_kind kind)
 {
-    for (size_t i = 0; i < folder->objects.count; i++)
-        if (folder->objects.items[i].kind == kind && strcmp(folder->objects.items[i].id.save, save) == 0)
+    FOR_EACH (const struct folder_object, object, folder->objects)
+        if (object->kind == kind && strcmp(object->id.save, save) == 0)
             return true;
     return false;
 }
@@ -94,11 +92,9 @@ uint64_t object_fingerprint(const char *key, uint64_t size)
 uint64_t folder_fingerprint(const struct folder *folder, const char *save)
 {
     uint64_t sum = 0;
-    for (size_t i = 0; i < folder->objects.count; i++) {
-        const struct folder_object *object = &folder->objects.items[i];
+    FOR_EACH (const struct folder_object, object, folder->objects)
         if (object->kind == KEY_OBJECT && strcmp(object->id.save, save) == 0)
             sum += object_fingerprint(object->key, object->size);
-    }
     return sum;
 }
 

@@ -83,9 +83,9 @@ static s3ckpt_status look_into_folders(struct pass *pass, const struct call *cal
 {
     TRY(workers_each(pass->series->network, pass->folders.count, look_into_folder, pass, call));
     pass->top = (struct head){0};
-    for (size_t i = 0; i < pass->folders.count; i++)
-        if (pass->folders.items[i].id.timeline > 0 && compare_heads(&pass->folders.items[i], &pass->top) > 0)
-            pass->top = pass->folders.items[i];
+    FOR_EACH (const struct head, head, pass->folders)
+        if (head->id.timeline > 0 && compare_heads(head, &pass->top) > 0)
+            pass->top = *head;
     return S3CKPT_OK;
 }
 
@@ -96,9 +96,8 @@ static s3ckpt_status look_into_folders(struct pass *pass, const struct call *cal
  */
 static bool may_have_missed(const struct pass *before, const struct pass *pass, const struct pass *after)
 {
-    for (size_t i = 0; i < pass->folders.count; i++) {
-        const struct head *head = &pass->folders.items[i],
-                          *earlier = array_find(&before->folders, head, compare_steps);
+    FOR_EACH (const struct head, head, pass->folders) {
+        const struct head *earlier = array_find(&before->folders, head, compare_steps);
         if (!head->id.save[0] && (!earlier || earlier->id.save[0]))
             return true;
     }

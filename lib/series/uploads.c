@@ -27,9 +27,9 @@ s3ckpt_status uploads_add(upload_list *uploads, const struct store_item *item, c
 
 void uploads_free(upload_list *uploads)
 {
-    for (size_t i = 0; i < uploads->count; i++) {
-        free(uploads->items[i].key);
-        free(uploads->items[i].id);
+    FOR_EACH (const struct open_upload, upload, *uploads) {
+        free(upload->key);
+        free(upload->id);
     }
     free(uploads->items);
     *uploads = (upload_list){0};
@@ -60,8 +60,7 @@ s3ckpt_status uploads_list(struct series *series, const char *prefix, store_visi
     s3ckpt_status status = store->ops->list_uploads(store, prefix, keep_upload, &listing.uploads, call);
     if (!status)
         status = workers_each(series->network, listing.uploads.count, date_one, &listing, call);
-    for (size_t i = 0; i < listing.uploads.count; i++) {
-        struct open_upload *upload = &listing.uploads.items[i];
+    FOR_EACH (struct open_upload, upload, listing.uploads) {
         struct store_item item = {
             .key = upload->key, .modified_ms = upload->modified_ms, .upload_id = upload->id};
         if (!status && !upload->gone)
