@@ -43,6 +43,7 @@ void array_free(void *array);
 
 /* These are qsort and bsearch, but they also accept an empty array whose pointer is NULL. */
 void sort_items(void *items, size_t count, size_t item_size, int (*compare)(const void *, const void *));
+#define array_sort(array, compare) sort_items((array)->items, (array)->count, sizeof *(array)->items, compare)
 #define array_find(array, key, compare)                                                                      \
     ((array)->count ? bsearch(key, (array)->items, (array)->count, sizeof *(array)->items, compare) : NULL)
 

@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/spread.h"
 #include "series/indexes.h"
@@ -28,7 +27,7 @@ static s3ckpt_status fetch_index(void *user, size_t i, const struct call *call)
     const struct receipt *receipt = &window->receipts[i];
     bool own = receipt->writer.rank == commit->writer.rank && receipt->writer.nonce == commit->writer.nonce;
     struct key key = key_index(commit->name, commit->save, receipt->writer);
-    struct index_source source = {commit->series->store, key.text, receipt->index_size, receipt->head,
+    struct index_source source = {commit->series->store, key, receipt->index_size, receipt->head,
                                   own ? &commit->index : NULL};
     s3ckpt_status status = index_load(&window->indexes[i], &source, true, call);
     if (status == S3CKPT_NOT_FOUND)

@@ -299,8 +299,7 @@ s3ckpt_status merge_finish(struct merge *merge, struct log *log, struct buffer *
     for (size_t i = 0; i < merge->entries.count; i++)
         TRY(catalogue(merge, merge->names.keys.items[i].data, &merge->entries.items[i], error));
     TRY(check_replicas(merge, log, warnings, error));
-    sort_items(merge->catalog.entries.items, merge->catalog.entries.count, sizeof(struct catalog_entry),
-               compare_entries);
+    array_sort(&merge->catalog.entries, compare_entries);
     return S3CKPT_OK;
 }
 

@@ -1,7 +1,6 @@
 #include "commit/replicas.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "base/random.h"
 

@@ -140,7 +140,7 @@ s3ckpt_status tree_walk(struct tree *tree, const char *path, const char *outside
 {
     struct walk walk = {tree, nearest_folder(outside), (size_t)(basename(path) - path), 0, call};
     s3ckpt_status status = add(&walk, "", path, NULL);
-    sort_items(tree->sources.items, tree->sources.count, sizeof(struct source_file), compare_sources);
+    array_sort(&tree->sources, compare_sources);
     return status;
 }
 

@@ -1,7 +1,5 @@
 #include "ranks/notes.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,17 +10,6 @@
 #include "store/deletion.h"
 
 #define NOTE_LIMIT (64 * MIB)
-
-struct key note_key(const struct ranks *ranks, const char *format, ...)
-{
-    struct key key = key_format(NOTES_FOLDER "%s/", ranks->run_id);
-    size_t used = strlen(key.text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(key.text + used, sizeof key.text - used, format, arguments);
-    va_end(arguments);
-    return key;
-}
 
 void error_sanitise(s3ckpt_error *error)
 {
@@ -38,14 +25,12 @@ void error_sanitise(s3ckpt_error *error)
 s3ckpt_status note_post(struct ranks *ranks, const char *key, const s3ckpt_error *verdict, const void *data,
                         size_t size, const struct call *call)
 {
-    struct buffer body = {0};
+    SCOPED(buffer_free) struct buffer body = {0};
     wire_put_bytes(&body, verdict, verdict ? sizeof *verdict : 0);
     wire_put_bytes(&body, data, size);
     wire_put(&body, crc32c(0, body.data, body.size));
-    s3ckpt_status status = body.failed ? fail_memory(call->error)
-                                       : store_put_bytes(ranks->store, key, body.data, body.size, call);
-    buffer_free(&body);
-    return status;
+    return body.failed ? fail_memory(call->error)
+                       : store_put_bytes(ranks->store, key, body.data, body.size, call);
 }
 
 void note_post_failure(struct ranks *ranks, const char *key, const s3ckpt_error *failure)
@@ -91,19 +76,15 @@ s3ckpt_status note_read(struct ranks *ranks, const char *key, struct note *note,
 s3ckpt_status note_await(struct ranks *ranks, const char *key, int rank, struct note *note,
                          const struct call *call)
 {
-    struct liveness liveness;
-    s3ckpt_status status = liveness_begin(&liveness, ranks, rank, 1, call->error);
-    double pause = 0;
-    while (!status) {
-        status = note_read(ranks, key, note, call);
-        if (status || note->found)
-            break;
-        status = liveness_check(&liveness, call);
-        if (!status)
-            status = notes_pause(ranks, &pause, call);
+    SCOPED(liveness_end) struct liveness liveness = {0};
+    TRY(liveness_begin(&liveness, ranks, rank, 1, call->error));
+    for (double pause = 0;;) {
+        TRY(note_read(ranks, key, note, call));
+        if (note->found)
+            return S3CKPT_OK;
+        TRY(liveness_check(&liveness, call));
+        TRY(notes_pause(ranks, &pause, call));
     }
-    liveness_end(&liveness);
-    return status;
 }
 
 struct clearing {

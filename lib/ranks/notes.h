@@ -7,7 +7,7 @@
 
 #include "ranks/ranks.h"
 
-struct key note_key(const struct ranks *ranks, const char *format, ...) PRINTF_LIKE(2);
+#define note_key(ranks, format, ...) key_format(NOTES_FOLDER "%s/" format, (ranks)->run_id, ##__VA_ARGS__)
 
 /* Posts a note, which holds a verdict and any further bytes. The verdict is an error, or NULL for success. */
 s3ckpt_status note_post(struct ranks *ranks, const char *key, const s3ckpt_error *verdict, const void *data,

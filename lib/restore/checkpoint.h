@@ -47,9 +47,8 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call);
 
-/* Tells where a writer's index is stored. The result points into `key`. */
-struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer,
-                                            struct key *key);
+/* Tells where a writer's index is stored. */
+struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer);
 
 /* This names the record of one entry in one writer's index. */
 struct record_want {

@@ -4,12 +4,11 @@
 #include "restore/checkpoint.h"
 #include "series/records.h"
 
-struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer,
-                                            struct key *key)
+struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer)
 {
     const struct catalog_writer *listed = &checkpoint->catalog.writers.items[writer];
-    *key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
-    return (struct index_source){checkpoint->reader, key->text, listed->index_size, listed->head, NULL};
+    struct key key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
+    return (struct index_source){checkpoint->reader, key, listed->index_size, listed->head, NULL};
 }
 
 struct lookup {
@@ -24,8 +23,7 @@ static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call
     const struct record_want *first = lookup->wants + lookup->starts.items[turn],
                              *end = lookup->wants + lookup->starts.items[turn + 1];
     struct loaded_index *index = &lookup->checkpoint->indexes[first->writer];
-    struct key key;
-    struct index_source source = checkpoint_index_source(lookup->checkpoint, first->writer, &key);
+    struct index_source source = checkpoint_index_source(lookup->checkpoint, first->writer);
     TRY(index_load(index, &source, false, call));
 
     size_t count = index->head.blocks.count;
@@ -73,10 +71,8 @@ s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct rec
 static s3ckpt_status blame_index(const s3ckpt_checkpoint *checkpoint, size_t writer, s3ckpt_status status,
                                  s3ckpt_error *error)
 {
-    struct key key;
-    checkpoint_index_source(checkpoint, writer, &key);
-    record_blame(checkpoint->series->store, key.text, status, error);
-    return status;
+    struct key key = checkpoint_index_source(checkpoint, writer).key;
+    return record_blame(checkpoint->series->store, key.text, status, error);
 }
 
 s3ckpt_status checkpoint_bad_index(const s3ckpt_checkpoint *checkpoint, size_t writer, const char *name,

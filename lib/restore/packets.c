@@ -47,7 +47,7 @@ bool packets_pack(struct packets *packets, const struct read_plan *plan, enum sh
         if (read_sharing(plan, read) == sharing &&
             !array_push(&packets->reads, (struct packet_read){.read = *read}))
             return false;
-    sort_items(packets->reads.items, packets->reads.count, sizeof *packets->reads.items, compare_chunks);
+    array_sort(&packets->reads, compare_chunks);
 
     size_t used = 0;
     for (size_t i = 0; i < packets->reads.count; i++) {

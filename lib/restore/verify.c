@@ -1,5 +1,4 @@
 #include <stdlib.h>
-#include <string.h>
 
 #include "restore/cover.h"
 #include "restore/fetch.h"
@@ -68,10 +67,9 @@ static s3ckpt_status load_index(void *user, size_t turn, const struct call *call
     struct verify *verify = user;
     size_t writer = verify->first + turn;
     struct loaded_index *index = &verify->checkpoint->indexes[writer];
-    struct key key;
-    struct index_source source = checkpoint_index_source(verify->checkpoint, writer, &key);
+    struct index_source source = checkpoint_index_source(verify->checkpoint, writer);
     index_unload(index);
-    verify->unreadable[turn] = absence(verify, key.text, source.size) != NULL;
+    verify->unreadable[turn] = absence(verify, source.key.text, source.size) != NULL;
     if (verify->unreadable[turn] || !needs_index(verify, writer))
         return S3CKPT_OK;
     s3ckpt_status status = index_load(index, &source, true, call);
@@ -82,8 +80,8 @@ static s3ckpt_status load_index(void *user, size_t turn, const struct call *call
 static void report_index(struct verify *verify, size_t writer)
 {
     const struct catalog *catalog = &verify->checkpoint->catalog;
-    struct key key;
-    struct index_source source = checkpoint_index_source(verify->checkpoint, writer, &key);
+    struct index_source source = checkpoint_index_source(verify->checkpoint, writer);
+    struct key key = source.key;
     const char *problem = absence(verify, key.text, source.size);
     size_t before = verify->faults;
     problem = problem ? problem : "fails its check";

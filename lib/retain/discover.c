@@ -1,5 +1,4 @@
 /* This file finds the roots under a prefix, and the series in a root. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/table.h"
@@ -16,15 +15,10 @@ static s3ckpt_status remember(struct table *found, const char *text, size_t leng
     return table_intern(found, text, length, &(size_t){0}) ? S3CKPT_OK : fail_memory(error);
 }
 
+/* Once its keys are sorted, a table can no longer be searched or added to. */
 static int compare_keys(const void *a, const void *b)
 {
     return strcmp(((const struct table_key *)a)->data, ((const struct table_key *)b)->data);
-}
-
-/* After this the table can no longer be searched or added to. */
-static void sort_table(struct table *table)
-{
-    sort_items(table->keys.items, table->keys.count, sizeof *table->keys.items, compare_keys);
 }
 
 static s3ckpt_status see_any_key(void *user, const struct store_item *item, s3ckpt_error *error)
@@ -60,7 +54,7 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
         uploads_list(series, "", see_any_key, &found, &(struct call){&cancel, NULL, &detail});
     if (status && status != S3CKPT_DENIED)
         return error_copy(error, &detail);
-    sort_table(&found);
+    array_sort(&found.keys, compare_keys);
     FOR_EACH (const struct table_key, key, found.keys) {
         buffer_truncate(&url, 0);
         buffer_print(&url, "%s%s%s", store->url, key->size ? "/" : "", key->data);
@@ -147,7 +141,7 @@ s3ckpt_status s3ckpt_find_series(s3ckpt_root *root, void (*visit)(void *user, co
         return fail(error, S3CKPT_INVALID, "s3ckpt_find_series needs a function to call");
     struct series_search search = {.series = series};
     s3ckpt_status status = search_series(&search, &(struct call){.cancel = &cancel, .error = error});
-    sort_table(&search.templates);
+    array_sort(&search.templates.keys, compare_keys);
     for (size_t i = 0; i < search.templates.keys.count && !status; i++)
         visit(user, search.templates.keys.items[i].data);
     table_free(&search.names);

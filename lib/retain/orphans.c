@@ -1,39 +1,31 @@
 #include "retain/orphans.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/table.h"
 #include "store/deletion.h"
 
-struct listed_note {
-    char *key;
-    size_t run;
-};
-
 struct note_sweep {
     const struct rules *rules;
-    ARRAY(struct listed_note) all;
-    struct table runs;
-    ARRAY(bool) active; /* This tells for each run whether it may still be alive. */
+    struct table all;
+    struct table active; /* These runs may still be alive. */
 };
+
+static struct key run_of(const char *note)
+{
+    return key_format("%.*s", S3CKPT_RUN_ID_SIZE - 1, note + strlen(NOTES_FOLDER));
+}
 
 static s3ckpt_status see_note(void *user, const struct store_item *item, s3ckpt_error *error)
 {
     struct note_sweep *notes = user;
     if (!key_is_note(item->key))
         return S3CKPT_OK;
-    const char *run = item->key + strlen(NOTES_FOLDER), *own_run = notes->rules->own_run;
-    struct listed_note note = {.key = strdup(item->key)};
-    if (!note.key || !table_intern(&notes->runs, run, S3CKPT_RUN_ID_SIZE - 1, &note.run) ||
-        (note.run == notes->active.count && !array_push(&notes->active, false)) ||
-        !array_push(&notes->all, note)) {
-        free(note.key);
-        return fail_memory(error);
-    }
-    if (!plan_is_idle(notes->rules, item->modified_ms) || (own_run && same_run(run, own_run)))
-        notes->active.items[note.run] = true;
-    return S3CKPT_OK;
+    struct key run = run_of(item->key);
+    const char *own_run = notes->rules->own_run;
+    if (!plan_is_idle(notes->rules, item->modified_ms) || (own_run && same_run(run.text, own_run)))
+        TRY(table_add(&notes->active, run.text, error));
+    return table_add(&notes->all, item->key, error);
 }
 
 s3ckpt_status orphans_sweep_notes(struct store *store, const struct rules *rules, const struct call *call)
@@ -41,14 +33,11 @@ s3ckpt_status orphans_sweep_notes(struct store *store, const struct rules *rules
     struct note_sweep notes = {.rules = rules};
     struct deletion idle = {0};
     s3ckpt_status status = store->ops->list(store, NOTES_FOLDER, false, see_note, &notes, call);
-    FOR_EACH (const struct listed_note, note, notes.all) {
-        if (!status && !notes.active.items[note->run])
-            deletion_add(&idle, note->key);
-        free(note->key);
-    }
-    free(notes.all.items);
-    free(notes.active.items);
-    table_free(&notes.runs);
+    FOR_EACH (const struct table_key, key, notes.all.keys)
+        if (!status && !table_has(&notes.active, run_of(key->data).text))
+            deletion_add(&idle, key->data);
+    table_free(&notes.all);
+    table_free(&notes.active);
     return status ? status : deletion_run(&idle, store, call);
 }
 

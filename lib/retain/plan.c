@@ -1,7 +1,6 @@
 #include "retain/plan.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "retain/retain.h"
@@ -108,7 +107,7 @@ static void keep(struct save *save, enum verdict reason)
 static void keep_first(member_list *members, int (*order)(const void *, const void *), int64_t places,
                        enum verdict reason)
 {
-    sort_items(members->items, members->count, sizeof *members->items, order);
+    array_sort(members, order);
     for (size_t i = 0; i < members->count && places > 0; i++) {
         struct save *save = members->items[i].save;
         if (reason == KEEP_BEST && !save->has_score)

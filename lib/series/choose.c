@@ -1,7 +1,6 @@
 #include "series/choose.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "series/records.h"

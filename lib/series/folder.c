@@ -39,7 +39,7 @@ s3ckpt_status folder_list_part(struct store *store, const char *name, const char
     text_print(folder->name, NAME_SIZE, "%s", copy.text);
     TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, *start, see_object,
                          &(struct folder_lister){folder, most}, call));
-    sort_items(folder->objects.items, folder->objects.count, sizeof *folder->objects.items, compare_objects);
+    array_sort(&folder->objects, compare_objects);
     return S3CKPT_OK;
 }
 

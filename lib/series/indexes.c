@@ -69,7 +69,7 @@ s3ckpt_status index_load(struct loaded_index *index, const struct index_source *
     if (source->bytes)
         return accept_head(&fetch, source->bytes, call->error);
     uint64_t size = whole || source->size <= SMALL_INDEX ? source->size : source->head.size;
-    return record_fetch(source->store, source->key, 0, size, accept_head, &fetch, call);
+    return record_fetch(source->store, source->key.text, 0, size, accept_head, &fetch, call);
 }
 
 static s3ckpt_status accept_blocks(void *user, const struct buffer *stored, s3ckpt_error *error)
@@ -83,7 +83,7 @@ s3ckpt_status index_load_blocks(struct loaded_index *index, const struct index_s
                                 size_t count, const struct call *call)
 {
     const struct index_block *from = &index->head.blocks.items[first], *last = from + count - 1;
-    return record_fetch(source->store, source->key, from->offset,
+    return record_fetch(source->store, source->key.text, from->offset,
                         last->offset + last->frame.size - from->offset, accept_blocks,
                         &(struct index_fetch){index, source, first, count}, call);
 }

@@ -5,6 +5,7 @@
 #define SERIES_INDEXES_H
 
 #include "format/index.h"
+#include "format/keys.h"
 #include "store/store.h"
 
 struct loaded_block {
@@ -23,7 +24,7 @@ struct loaded_index {
 
 struct index_source {
     struct store *store;
-    const char *key;
+    struct key key;
     uint64_t size;
     struct frame head;
     const struct buffer *bytes; /* If this is not NULL, it holds the index, and nothing is fetched. */

@@ -69,7 +69,7 @@ static s3ckpt_status list_folders(struct pass *pass, const struct call *call)
     struct store *store = pass->series->store;
     pass->folders.count = 0;
     TRY(store->ops->list(store, "", true, see_folder, pass, call));
-    sort_items(pass->folders.items, pass->folders.count, sizeof(struct head), compare_steps);
+    array_sort(&pass->folders, compare_steps);
     return S3CKPT_OK;
 }
 
@@ -158,7 +158,7 @@ s3ckpt_status series_scan_listed(struct series *series, head_list *heads, const 
     for (size_t i = 0; i < passes[1].folders.count && !status; i++)
         if (heads->items[i].id.timeline > 0)
             heads->items[heads->count++] = heads->items[i];
-    sort_items(heads->items, heads->count, sizeof *heads->items, compare_heads);
+    array_sort(heads, compare_heads);
     return status;
 }
 

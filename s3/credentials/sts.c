@@ -1,5 +1,4 @@
 /* This source assumes a role through STS, with keys or with a web identity token. */
-#include <string.h>
 
 #include "s3/credentials/parse.h"
 #include "s3/credentials/source.h"
