@@ -25,6 +25,11 @@ bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more
     return true;
 }
 
+void *allocate(size_t count, size_t item_size)
+{
+    return calloc(MAX(count, 1), item_size);
+}
+
 void array_free(void *array)
 {
     void *items;

@@ -38,7 +38,9 @@
     (array_reserve(array, 1) ? ((array)->items[(array)->count++] = (__VA_ARGS__), true) : false)
 
 bool array_grow(void *items_pointer, size_t *capacity, size_t count, size_t more, size_t item_size);
-/* Frees the items of a SCOPED array. */
+/* This is calloc, but it returns NULL only if memory runs out, even for no items. */
+void *allocate(size_t count, size_t item_size);
+/* Frees a SCOPED array, or a SCOPED pointer from `allocate`. */
 void array_free(void *array);
 
 /* These are qsort and bsearch, but they also accept an empty array whose pointer is NULL. */

@@ -110,21 +110,18 @@ s3ckpt_status commit_gather(struct commit *commit, const struct receipt *receipt
                             const struct call *call)
 {
     struct merge *merge = &commit->merge;
-    double *seconds = calloc(count, sizeof *seconds);
-    struct loaded_index *indexes = calloc(count, sizeof *indexes);
+    SCOPED(array_free) double *seconds = allocate(count, sizeof *seconds);
+    SCOPED(array_free) struct loaded_index *indexes = allocate(count, sizeof *indexes);
     s3ckpt_status status = seconds && indexes ? merge_all(commit, receipts, count, indexes, seconds, call)
                                               : fail_memory(call->error);
     for (size_t i = 0; indexes && i < count; i++)
         index_unload(&indexes[i]);
-    free(indexes);
-    if (!status) {
-        commit->upload_seconds = spread_of(seconds, (size_t)commit->world_size);
-        status = merge_finish(merge, commit->series->log, &commit->warnings, call->error);
-    }
-    if (!status && !merge->has_content)
-        status =
-            fail(call->error, S3CKPT_INVALID,
-                 "there is nothing to save, since the state is empty on every rank; check what was passed");
-    free(seconds);
-    return status;
+    TRY(status);
+    commit->upload_seconds = spread_of(seconds, (size_t)commit->world_size);
+    TRY(merge_finish(merge, commit->series->log, &commit->warnings, call->error));
+    if (!merge->has_content)
+        return fail(
+            call->error, S3CKPT_INVALID,
+            "there is nothing to save, since the state is empty on every rank; check what was passed");
+    return S3CKPT_OK;
 }

@@ -83,18 +83,16 @@ static s3ckpt_status read_header(const struct source_file *source, struct safete
         return source_failed(source, number, error);
     TRY(safetensors_measure(prefix, size, &header_bytes, error));
 
-    char *header = malloc(header_bytes);
+    SCOPED(array_free) char *header = allocate(header_bytes, 1);
     if (!header)
         return fail_memory(error);
     number = source_read(source, 0, header, header_bytes);
-    s3ckpt_status status =
-        number ? source_failed(source, number, error) : safetensors_parse(file, header, header_bytes, error);
-    free(header);
-    if (status == S3CKPT_OK && file->file_bytes != size)
+    TRY(number ? source_failed(source, number, error) : safetensors_parse(file, header, header_bytes, error));
+    if (file->file_bytes != size)
         return fail(error, S3CKPT_DAMAGED, "it is %s: it has %ju bytes, and its header describes %ju",
                     size < file->file_bytes ? "truncated" : "too long", (uintmax_t)size,
                     (uintmax_t)file->file_bytes);
-    return status;
+    return S3CKPT_OK;
 }
 
 /* Returns the first tensor name that is empty or already taken, or NULL. */

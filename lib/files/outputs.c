@@ -68,29 +68,25 @@ static int compare_for_alignment(const void *left, const void *right)
 static s3ckpt_status fill_shard(struct output *output, const struct named_region *items, size_t count,
                                 json_t *metadata, s3ckpt_error *error)
 {
-    struct named_region *sorted = calloc(count, sizeof *sorted);
-    struct safetensor *tensors = calloc(count, sizeof *tensors);
-    s3ckpt_status status = sorted && tensors ? S3CKPT_OK : fail_memory(error);
-    if (status == S3CKPT_OK) {
-        memcpy(sorted, items, count * sizeof *sorted);
-        sort_items(sorted, count, sizeof *sorted, compare_for_alignment);
-        for (size_t i = 0; i < count; i++) {
-            const struct region *region = &sorted[i].region;
-            tensors[i] = (struct safetensor){.name = sorted[i].name,
-                                             .dtype = region->file_dtype,
-                                             .ndim = region->ndim,
-                                             .bytes = region->bytes};
-            memcpy(tensors[i].shape, region->extent, sizeof region->extent);
-        }
-        status = safetensors_write(&output->head, tensors, count, metadata, error);
+    SCOPED(array_free) struct named_region *sorted = allocate(count, sizeof *sorted);
+    SCOPED(array_free) struct safetensor *tensors = allocate(count, sizeof *tensors);
+    if (!sorted || !tensors)
+        return fail_memory(error);
+    memcpy(sorted, items, count * sizeof *sorted);
+    sort_items(sorted, count, sizeof *sorted, compare_for_alignment);
+    for (size_t i = 0; i < count; i++) {
+        const struct region *region = &sorted[i].region;
+        tensors[i] = (struct safetensor){.name = sorted[i].name,
+                                         .dtype = region->file_dtype,
+                                         .ndim = region->ndim,
+                                         .bytes = region->bytes};
+        memcpy(tensors[i].shape, region->extent, sizeof region->extent);
     }
-    if (status == S3CKPT_OK)
-        status = output_end_head(output, error);
-    for (size_t i = 0; status == S3CKPT_OK && i < count; i++)
-        status = output_add_region(output, &sorted[i].region, error);
-    free(sorted);
-    free(tensors);
-    return status;
+    TRY(safetensors_write(&output->head, tensors, count, metadata, error));
+    TRY(output_end_head(output, error));
+    for (size_t i = 0; i < count; i++)
+        TRY(output_add_region(output, &sorted[i].region, error));
+    return S3CKPT_OK;
 }
 
 /* A tensor above the limit has a shard to itself. */

@@ -150,7 +150,7 @@ s3ckpt_status safetensors_parse(struct safetensors *file, const void *header, si
     if (!json_is_object(file->json))
         return fail(error, S3CKPT_DAMAGED, "its header is not a JSON object%s%s", file->json ? "" : ": ",
                     file->json ? "" : problem.text);
-    file->tensors = calloc(json_object_size(file->json) + 1, sizeof *file->tensors);
+    file->tensors = allocate(json_object_size(file->json), sizeof *file->tensors);
     if (!file->tensors)
         return fail_memory(error);
 

@@ -50,15 +50,14 @@ static s3ckpt_status check_zip_end(const struct source_file *source, s3ckpt_erro
 {
     uint64_t size = (uint64_t)source->seen.st_size;
     size_t length = (size_t)MIN(size, ZIP_TAIL);
-    char *tail = malloc(length);
+    SCOPED(array_free) char *tail = allocate(length, 1);
     if (!tail)
         return fail_memory(error);
     int number = source_read(source, size - length, tail, length);
-    bool ends = !number && length >= ZIP_END_RECORD &&
-                memmem(tail, length - ZIP_END_RECORD + ZIP_MAGIC, ZIP_END, ZIP_MAGIC);
-    free(tail);
     if (number)
         return source_failed(source, number, error);
+    bool ends =
+        length >= ZIP_END_RECORD && memmem(tail, length - ZIP_END_RECORD + ZIP_MAGIC, ZIP_END, ZIP_MAGIC);
     return ends ? S3CKPT_OK : truncated(source, "it is an archive that lacks its end", error);
 }
 

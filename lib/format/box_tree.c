@@ -62,7 +62,7 @@ static void build(int ndim, struct box_node *nodes, size_t count, int sorted_alo
 bool box_tree_build(struct box_tree *tree)
 {
     build(tree->ndim, tree->nodes.items, tree->nodes.count, -1);
-    tree->found = calloc(tree->nodes.count + 1, sizeof *tree->found);
+    tree->found = allocate(tree->nodes.count, sizeof *tree->found);
     return tree->found != NULL;
 }
 

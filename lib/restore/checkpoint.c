@@ -93,9 +93,9 @@ static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head
     TRY(status);
     TRY(catalog_load(store, head->name, &checkpoint->manifest, &checkpoint->catalog, call));
     checkpoint->info = manifest_info(&checkpoint->manifest);
-    checkpoint->entries = calloc(catalog->entries.count + 1, sizeof *checkpoint->entries);
+    checkpoint->entries = allocate(catalog->entries.count, sizeof *checkpoint->entries);
     checkpoint->indexes = calloc(catalog->writers.count, sizeof *checkpoint->indexes);
-    checkpoint->warned = calloc(catalog->entries.count + 1, sizeof *checkpoint->warned);
+    checkpoint->warned = allocate(catalog->entries.count, sizeof *checkpoint->warned);
     if (!checkpoint->entries || !checkpoint->indexes || !checkpoint->warned)
         return fail_memory(call->error);
     for (size_t i = 0; i < catalog->entries.count; i++) {

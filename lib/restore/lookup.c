@@ -27,7 +27,7 @@ static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call
     TRY(index_load(index, &source, false, call));
 
     size_t count = index->head.blocks.count;
-    bool *needed = calloc(count + 1, sizeof *needed);
+    SCOPED(array_free) bool *needed = allocate(count, sizeof *needed);
     if (!needed)
         return fail_memory(call->error);
     for (const struct record_want *want = first; want < end; want++) {
@@ -36,15 +36,13 @@ static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call
             needed[block - index->head.blocks.items] =
                 !index->blocks[block - index->head.blocks.items].loaded;
     }
-    s3ckpt_status status = S3CKPT_OK;
-    for (size_t from = 0, to; !status && from < count; from = to + 1) {
-        for (to = from; needed[to];)
+    for (size_t from = 0, to; from < count; from = to + 1) {
+        for (to = from; to < count && needed[to];)
             to++;
         if (to > from)
-            status = index_load_blocks(index, &source, from, to - from, call);
+            TRY(index_load_blocks(index, &source, from, to - from, call));
     }
-    free(needed);
-    return status;
+    return S3CKPT_OK;
 }
 
 static int compare_wants(const void *a, const void *b)

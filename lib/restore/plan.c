@@ -223,14 +223,12 @@ static s3ckpt_status make_orders(struct read_planner *planner, s3ckpt_error *err
 static s3ckpt_status fetch_wants(struct read_planner *planner, const struct call *call)
 {
     size_t count = planner->wants.count;
-    struct record_want *sorted = calloc(count + 1, sizeof *sorted);
+    SCOPED(array_free) struct record_want *sorted = allocate(count, sizeof *sorted);
     if (!sorted)
         return fail_memory(call->error);
     for (size_t i = 0; i < count; i++)
         sorted[i] = planner->wants.items[i];
-    s3ckpt_status status = checkpoint_fetch_records(planner->checkpoint, sorted, count, call);
-    free(sorted);
-    return status;
+    return checkpoint_fetch_records(planner->checkpoint, sorted, count, call);
 }
 
 static s3ckpt_status cover(struct read_planner *planner, struct order *order, s3ckpt_error *error)

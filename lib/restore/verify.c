@@ -142,7 +142,7 @@ static void drop_absent(struct verify *verify)
 static s3ckpt_status check_chunks(struct verify *verify, const struct call *call)
 {
     struct read_plan *plan = &verify->plan;
-    bool *damaged = calloc(plan->reads.count + 1, sizeof *damaged);
+    SCOPED(array_free) bool *damaged = allocate(plan->reads.count, sizeof *damaged);
     if (!damaged)
         return fail_memory(call->error);
     /* Every rank's copies are read too, although the manifest's total leaves them out. */
@@ -150,17 +150,16 @@ static s3ckpt_status check_chunks(struct verify *verify, const struct call *call
     for (size_t i = 0; i < plan->reads.count; i++)
         reach += plan->reads.items[i].chunk.raw_size;
     verify->progress.total = MAX(verify->progress.total, reach);
-    s3ckpt_status status = fetch_chunks(verify->checkpoint, plan, damaged, &verify->progress, call);
+    TRY(fetch_chunks(verify->checkpoint, plan, damaged, &verify->progress, call));
     struct read last = {0};
-    for (size_t i = 0; !status && i < plan->reads.count; i++) {
+    for (size_t i = 0; i < plan->reads.count; i++) {
         struct key key;
         if (!damaged[i])
             continue;
         data_absence(verify, plan->reads.items[i].writer, plan->reads.items[i].chunk.object, &key);
         report_read(verify, &plan->reads.items[i], &last, key.text, "fails its checksum");
     }
-    free(damaged);
-    return status;
+    return S3CKPT_OK;
 }
 
 static s3ckpt_status check_window(struct verify *verify, const struct call *call)
@@ -182,7 +181,7 @@ static s3ckpt_status check_layouts(struct verify *verify, s3ckpt_error *error)
 {
     const s3ckpt_checkpoint *checkpoint = verify->checkpoint;
     const struct catalog *catalog = &checkpoint->catalog;
-    bool *checked = calloc(catalog->layouts.count + 1, sizeof *checked);
+    SCOPED(array_free) bool *checked = allocate(catalog->layouts.count, sizeof *checked);
     if (!checked)
         return fail_memory(error);
     FOR_EACH (const struct catalog_entry, entry, catalog->entries) {
@@ -196,7 +195,6 @@ static s3ckpt_status check_layouts(struct verify *verify, s3ckpt_error *error)
                   entry->name, "its boxes do not tile it");
         checked[entry->layout] = true;
     }
-    free(checked);
     return S3CKPT_OK;
 }
 

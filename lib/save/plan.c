@@ -57,19 +57,18 @@ static s3ckpt_status make_sources(struct save_plan *plan, const s3ckpt_state *st
                                   const struct engine *engine, s3ckpt_error *error)
 {
     size_t count = state->items.count;
-    const struct item **sorted = calloc(count + 1, sizeof(struct item *));
-    s3ckpt_status status = sorted && array_reserve(&plan->sources, count) ? S3CKPT_OK : fail_memory(error);
-    for (size_t i = 0; !status && i < count; i++)
+    SCOPED(array_free) const struct item **sorted = allocate(count, sizeof(struct item *));
+    if (!sorted || !array_reserve(&plan->sources, count))
+        return fail_memory(error);
+    for (size_t i = 0; i < count; i++)
         sorted[i] = &state->items.items[i];
-    if (!status)
-        sort_items(sorted, count, sizeof(struct item *), compare_items);
-    for (size_t i = 0; !status && i < count; i++) {
-        status = i ? check_namesakes(sorted[i - 1], sorted[i], error) : S3CKPT_OK;
-        if (!status)
-            status = make_source(&plan->sources.items[plan->sources.count++], sorted[i], engine, error);
+    sort_items(sorted, count, sizeof(struct item *), compare_items);
+    for (size_t i = 0; i < count; i++) {
+        if (i)
+            TRY(check_namesakes(sorted[i - 1], sorted[i], error));
+        TRY(make_source(&plan->sources.items[plan->sources.count++], sorted[i], engine, error));
     }
-    free(sorted);
-    return status;
+    return S3CKPT_OK;
 }
 
 /* The functions below that return a bool return false if memory runs out. */

@@ -52,7 +52,7 @@ static s3ckpt_status accept_head(void *user, const struct buffer *stored, s3ckpt
     index_unload(index);
     index->fetched_bytes += stored->size;
     TRY(index_head_parse(stored->data, fetch->source->head, fetch->source->size, &index->head, error));
-    index->blocks = calloc(index->head.blocks.count + 1, sizeof *index->blocks);
+    index->blocks = allocate(index->head.blocks.count, sizeof *index->blocks);
     if (!index->blocks)
         return fail_memory(error);
     if (stored->size < fetch->source->size)
