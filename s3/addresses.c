@@ -19,9 +19,11 @@ void address_list_begin(struct address_list *list, const char *host_port)
 void address_list_add(struct address_list *list, const struct sockaddr *address)
 {
     char number[INET6_ADDRSTRLEN];
-    socklen_t size = address->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in);
+    socklen_t size =
+        address->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in);
     /* libcurl cannot be given an address that names its interface. */
-    if (getnameinfo(address, size, number, sizeof number, NULL, 0, NI_NUMERICHOST) != 0 || strchr(number, '%'))
+    if (getnameinfo(address, size, number, sizeof number, NULL, 0, NI_NUMERICHOST) != 0 ||
+        strchr(number, '%'))
         return;
     size_t used = strlen(list->text);
     if (!text_print(list->text + used, sizeof list->text - used, "%s%s", used > list->name_size ? "," : "",
@@ -36,27 +38,24 @@ bool address_list_is_empty(const struct address_list *list)
 
 void address_cache_put(struct address_cache *cache, const struct address_list *list)
 {
-    pthread_mutex_lock(&cache->lock);
+    LOCKED(&cache->lock);
     cache->list = *list;
     cache->expires = clock_now() + ANSWER_SECONDS;
     cache->sockets = 0;
-    pthread_mutex_unlock(&cache->lock);
 }
 
 bool address_cache_get(struct address_cache *cache, struct address_list *list)
 {
-    pthread_mutex_lock(&cache->lock);
+    LOCKED(&cache->lock);
     bool found = clock_now() < cache->expires && cache->sockets < SOCKETS_PER_ANSWER &&
                  text_starts(cache->list.text, list->text);
     if (found)
         *list = cache->list;
-    pthread_mutex_unlock(&cache->lock);
     return found;
 }
 
 void address_cache_count(struct address_cache *cache)
 {
-    pthread_mutex_lock(&cache->lock);
+    LOCKED(&cache->lock);
     cache->sockets++;
-    pthread_mutex_unlock(&cache->lock);
 }

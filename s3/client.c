@@ -71,18 +71,14 @@ void s3_close(struct s3_client *client)
 
 struct route client_route(struct s3_client *client)
 {
-    pthread_mutex_lock(&client->lock);
-    struct route route = client->route;
-    pthread_mutex_unlock(&client->lock);
-    return route;
+    LOCKED(&client->lock);
+    return client->route;
 }
 
 int64_t s3_now_ms(struct s3_client *client)
 {
-    pthread_mutex_lock(&client->lock);
-    int64_t offset = client->clock_offset_ms;
-    pthread_mutex_unlock(&client->lock);
-    return clock_wall_ms() + offset;
+    LOCKED(&client->lock);
+    return clock_wall_ms() + client->clock_offset_ms;
 }
 
 double s3_latency_seconds(struct s3_client *client)
@@ -110,9 +106,8 @@ void client_note_clock(struct s3_client *client, const struct http_reply *reply)
     /* The store's clock showed that second during the exchange, so the offset moves just enough to agree. */
     int64_t least = (int64_t)seconds * 1000 - reply->answered_ms;
     int64_t most = (int64_t)seconds * 1000 + 1000 - reply->sent_ms;
-    pthread_mutex_lock(&client->lock);
+    LOCKED(&client->lock);
     client->clock_offset_ms = MAX(least, MIN(most, client->clock_offset_ms));
-    pthread_mutex_unlock(&client->lock);
 }
 
 bool client_correct(struct s3_client *client, const struct route *used, const struct http_reply *reply,

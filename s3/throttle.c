@@ -13,23 +13,19 @@ static const double BURST_SECONDS = 0.05;
 
 s3ckpt_status throttle_enter(struct throttle *throttle, unsigned *round, const struct call *call)
 {
-    s3ckpt_status status = S3CKPT_OK;
-    pthread_mutex_lock(&throttle->lock);
-    while (status == S3CKPT_OK && throttle->limit > 0 && throttle->in_flight + 1 > throttle->limit &&
+    LOCKED(&throttle->lock);
+    while (throttle->limit > 0 && throttle->in_flight + 1 > throttle->limit &&
            clock_now() < throttle->last_entry + ENTRY_SECONDS)
-        status = cancel_wait(call->cancel, &throttle->vacancy, &throttle->lock, call->error);
-    if (status == S3CKPT_OK) {
-        throttle->in_flight++;
-        throttle->last_entry = clock_now();
-        *round = throttle->round;
-    }
-    pthread_mutex_unlock(&throttle->lock);
-    return status;
+        TRY(cancel_wait(call->cancel, &throttle->vacancy, &throttle->lock, call->error));
+    throttle->in_flight++;
+    throttle->last_entry = clock_now();
+    *round = throttle->round;
+    return S3CKPT_OK;
 }
 
 void throttle_leave(struct throttle *throttle, unsigned round, enum pressure pressure)
 {
-    pthread_mutex_lock(&throttle->lock);
+    LOCKED(&throttle->lock);
     double busy = throttle->in_flight--;
     if (pressure == PRESSURE_REFUSED && round == throttle->round) {
         double from = throttle->limit > 0 ? MIN(throttle->limit, busy) : busy;
@@ -39,7 +35,6 @@ void throttle_leave(struct throttle *throttle, unsigned round, enum pressure pre
         throttle->limit += 1 / throttle->limit;
     }
     pthread_cond_broadcast(&throttle->vacancy);
-    pthread_mutex_unlock(&throttle->lock);
 }
 
 size_t throttle_portion(const struct throttle *throttle, size_t bytes)

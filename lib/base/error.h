@@ -2,6 +2,7 @@
 #ifndef BASE_ERROR_H
 #define BASE_ERROR_H
 
+#include "base/scope.h"
 #include "s3ckpt.h"
 
 #define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, format_at + 1)))
@@ -23,9 +24,6 @@ void error_append(s3ckpt_error *error, const char *format, ...) PRINTF_LIKE(2);
 
 /* Copies the error, and returns its status. */
 s3ckpt_status error_copy(s3ckpt_error *to, const s3ckpt_error *from);
-
-/* This precedes a local variable, and calls `release` with its address whenever its block is left. */
-#define SCOPED(release) __attribute__((cleanup(release)))
 
 /* Returns from the function unless the expression is S3CKPT_OK. What needs cleanup must be SCOPED. */
 #define TRY(expression)                                                                                      \

@@ -28,11 +28,10 @@ void log_write(struct log *log, s3ckpt_log_level level, struct buffer *warnings,
 
 void log_progress(struct log *log, uint64_t *done, uint64_t more, uint64_t total)
 {
-    pthread_mutex_lock(&log->lock);
+    LOCKED(&log->lock);
     *done += more;
     watchdog_enter(log->watchdog, WATCHED_PROGRESS_CALLBACK);
     if (log->progress)
         log->progress(log->user, *done, total);
     watchdog_leave(log->watchdog, WATCHED_PROGRESS_CALLBACK);
-    pthread_mutex_unlock(&log->lock);
 }

@@ -28,11 +28,10 @@ void watchdog_enter(struct watchdog *watchdog, enum watched kind)
     if (!watchdog)
         return;
     double now = clock_now();
-    pthread_mutex_lock(&watchdog->lock);
+    LOCKED(&watchdog->lock);
     if (!current_call(watchdog))
         watchdog->last_progress = watchdog->last_look = now;
     watchdog->inside[kind]++;
-    pthread_mutex_unlock(&watchdog->lock);
 }
 
 void watchdog_leave(struct watchdog *watchdog, enum watched kind)
@@ -40,36 +39,31 @@ void watchdog_leave(struct watchdog *watchdog, enum watched kind)
     if (!watchdog)
         return;
     double now = clock_now();
-    pthread_mutex_lock(&watchdog->lock);
+    LOCKED(&watchdog->lock);
     if (kind != WATCHED_LOG_CALLBACK)
         watchdog->last_progress = watchdog->last_look = now;
     watchdog->inside[kind]--;
-    pthread_mutex_unlock(&watchdog->lock);
 }
 
 bool watchdog_is_inside(struct watchdog *watchdog, enum watched kind)
 {
     if (!watchdog)
         return false;
-    pthread_mutex_lock(&watchdog->lock);
-    bool inside = watchdog->inside[kind] > 0;
-    pthread_mutex_unlock(&watchdog->lock);
-    return inside;
+    LOCKED(&watchdog->lock);
+    return watchdog->inside[kind] > 0;
 }
 
 static double look(struct watchdog *watchdog, const char **call)
 {
     if (!watchdog)
         return 0;
-    pthread_mutex_lock(&watchdog->lock);
+    LOCKED(&watchdog->lock);
     double now = clock_now();
     if (now - watchdog->last_look > SUSPENSION_SECONDS)
         watchdog->last_progress += now - watchdog->last_look;
     watchdog->last_look = now;
     *call = current_call(watchdog);
-    double seconds = *call ? now - watchdog->last_progress : 0;
-    pthread_mutex_unlock(&watchdog->lock);
-    return seconds;
+    return *call ? now - watchdog->last_progress : 0;
 }
 
 double watchdog_stalled_seconds(struct watchdog *watchdog)

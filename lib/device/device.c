@@ -75,10 +75,8 @@ static const struct lane *lane_if_open(struct devices *devices, int device)
 {
     if (check_ordinal(device, NULL) != S3CKPT_OK)
         return NULL;
-    pthread_mutex_lock(&devices->lock);
-    bool open = devices->gpus[device].open;
-    pthread_mutex_unlock(&devices->lock);
-    return open ? &devices->gpus[device].lane : NULL;
+    LOCKED(&devices->lock);
+    return devices->gpus[device].open ? &devices->gpus[device].lane : NULL;
 }
 
 struct allocation {
@@ -153,10 +151,9 @@ void device_unpin(struct devices *devices, int device, void *data)
 s3ckpt_status device_use_stream(struct devices *devices, int device, void *stream, s3ckpt_error *error)
 {
     TRY(check_ordinal(device, error));
-    pthread_mutex_lock(&devices->lock);
+    LOCKED(&devices->lock);
     devices->gpus[device].stream = stream;
     devices->gpus[device].has_stream = true;
-    pthread_mutex_unlock(&devices->lock);
     return S3CKPT_OK;
 }
 

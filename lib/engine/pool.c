@@ -50,7 +50,7 @@ struct pool *pool_new(uint64_t budget, struct devices *devices, struct log *log)
 /* Takes the forfeited blocks back, if no others are in use and every GPU is idle again. */
 static void reclaim(struct pool *pool)
 {
-    pthread_mutex_lock(&pool->lock);
+    LOCKED(&pool->lock);
     bool idle = pool->forfeited && pool->free_blocks.count + pool->forfeited == pool->mapped;
     for (int device = 0; idle && device < DEVICE_LIMIT; device++)
         idle = device_settle(pool->devices, device, RECLAIM_SECONDS);
@@ -60,7 +60,6 @@ static void reclaim(struct pool *pool)
             for (size_t at = 0; at < slab->size; at += pool->block_size)
                 pool->free_blocks.items[pool->free_blocks.count++] = slab->data + at;
     }
-    pthread_mutex_unlock(&pool->lock);
 }
 
 void pool_free(struct pool *pool)
@@ -155,36 +154,31 @@ static char *pop(struct pool *pool)
 
 char *pool_try(struct pool *pool)
 {
-    pthread_mutex_lock(&pool->lock);
-    char *block = pop(pool);
-    pthread_mutex_unlock(&pool->lock);
-    return block;
+    LOCKED(&pool->lock);
+    return pop(pool);
 }
 
 s3ckpt_status pool_take(struct pool *pool, char **block, struct cancel *cancel, s3ckpt_error *error)
 {
     s3ckpt_status status = S3CKPT_OK;
-    pthread_mutex_lock(&pool->lock);
+    LOCKED(&pool->lock);
     /* If blocks were forfeited after the caller planned with them, waiting might never end. */
     while (!status && !pool->free_blocks.count)
         status =
             pool->forfeited ? fail_forfeited(error) : cancel_wait(cancel, &pool->given, &pool->lock, error);
     *block = status ? NULL : pop(pool);
-    pthread_mutex_unlock(&pool->lock);
     return status;
 }
 
 void pool_give(struct pool *pool, char *block)
 {
-    pthread_mutex_lock(&pool->lock);
+    LOCKED(&pool->lock);
     pool->free_blocks.items[pool->free_blocks.count++] = block;
     pthread_cond_signal(&pool->given);
-    pthread_mutex_unlock(&pool->lock);
 }
 
 void pool_forfeit(struct pool *pool)
 {
-    pthread_mutex_lock(&pool->lock);
+    LOCKED(&pool->lock);
     pool->forfeited++;
-    pthread_mutex_unlock(&pool->lock);
 }

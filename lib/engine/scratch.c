@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/scope.h"
+
 struct scratch *scratch_take(struct scratches *scratches)
 {
     pthread_mutex_lock(&scratches->lock);
@@ -25,10 +27,9 @@ void scratch_give(struct scratches *scratches, struct scratch *scratch)
 {
     if (!scratch)
         return;
-    pthread_mutex_lock(&scratches->lock);
+    LOCKED(&scratches->lock);
     scratch->next = scratches->idle;
     scratches->idle = scratch;
-    pthread_mutex_unlock(&scratches->lock);
 }
 
 void scratches_free(struct scratches *scratches)

@@ -123,14 +123,13 @@ void workers_set_width(struct workers *workers, int width)
 
 void workers_submit(struct workers *workers, struct task *task)
 {
-    pthread_mutex_lock(&workers->lock);
+    LOCKED(&workers->lock);
     task->next = NULL;
     *workers->last = task;
     workers->last = &task->next;
     if (++workers->queued > workers->idle && workers->started < workers->limit && !workers->closing)
         start_thread(workers);
     pthread_cond_signal(&workers->wake);
-    pthread_mutex_unlock(&workers->lock);
 }
 
 /* This is the shared state of one call of workers_each. */
@@ -191,13 +190,12 @@ static void take_turns(struct parallel_loop *loop, bool helper)
 static void help(struct task *task)
 {
     struct parallel_loop *loop = CONTAINER_OF(task, struct helper, task)->loop;
-    pthread_mutex_lock(&loop->lock);
+    LOCKED(&loop->lock);
     take_turns(loop, true);
     loop->helping--;
     task->next = loop->spare;
     loop->spare = task;
     pthread_cond_signal(&loop->ended);
-    pthread_mutex_unlock(&loop->lock);
 }
 
 static bool helps_loop(const struct task *task, const void *loop)
@@ -210,7 +208,7 @@ static size_t withdraw(struct workers *workers, bool (*chosen)(const struct task
                        const void *user)
 {
     size_t withdrawn = 0;
-    pthread_mutex_lock(&workers->lock);
+    LOCKED(&workers->lock);
     struct task **link = &workers->first;
     while (*link) {
         if (chosen(*link, user)) {
@@ -222,7 +220,6 @@ static size_t withdraw(struct workers *workers, bool (*chosen)(const struct task
         }
     }
     workers->last = link;
-    pthread_mutex_unlock(&workers->lock);
     return withdrawn;
 }
 
@@ -269,11 +266,10 @@ static void run_side(struct task *task)
     s3ckpt_status status = cancel_check(&side->cancel, &side->error);
     if (!status)
         status = side->work(side->user, &(struct call){&side->cancel, side->traffic, &side->error});
-    pthread_mutex_lock(&side->lock);
+    LOCKED(&side->lock);
     side->error.status = status;
     side->done = true;
     pthread_cond_signal(&side->ended);
-    pthread_mutex_unlock(&side->lock);
 }
 
 void side_start(struct side_task *side, struct workers *workers, side_work *work, void *user,

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/scope.h"
 #include "device/transfer.h"
 
 void direct_memory_init(struct direct_memory *memory, uint64_t bytes)
@@ -58,8 +59,7 @@ bool direct_gather(struct direct_memory *memory, struct direct_block *block, siz
 
 void direct_release(struct direct_memory *memory, char *whole)
 {
-    pthread_mutex_lock(&memory->lock);
+    LOCKED(&memory->lock);
     memcpy(whole, (void *)&memory->returned, sizeof memory->returned);
     memory->returned = whole;
-    pthread_mutex_unlock(&memory->lock);
 }

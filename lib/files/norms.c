@@ -42,12 +42,11 @@ static int add_values(void *user, uint64_t offset, const void *data, size_t byte
             }
         }
     }
-    pthread_mutex_lock(&sum->lock);
+    LOCKED(&sum->lock);
     sum->totals.squares += more.squares;
     sum->totals.sum += more.sum;
     sum->totals.nans += more.nans;
     sum->totals.infinities += more.infinities;
-    pthread_mutex_unlock(&sum->lock);
     return 0;
 }
 

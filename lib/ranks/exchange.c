@@ -129,12 +129,11 @@ s3ckpt_status s3ckpt_any_rank(s3ckpt_root *root, bool signalled, bool *any, s3ck
     *any = signalled;
     TRY(root_enter(root, &cancel, error));
     size_t count = (size_t)root->ranks.world_size;
-    unsigned char mine = signalled, *all = calloc(count, 1);
+    unsigned char mine = signalled;
+    SCOPED(array_free) unsigned char *all = allocate(count, 1);
     if (!all)
         return fail_memory(error);
-    s3ckpt_status status =
-        exchange_gather(&root->ranks, &mine, all, 1, &(struct call){.cancel = &cancel, .error = error});
-    *any |= !status && memchr(all, 1, count);
-    free(all);
-    return status;
+    TRY(exchange_gather(&root->ranks, &mine, all, 1, &(struct call){.cancel = &cancel, .error = error}));
+    *any |= memchr(all, 1, count) != NULL;
+    return S3CKPT_OK;
 }

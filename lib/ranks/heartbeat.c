@@ -93,12 +93,11 @@ static void nest(struct heartbeat *heartbeat, int change)
 {
     if (!heartbeat)
         return;
-    pthread_mutex_lock(&heartbeat->lock);
+    LOCKED(&heartbeat->lock);
     if (!heartbeat->depth)
         heartbeat->due = clock_now() + beat_seconds(heartbeat->ranks) / 2;
     heartbeat->depth += change;
     pthread_cond_signal(&heartbeat->changed);
-    pthread_mutex_unlock(&heartbeat->lock);
 }
 
 void heartbeat_start(struct heartbeat *heartbeat)

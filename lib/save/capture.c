@@ -111,10 +111,9 @@ static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
 
 static void count_memory_reader(s3ckpt_job *job, enum phase phase, int change)
 {
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     if (phase != PHASE_CALLBACKS)
         job->capture.memory_readers += (size_t)change;
-    pthread_mutex_unlock(&job->lock);
 }
 
 /* Checksums bytes that cannot be read where they lie, because they are strided or come from a callback. */
@@ -233,14 +232,13 @@ static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_
             return status;
         }
     }
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     ++*copies_under_way(job, batch->plan->phase);
     job->capture.submitted++;
     batch->with_copiers = !on_device;
     job_submit(job, on_device ? job->saver->gpu_wait : job->saver->copiers, &batch->task,
                on_device ? await_gpu : copy_on_host);
     job_schedule(job);
-    pthread_mutex_unlock(&job->lock);
     return S3CKPT_OK;
 }
 
@@ -277,10 +275,9 @@ static void capture_run(struct task *task)
 
 static void hurry(s3ckpt_job *job)
 {
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     job->capture.hurried = true;
     pthread_cond_broadcast(&job->changed);
-    pthread_mutex_unlock(&job->lock);
 }
 
 static bool is_captured(const s3ckpt_job *job)
@@ -322,12 +319,11 @@ void capture_start(s3ckpt_job *job)
     /* This capture queues behind those of earlier saves, so their copies must no longer be paced. */
     for (s3ckpt_job *earlier = job->saver->jobs; earlier != job; earlier = earlier->next)
         hurry(earlier);
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     for (size_t i = 0; i < job->scan_count; i++)
         ++*copies_under_way(job, job->plan.scans.items[i].source->phase);
     job_submit(job, job->saver->capture, &job->capture_task, capture_run);
     job_schedule(job);
-    pthread_mutex_unlock(&job->lock);
 }
 
 s3ckpt_status capture_await_early(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error)
@@ -345,14 +341,13 @@ bool capture_detach(s3ckpt_job *job)
 {
     if (watchdog_check(&job->engine->watchdog, NULL) == S3CKPT_OK)
         return false;
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     size_t with_copiers = job->capture.scans_with_copiers;
     for (size_t i = 0; i < job->batch_count; i++)
         with_copiers += job->batches[i].with_copiers;
     bool detached = job->detached = job->tasks && job->tasks == with_copiers && !job->capture.memory_readers;
     if (detached)
         atomic_fetch_add(&job->owners, (int)job->tasks);
-    pthread_mutex_unlock(&job->lock);
     return detached;
 }
 
@@ -373,8 +368,7 @@ void capture_end(s3ckpt_job *job)
             pool_give(engine->pool, batch->block);
         batch->block = NULL;
     }
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     job->capture.done = !job->tasks;
     pthread_cond_broadcast(&job->changed);
-    pthread_mutex_unlock(&job->lock);
 }

@@ -10,12 +10,11 @@
 
 void job_fail(s3ckpt_job *job, const s3ckpt_error *error)
 {
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     if (!job->error.status && job->state != JOB_ENDED)
         job->error = *error;
     cancel_request(&job->stop);
     pthread_cond_broadcast(&job->changed);
-    pthread_mutex_unlock(&job->lock);
 }
 
 bool job_going(s3ckpt_job *job)
@@ -103,7 +102,7 @@ s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, 
 {
     double began = clock_now();
     s3ckpt_status status = S3CKPT_OK;
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     bool running = job->state != JOB_ENDED;
     while (!status && job->state != JOB_ENDED) {
         double left = seconds < 0 ? CANCEL_POLL_SECONDS : began + seconds - clock_now();
@@ -116,7 +115,6 @@ s3ckpt_status job_watch(s3ckpt_job *job, double seconds, struct cancel *cancel, 
     }
     if (running)
         job->report.blocked_seconds += clock_now() - began;
-    pthread_mutex_unlock(&job->lock);
     return status;
 }
 
@@ -126,12 +124,11 @@ s3ckpt_status s3ckpt_job_wait(s3ckpt_job *job, double seconds, s3ckpt_error *err
         return fail(error, S3CKPT_INVALID, "the job is NULL, or was started before a fork");
     struct cancel cancel = {.interrupted = job->interrupted, .user = job->user, .owner = pthread_self()};
     s3ckpt_status status = job_watch(job, seconds, &cancel, error);
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     if (!status && job->error.status) {
         atomic_store(&job->reported, true);
         status = error_copy(error, &job->error);
     }
-    pthread_mutex_unlock(&job->lock);
     return status;
 }
 
@@ -139,20 +136,16 @@ bool s3ckpt_job_done(s3ckpt_job *job)
 {
     if (!usable(job))
         return true;
-    pthread_mutex_lock(&job->lock);
-    bool ended = job->state == JOB_ENDED;
-    pthread_mutex_unlock(&job->lock);
-    return ended;
+    LOCKED(&job->lock);
+    return job->state == JOB_ENDED;
 }
 
 bool s3ckpt_job_captured(s3ckpt_job *job)
 {
     if (!usable(job))
         return true;
-    pthread_mutex_lock(&job->lock);
-    bool captured = job->capture.done;
-    pthread_mutex_unlock(&job->lock);
-    return captured;
+    LOCKED(&job->lock);
+    return job->capture.done;
 }
 
 void s3ckpt_job_cancel(s3ckpt_job *job)

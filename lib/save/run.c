@@ -19,20 +19,17 @@
 static bool await_pipeline(s3ckpt_job *job, double seconds, bool unless_failed)
 {
     double end = clock_now() + seconds;
-    pthread_mutex_lock(&job->lock);
+    LOCKED(&job->lock);
     bool waiting;
     while ((waiting = job->tasks && !(unless_failed && job->error.status)) && clock_now() < end)
         clock_wait(&job->changed, &job->lock, end - clock_now());
-    pthread_mutex_unlock(&job->lock);
     return !waiting;
 }
 
 static s3ckpt_status job_status(s3ckpt_job *job, s3ckpt_error *error)
 {
-    pthread_mutex_lock(&job->lock);
-    s3ckpt_status status = job->error.status ? error_copy(error, &job->error) : S3CKPT_OK;
-    pthread_mutex_unlock(&job->lock);
-    return status;
+    LOCKED(&job->lock);
+    return job->error.status ? error_copy(error, &job->error) : S3CKPT_OK;
 }
 
 static s3ckpt_status admit(s3ckpt_job *job, const struct call *call)

@@ -138,12 +138,11 @@ static s3ckpt_status write_body(struct store_upload *upload, const struct store_
 static bool set_part_size(struct store_upload *upload, uint32_t number, uint64_t size)
 {
     bool room = true;
-    pthread_mutex_lock(&upload->lock);
+    LOCKED(&upload->lock);
     while (room && upload->part_sizes.count < number)
         room = array_push(&upload->part_sizes, PART_ABSENT);
     if (room)
         upload->part_sizes.items[number - 1] = size;
-    pthread_mutex_unlock(&upload->lock);
     return room;
 }
 

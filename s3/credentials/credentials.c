@@ -74,14 +74,17 @@ static s3ckpt_status await_fetch(struct credentials *credentials, const struct c
     return S3CKPT_OK;
 }
 
-static s3ckpt_status get_locked(struct credentials *credentials, int64_t now_ms, bool *transient,
-                                const struct call *call)
+s3ckpt_status credentials_get(struct credentials *credentials, int64_t now_ms, struct keys *keys,
+                              bool *transient, const struct call *call)
 {
+    *transient = false;
+    LOCKED(&credentials->lock);
     if (!usable(credentials, now_ms))
         TRY(await_fetch(credentials, call));
     bool due = !usable(credentials, now_ms) || (credentials->renew_ms && now_ms >= credentials->renew_ms);
     if (due && !credentials->fetching && clock_now() >= credentials->quiet_until)
         TRY(fetch(credentials, now_ms, call));
+    *keys = credentials->found.keys;
     /* Keys that look expired are still tried if the source has no others: our clock may be the wrong one. */
     if (usable(credentials, now_ms) || credentials->failure.status == S3CKPT_OK)
         return S3CKPT_OK;
@@ -89,22 +92,11 @@ static s3ckpt_status get_locked(struct credentials *credentials, int64_t now_ms,
     return error_copy(call->error, &credentials->failure);
 }
 
-s3ckpt_status credentials_get(struct credentials *credentials, int64_t now_ms, struct keys *keys,
-                              bool *transient, const struct call *call)
-{
-    *transient = false;
-    pthread_mutex_lock(&credentials->lock);
-    s3ckpt_status status = get_locked(credentials, now_ms, transient, call);
-    *keys = credentials->found.keys;
-    pthread_mutex_unlock(&credentials->lock);
-    return status;
-}
-
 s3ckpt_status credentials_renew(struct credentials *credentials, int64_t now_ms, const struct keys *refused,
                                 bool *transient, const struct call *call)
 {
     *transient = false;
-    pthread_mutex_lock(&credentials->lock);
+    LOCKED(&credentials->lock);
     s3ckpt_status status = await_fetch(credentials, call);
     if (status == S3CKPT_OK && same_keys(refused, &credentials->found.keys) &&
         (!credentials->after_refusal || clock_now() >= credentials->quiet_until)) {
@@ -115,15 +107,13 @@ s3ckpt_status credentials_renew(struct credentials *credentials, int64_t now_ms,
         *transient = credentials->failure.status != S3CKPT_OK && credentials->transient;
         status = S3CKPT_DENIED;
     }
-    pthread_mutex_unlock(&credentials->lock);
     return status;
 }
 
 void credentials_describe(struct credentials *credentials, char *origin, size_t size, bool *lapse)
 {
-    pthread_mutex_lock(&credentials->lock);
+    LOCKED(&credentials->lock);
     const struct sourced_keys *found = &credentials->found;
     text_print(origin, size, "%s", found->origin);
     *lapse = *found->keys.token && !found->keys.expires_ms;
-    pthread_mutex_unlock(&credentials->lock);
 }
