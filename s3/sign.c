@@ -92,14 +92,12 @@ bool crc32c_from_base64(uint32_t *crc, const char *text)
 static bool hash_canonical(char hex[SHA256_HEX_SIZE], const struct signing *signing,
                            const struct fields *headers, const char *names)
 {
-    struct buffer text = {0};
+    SCOPED(buffer_free) struct buffer text = {0};
     buffer_print(&text, "%s\n%s\n%s\n", signing->method, signing->path, signing->query);
     for (size_t i = 0; i < headers->count; i++)
         buffer_print(&text, "%s:%s\n", headers->items[i].name, headers->items[i].value);
     buffer_print(&text, "\n%s\n%s", names, signing->payload_hash);
-    bool ok = !text.failed && digest_sha256(hex, &(struct iovec){text.data, text.size}, 1);
-    buffer_free(&text);
-    return ok;
+    return !text.failed && digest_sha256(hex, &(struct iovec){text.data, text.size}, 1);
 }
 
 /* The HMAC of each step is the key of the next. */
@@ -133,7 +131,7 @@ static bool sign(struct buffer *lines, const struct signing *signing)
     fields_set(&headers, "x-amz-date", stamp);
     fields_set(&headers, "x-amz-content-sha256", signing->payload_hash);
     fields_set(&headers, "x-amz-security-token", *signing->keys->token ? signing->keys->token : NULL);
-    struct buffer names = {0};
+    SCOPED(buffer_free) struct buffer names = {0};
     for (size_t i = 0; i < headers.count; i++) {
         buffer_print(&names, "%s%s", i ? ";" : "", headers.items[i].name);
         buffer_print(lines, "%s: %s\n", headers.items[i].name, headers.items[i].value);
@@ -149,7 +147,6 @@ static bool sign(struct buffer *lines, const struct signing *signing)
         buffer_print(lines,
                      "Authorization: AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, Signature=%s\n",
                      signing->keys->id, scope, names.data, signature);
-    buffer_free(&names);
     return ok && !lines->failed;
 }
 

@@ -1,7 +1,6 @@
 #include "commit/commit.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "base/spread.h"
 #include "series/indexes.h"

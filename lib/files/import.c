@@ -144,11 +144,6 @@ static s3ckpt_status add_file(struct importer *importer, const struct source_fil
     return add_start(importer, source, "", (uint64_t)source->seen.st_size);
 }
 
-static s3ckpt_status join_model(struct importer *importer, const struct source_file *source)
-{
-    return table_add(&importer->model_files, source->relative, importer->error);
-}
-
 static s3ckpt_status follow_index(struct importer *importer, const struct source_file *index)
 {
     TRY(shards_of_index(&importer->tree, index, &importer->model_files, &(bool){0}, importer->error));
@@ -166,10 +161,10 @@ static s3ckpt_status choose_model(struct importer *importer)
 {
     const struct tree *tree = &importer->tree;
     if (tree->single)
-        return join_model(importer, tree->sources.items);
+        return table_add(&importer->model_files, tree->sources.items->relative, importer->error);
     const struct source_file *whole = tree_find(tree, "model" SAFETENSORS_SUFFIX);
     if (whole && S_ISREG(whole->seen.st_mode))
-        return join_model(importer, whole);
+        return table_add(&importer->model_files, whole->relative, importer->error);
     const struct source_file *index = tree_find(tree, "model" INDEX_SUFFIX);
     for (size_t i = 0; !index && i < tree->sources.count; i++)
         if (is_top_level(&tree->sources.items[i], INDEX_SUFFIX))
@@ -178,7 +173,7 @@ static s3ckpt_status choose_model(struct importer *importer)
         return follow_index(importer, index);
     FOR_EACH (const struct source_file, source, tree->sources)
         if (is_top_level(source, SAFETENSORS_SUFFIX))
-            TRY(join_model(importer, source));
+            TRY(table_add(&importer->model_files, source->relative, importer->error));
     return S3CKPT_OK;
 }
 

@@ -48,14 +48,13 @@ static const struct source_file *find_file(const struct tree *tree, const char *
 static s3ckpt_status load_index(const struct source_file *index, json_t **json, s3ckpt_error *error)
 {
     size_t size = (size_t)MIN(index->seen.st_size, SAFETENSORS_MAX_HEADER);
-    char *text = calloc(size + 1, 1);
+    SCOPED(array_free) char *text = allocate(size + 1, 1);
     if (!text)
         return fail_memory(error);
     int number = source_read(index, 0, text, size);
     size_t mark = name_after(text, "\xef\xbb\xbf") ? 3 : 0;
     json_error_t problem;
     *json = json_loadb(text + mark, size - mark, JSON_DECODE_INT_AS_REAL, &problem);
-    free(text);
     if (number)
         return source_failed(index, number, error);
     if (!*json)

@@ -62,12 +62,11 @@ static void parse_note(const struct buffer *body, struct note *note)
 
 s3ckpt_status note_read(struct ranks *ranks, const char *key, struct note *note, const struct call *call)
 {
-    struct buffer body = {0};
+    SCOPED(buffer_free) struct buffer body = {0};
     note->found = false;
     s3ckpt_status status = ranks->store->ops->load(ranks->store, key, NOTE_LIMIT, &body, call);
     if (!status)
         parse_note(&body, note);
-    buffer_free(&body);
     if (note->data.failed)
         return fail_memory(call->error);
     return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;

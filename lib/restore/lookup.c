@@ -1,5 +1,4 @@
 /* This file fetches only those blocks of the writers' indexes that hold the records wanted. */
-#include <stdlib.h>
 
 #include "restore/checkpoint.h"
 #include "series/records.h"
@@ -14,14 +13,14 @@ struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint,
 struct lookup {
     s3ckpt_checkpoint *checkpoint;
     const struct record_want *wants;
-    ARRAY(size_t) starts; /* This holds the start of each writer's wants, and then the end of the last. */
+    const size_t *starts; /* This holds the start of each writer's wants, and then the end of the last. */
 };
 
 static s3ckpt_status fetch_for_writer(void *user, size_t turn, const struct call *call)
 {
     const struct lookup *lookup = user;
-    const struct record_want *first = lookup->wants + lookup->starts.items[turn],
-                             *end = lookup->wants + lookup->starts.items[turn + 1];
+    const struct record_want *first = lookup->wants + lookup->starts[turn],
+                             *end = lookup->wants + lookup->starts[turn + 1];
     struct loaded_index *index = &lookup->checkpoint->indexes[first->writer];
     struct index_source source = checkpoint_index_source(lookup->checkpoint, first->writer);
     TRY(index_load(index, &source, false, call));
@@ -53,17 +52,13 @@ static int compare_wants(const void *a, const void *b)
 s3ckpt_status checkpoint_fetch_records(s3ckpt_checkpoint *checkpoint, struct record_want *wants, size_t count,
                                        const struct call *call)
 {
-    struct lookup lookup = {.checkpoint = checkpoint, .wants = wants};
+    SCOPED(array_free) ARRAY(size_t) starts = {0};
     sort_items(wants, count, sizeof *wants, compare_wants);
-    bool room = true;
-    for (size_t i = 0; room && i <= count; i++)
-        if (i == 0 || i == count || wants[i].writer != wants[i - 1].writer)
-            room = array_push(&lookup.starts, i);
-    s3ckpt_status status = room ? workers_each(checkpoint->engine->network, lookup.starts.count - 1,
-                                               fetch_for_writer, &lookup, call)
-                                : fail_memory(call->error);
-    free(lookup.starts.items);
-    return status;
+    for (size_t i = 0; i <= count; i++)
+        if ((i == 0 || i == count || wants[i].writer != wants[i - 1].writer) && !array_push(&starts, i))
+            return fail_memory(call->error);
+    return workers_each(checkpoint->engine->network, starts.count - 1, fetch_for_writer,
+                        &(struct lookup){checkpoint, wants, starts.items}, call);
 }
 
 static s3ckpt_status blame_index(const s3ckpt_checkpoint *checkpoint, size_t writer, s3ckpt_status status,

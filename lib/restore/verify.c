@@ -1,5 +1,3 @@
-#include <stdlib.h>
-
 #include "restore/cover.h"
 #include "restore/fetch.h"
 #include "series/damage.h"

@@ -13,7 +13,7 @@ struct examiner {
     struct series *series;
     struct store *store;
     const struct examination *examination;
-    ARRAY(struct folder_summary *) folders;
+    struct folder_summary **folders;
 };
 
 /* Parses `text` if it is given, and otherwise fetches the manifest. */
@@ -159,7 +159,7 @@ static s3ckpt_status examine_marks(struct store *store, const struct folder_summ
 static s3ckpt_status examine_folder(void *user, size_t index, const struct call *call)
 {
     const struct examiner *examiner = user;
-    struct folder_summary *summary = examiner->folders.items[index];
+    struct folder_summary *summary = examiner->folders[index];
     SCOPED(folder_free) struct folder folder = {0};
     TRY(settle_head(examiner, summary, &folder, call));
     FOR_EACH (struct save, save, summary->saves) {
@@ -175,16 +175,13 @@ static s3ckpt_status examine_folder(void *user, size_t index, const struct call 
 s3ckpt_status inventory_examine(struct series *series, struct inventory *inventory,
                                 const struct examination *examination, size_t *count, const struct call *call)
 {
-    struct examiner examiner = {.series = series, .store = series->store, .examination = examination};
-    if (!array_reserve(&examiner.folders, inventory->folders.count))
-        return fail_memory(call->error);
+    SCOPED(array_free) ARRAY(struct folder_summary *) folders = {0};
     FOR_EACH (struct folder_summary, summary, inventory->folders)
-        if (!summary->examined && (!examination->wanted || examination->wanted(summary)))
-            examiner.folders.items[examiner.folders.count++] = summary;
+        if (!summary->examined && (!examination->wanted || examination->wanted(summary)) &&
+            !array_push(&folders, summary))
+            return fail_memory(call->error);
     if (count)
-        *count = examiner.folders.count;
-    s3ckpt_status status =
-        workers_each(series->network, examiner.folders.count, examine_folder, &examiner, call);
-    free(examiner.folders.items);
-    return status;
+        *count = folders.count;
+    struct examiner examiner = {series, series->store, examination, folders.items};
+    return workers_each(series->network, folders.count, examine_folder, &examiner, call);
 }

@@ -172,12 +172,9 @@ s3ckpt_status listing_make(s3ckpt_listing **listing, const char *name_template, 
 {
     s3ckpt_listing *made = calloc(1, sizeof *made);
     bool good = made && text_print(made->name_template, NAME_SIZE, "%s", name_template);
-    for (size_t s = 0; s < inventory->folders.count && good; s++) {
-        const struct folder_summary *summary = &inventory->folders.items[s];
-        for (size_t i = 0; i < summary->saves.count && good; i++)
-            good = summary->saves.items[i].verdict == VANISHED ||
-                   add_row(made, summary, &summary->saves.items[i], outcome);
-    }
+    FOR_EACH (const struct folder_summary, summary, inventory->folders)
+        FOR_EACH (const struct save, save, summary->saves)
+            good = good && (save->verdict == VANISHED || add_row(made, summary, save, outcome));
     if (!good) {
         s3ckpt_listing_free(made);
         return fail_memory(error);

@@ -144,6 +144,7 @@ s3ckpt_status series_list(struct series *series, head_list *heads, const struct 
     struct pass pass = {.series = series};
     s3ckpt_status status = list_folders(&pass, call);
     *heads = pass.folders;
+    heads->count = status ? 0 : heads->count;
     return status;
 }
 
@@ -164,10 +165,8 @@ s3ckpt_status series_scan_listed(struct series *series, head_list *heads, const 
 
 s3ckpt_status series_scan(struct series *series, head_list *heads, const struct call *call)
 {
-    s3ckpt_status status = series_list(series, heads, call);
-    if (status)
-        heads->count = 0;
-    return status ? status : series_scan_listed(series, heads, call);
+    TRY(series_list(series, heads, call));
+    return series_scan_listed(series, heads, call);
 }
 
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call)

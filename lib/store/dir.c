@@ -100,11 +100,10 @@ static s3ckpt_status dir_load(struct store *store, const char *key, size_t limit
 /* Deletes the file `name` from the folder of `key`. A folder of that name is no object. */
 static int delete_beside(struct dir_store *dir, const char *key, const char *name)
 {
-    int folder, number = dir_open_folder(dir, key, WALK_NO_LINKS, &folder);
-    if (!number) {
-        number = !unlinkat(folder, name, 0) || errno == EISDIR ? 0 : errno;
-        close(folder);
-    }
+    SCOPED(disk_close) int folder = -1;
+    int number = dir_open_folder(dir, key, WALK_NO_LINKS, &folder);
+    if (!number && unlinkat(folder, name, 0) && errno != EISDIR)
+        number = errno;
     return dir_missing(dir, number) ? 0 : number;
 }
 
@@ -165,13 +164,12 @@ void dir_read_clock(struct dir_store *dir, int file, int64_t before_ms)
 /* Touches the root, which needs no space. If that is refused, the root's old timestamp is used. */
 static void dir_check_clock(struct store *store)
 {
-    int root;
+    SCOPED(disk_close) int root = -1;
     if (dir_open_folder(dir_of(store), "", WALK_FOLLOW, &root))
         return;
     int64_t before_ms = clock_wall_ms();
     futimens(root, NULL);
     dir_read_clock(dir_of(store), root, before_ms);
-    close(root);
 }
 
 static int64_t dir_now_ms(struct store *store)

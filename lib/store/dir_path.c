@@ -105,12 +105,10 @@ static int sync_folder(int folder)
 
 static int sync_path(int from, const char *path)
 {
-    int folder = openat(from, path, FOLDER_FLAGS);
+    SCOPED(disk_close) int folder = openat(from, path, FOLDER_FLAGS);
     if (folder < 0)
         return dir_absent(errno) ? 0 : errno;
-    int number = sync_folder(folder);
-    close(folder);
-    return number;
+    return sync_folder(folder);
 }
 
 static int sync_above_root(struct dir_store *dir)
@@ -131,13 +129,12 @@ static int sync_above_root(struct dir_store *dir)
 /* Folders that were already there are synced too, since whoever made one may not have synced it yet. */
 int dir_sync_folders(struct dir_store *dir, const char *key, int folder)
 {
-    struct buffer up = {0};
+    SCOPED(buffer_free) struct buffer up = {0};
     int number = sync_folder(folder);
     for (; !number && (key = strchr(key, '/')); key++) {
         buffer_print(&up, "../");
         number = up.failed ? ENOMEM : sync_path(folder, up.data);
     }
-    buffer_free(&up);
     return number || atomic_load(&dir->root_synced) ? number : sync_above_root(dir);
 }
 
