@@ -9,8 +9,10 @@
 /* Indexes store these numbers, so they must never change. */
 enum codec { CODEC_RAW, CODEC_ZEROS, CODEC_ZSTD, CODEC_PLANES, CODEC_EXPONENTS, CODEC_COUNT };
 
-/* A set of codecs is an unsigned of these bits. The fast ones keep pace with a copy, and the slow ones use
- * zstd. */
+/*
+ * A set of codecs is an unsigned of these bits. The fast ones keep pace with a copy, and the slow ones use
+ * zstd.
+ */
 #define CODEC_BIT(codec) (1U << (codec))
 #define FAST_CODECS (CODEC_BIT(CODEC_ZEROS) | CODEC_BIT(CODEC_EXPONENTS))
 #define SLOW_CODECS (CODEC_BIT(CODEC_ZSTD) | CODEC_BIT(CODEC_PLANES))

@@ -30,7 +30,7 @@ struct coder {
 uint8_t *coder_output(struct coder *coder);
 uint8_t *coder_scratch(struct coder *coder);
 
-/* Writes a zstd frame at `to`, inside the coder's output. Returns its size, or 0 if nothing was saved. */
+/* Writes a zstd frame at `to`, in the coder's output. Returns its size, or 0 if it fails or is no smaller. */
 size_t coder_compress(struct coder *coder, enum zstd_search how, const void *data, size_t size, uint8_t *to);
 /* Fails unless the untrusted input is exactly one zstd frame that yields exactly `size` bytes. */
 s3ckpt_status coder_decompress(struct coder *coder, const void *frame, size_t frame_size, void *to,

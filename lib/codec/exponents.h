@@ -24,7 +24,8 @@ struct exponent_code {
     struct code_level levels[LEVELS_MAX];
 };
 
-/* One pass over a chunk, in either direction. Input and output may have any alignment, but must not overlap.
+/*
+ * One pass over a chunk, in either direction. Input and output may have any alignment, but must not overlap.
  */
 struct exponent_pass {
     const uint8_t *from, *from_end;

@@ -76,7 +76,8 @@ static INLINE checksum checksum_begin(uint32_t crc)
     return _mm512_maskz_set1_epi32(1 << 15, (int)crc32c_preimage(crc));
 }
 
-/* The factors are x^544 and x^480 modulo the polynomial, which move the halves of each lane on by 64 bytes.
+/*
+ * The factors are x^544 and x^480 modulo the polynomial, which move the halves of each lane on by 64 bytes.
  */
 static INLINE checksum checksum_add(checksum sum, const uint8_t *line)
 {

@@ -23,7 +23,8 @@
  */
 #include "base/size.h"
 
-/* This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there.
+/*
+ * This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there.
  */
 #ifndef HOLD
 #define HOLD(row) __asm__("" : "+m"(row))

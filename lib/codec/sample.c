@@ -28,7 +28,8 @@ static size_t take_sample(size_t width, const uint8_t *raw, size_t count, uint8_
         memcpy(sample, raw, count * width);
         return count;
     }
-    /* The elements of a row share their scale, so many short runs tell most. Each costs a miss of the cache.
+    /*
+     * The elements of a row share their scale, so many short runs tell most. Each costs a miss of the cache.
      */
     size_t run = width < 4 ? 2 * SHORT_RUN : SHORT_RUN, runs = SAMPLE_ELEMENTS / run;
     const uint8_t *starts[SAMPLE_ELEMENTS / SHORT_RUN];
@@ -141,7 +142,8 @@ struct exponent_sample sample_exponents(struct float_format format, const uint8_
     bool any_negative = false;
     for (size_t i = 0; i < count && !any_negative; i++)
         any_negative = word_at(sample, format.width, i) >> sign_bit & 1;
-    /* If no value is negative, the symbol takes in the sign and leaves out the exponent's noisy lowest bit.
+    /*
+     * If no value is negative, the symbol takes in the sign and leaves out the exponent's noisy lowest bit.
      */
     unsigned rotation = mantissa_bits + !any_negative, symbol_mask = (1U << format.exponent_bits) - 1;
     struct exponent_code code = {
