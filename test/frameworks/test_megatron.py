@@ -2,7 +2,6 @@
 
 import io
 import random
-from unittest import mock
 
 import megatron_on_cpu
 import pytest
@@ -54,12 +53,7 @@ def optimizer_of(model):
 
     settings = {"wd_mult": 1.0, "lr_mult": 1.0, "is_expert_parallel": False, "is_decoupled_lr": False}
     adam = torch.optim.AdamW([{"params": list(model.parameters()), **settings}], lr=0.01)
-    with mock.patch("torch.tensor", on_cpu):
-        return FP32Optimizer(adam, OptimizerConfig(), start)
-
-
-def on_cpu(data, tensor=torch.tensor, **options):
-    return tensor(data, **options | {"device": "cpu"})
+    return FP32Optimizer(adam, OptimizerConfig(), start)
 
 
 def sharded_state(model, optimizer, is_loading=False):
@@ -80,16 +74,24 @@ def placed(state):
     ]
 
 
-def whole_state(model, optimizer):
+def gathered(state):
     everyone, whole = [None] * dist.get_world_size(), {}
-    dist.all_gather_object(everyone, placed(sharded_state(model, optimizer)))
+    dist.all_gather_object(everyone, placed(state))
     for key, shape, offset, data in (shard for shards in everyone for shard in shards):
         box = tuple(slice(at, at + size) for at, size in zip(offset, data.shape, strict=True))
         whole.setdefault(key, torch.full(shape, torch.nan))[box] = data
     # Lists, since Megatron makes its own code a part of each pickled tensor.
-    return {key: value.tolist() for key, value in whole.items()} | {
-        "steps": {float(each["step"]) for each in optimizer.optimizer.state.values()}
-    }
+    return {key: value.tolist() for key, value in whole.items()}
+
+
+def whole_state(model, optimizer):
+    steps = {float(each["step"]) for each in optimizer.optimizer.state.values()}
+    return gathered(sharded_state(model, optimizer)) | {"steps": steps}
+
+
+def loss_of(model, seed):
+    batch, mask = tokens(seed), torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
+    return model(batch, torch.arange(8).expand(2, 8), mask, labels=batch).mean()
 
 
 def run(root, watch, tensor, pipeline):
@@ -101,8 +103,7 @@ def run(root, watch, tensor, pipeline):
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])
         for step in range(start + 1, LAST + 1):
-            batch, mask = tokens(step), torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
-            loss = model(batch, torch.arange(8).expand(2, 8), mask, labels=batch).mean()
+            loss = loss_of(model, step)
             loss.backward()
             optimizer.optimizer.step()
             optimizer.optimizer.zero_grad()
@@ -133,6 +134,53 @@ def saved_again(root, watch, tensor, pipeline):
         optimizer.load_state_dict(state["optimizer"])
         checkpoints.save(LAST, sharded_state(model, optimizer), if_exists="replace")
     return whole_state(model, optimizer)
+
+
+def run_distributed(root, watch, tensor, layout):
+    """The distributed optimizer spreads fp32 state over the replicas."""
+    model = gpt(tensor, 1, seed=len(steps_in(root)))
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    spread = {"use_distributed_optimizer": True}
+    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(**spread), model)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.01, clip_grad=0, **spread), [wrapped])
+
+    def state_in(layout, is_loading=False):
+        weights, metadata = model.sharded_state_dict(), {"distrib_optim_sharding_type": layout}
+        return {
+            "model": weights,
+            "optimizer": optimizer.sharded_state_dict(weights, is_loading, metadata=metadata),
+        }
+
+    with Checkpointer(root) as checkpoints:
+        start = 0
+        if steps_in(root):
+            optimizer.step()  # Without Transformer Engine, Megatron can describe only state that exists.
+            state = state_in(layout, is_loading=True)
+            start = checkpoints.resume(state)
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+        for step in range(start + 1, LAST + 1):
+            wrapped.zero_grad_buffer()
+            optimizer.zero_grad()
+            loss = loss_of(wrapped, 10 * step + dist.get_rank() // tensor)
+            loss.backward()
+            wrapped.finish_grad_sync()
+            optimizer.step()
+            watch(step, loss.item())
+            if step % EVERY == 0:
+                checkpoints.save(step, state_in(layout))
+    return gathered(state_in("fully_reshardable"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "world", "tensor"), [("fully_reshardable", 2, 2), ("dp_reshardable", 3, 1)]
+)
+def test_the_distributed_optimizer_resumes_exactly_and_reshards(course, layout, world, tensor):
+    final = course.killed_and_resumed(2, run_distributed, 1, layout)
+    assert any("exp_avg_sq" in key for key in final)
+    course.resized(world, final, run_distributed, tensor, layout)
 
 
 def every_leaf(root):
