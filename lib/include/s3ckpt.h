@@ -268,7 +268,12 @@ enum {
     S3CKPT_OPTIONAL = 1 << 2,    /* A restore skips it if the checkpoint has no copy for this rank. */
     S3CKPT_CAPTURE_NOW = 1 << 3, /* This GPU memory changes before the fence, as batch-norm buffers do. */
     S3CKPT_MUST_MATCH = 1 << 4,  /* Replicas that differ fail the save, however small they are. */
-    S3CKPT_MAY_DIFFER = 1 << 5   /* Large replicas that differ only warn, and replica 0 is saved whole. */
+    S3CKPT_MAY_DIFFER = 1 << 5,  /* Large replicas that differ only warn, and replica 0 is saved whole. */
+    /*
+     * Tensors with this flag that are added alike, from the same memory, are stored once under all their
+     * names. Every box of theirs, on each of its replicas, must be tied to the same names.
+     */
+    S3CKPT_TIED = 1 << 6
 };
 
 /*

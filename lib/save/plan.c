@@ -71,6 +71,47 @@ static s3ckpt_status make_sources(struct save_plan *plan, const s3ckpt_state *st
     return S3CKPT_OK;
 }
 
+static bool are_tied(const struct item *a, const struct item *b)
+{
+    size_t strides = (size_t)a->view.ndim * sizeof *a->view.strides;
+    return a->view.address == b->view.address && form_equal(&a->form, &b->form) &&
+           box_equal(a->view.ndim, &a->view.box, &b->view.box) &&
+           memcmp(a->view.strides, b->view.strides, strides) == 0 && a->flags == b->flags &&
+           a->large == b->large && a->replica == b->replica && a->replicas == b->replicas;
+}
+
+static int compare_addresses(const void *left, const void *right)
+{
+    const struct source *a = *(const struct source *const *)left, *b = *(const struct source *const *)right;
+    int order = COMPARE(a->item.view.address, b->item.view.address);
+    return order ? order : COMPARE(a, b);
+}
+
+/* Ties each source to the first by name that is the same memory, so every replica chooses the same one. */
+static s3ckpt_status tie_sources(struct save_plan *plan, s3ckpt_error *error)
+{
+    struct source **tied = calloc(plan->sources.count + 1, sizeof(struct source *));
+    if (!tied)
+        return fail_memory(error);
+    size_t count = 0;
+    for (size_t i = 0; i < plan->sources.count; i++) {
+        const struct item *item = &plan->sources.items[i].item;
+        if ((item->flags & S3CKPT_TIED) && item->form.kind == S3CKPT_KIND_TENSOR && !item->empty &&
+            !item->view.io.struct_size)
+            tied[count++] = &plan->sources.items[i];
+    }
+    sort_items(tied, count, sizeof(struct source *), compare_addresses);
+    for (size_t first = 0, i = 0; i < count; i++) {
+        if (tied[i]->item.view.address != tied[first]->item.view.address)
+            first = i;
+        for (size_t j = first; j < i && !tied[i]->tied_to; j++)
+            if (are_tied(&tied[j]->item, &tied[i]->item))
+                tied[i]->tied_to = tied[j];
+    }
+    free(tied);
+    return S3CKPT_OK;
+}
+
 /* The functions below that return a bool return false if memory runs out. */
 
 /*
@@ -164,7 +205,7 @@ static bool pack_phase(struct save_plan *plan, bool first, enum phase phase, int
 {
     FOR_EACH (struct source, source, plan->sources)
         if (goes_first(source) == first && source->phase == phase && source->device == device &&
-            !pack_source(plan, source, block_size))
+            !source->tied_to && !pack_source(plan, source, block_size))
             return false;
     return true;
 }
@@ -176,6 +217,7 @@ s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, 
     TRY(state_check(state, error));
     plan->features = state->features;
     TRY(make_sources(plan, state, engine, error));
+    TRY(tie_sources(plan, error));
     FOR_EACH (const struct source, source, plan->sources) {
         uint64_t bit = source->device == DEVICE_HOST ? 0 : UINT64_C(1) << source->device;
         plan->devices |= bit;

@@ -23,6 +23,7 @@ struct source {
     int device;
     enum phase phase;
     struct save_role role;
+    const struct source *tied_to; /* If this is set, the source shares that one's role, chunks and scans. */
     /* These locate its chunks among the slices. Its probe, if it has one, comes just before them. */
     size_t first_chunk, chunk_count;
     size_t first_scan, scan_count;

@@ -51,8 +51,8 @@ static struct claim claim_of(const struct save_plan *plan, const struct source *
 static s3ckpt_status add_source(const struct save_plan *plan, size_t number, struct index_builder *builder,
                                 s3ckpt_error *error)
 {
-    const struct source *source = &plan->sources.items[number];
-    const struct item *item = &source->item;
+    const struct source *own = &plan->sources.items[number], *source = own->tied_to ? own->tied_to : own;
+    const struct item *item = &own->item;
     for (size_t i = 0; i < source->chunk_count; i++)
         index_add_chunk(builder, &plan->slices.items[source->first_chunk + i].chunk);
     if (source->role.storing == STORES_PIECE)
@@ -61,7 +61,7 @@ static s3ckpt_status add_source(const struct save_plan *plan, size_t number, str
         struct claim claim = claim_of(plan, source);
         index_add_claim(builder, item->view.ndim, &claim);
     }
-    if (number + 1 < plan->sources.count && strcmp(item->name, source[1].item.name) == 0)
+    if (number + 1 < plan->sources.count && strcmp(item->name, own[1].item.name) == 0)
         return S3CKPT_OK;
     unsigned flags =
         (item->flags & S3CKPT_PER_RANK ? RECORD_PER_RANK : 0U) | (source->role.loose ? RECORD_LOOSE : 0U);

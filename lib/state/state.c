@@ -6,7 +6,7 @@
 #include "format/feature.h"
 #include "format/limits.h"
 
-#define KNOWN_FLAGS (2u * S3CKPT_MAY_DIFFER - 1)
+#define KNOWN_FLAGS (2u * S3CKPT_TIED - 1)
 #define invalid(error, text) fail(error, S3CKPT_INVALID, text)
 
 s3ckpt_status s3ckpt_state_new(s3ckpt_state **state)

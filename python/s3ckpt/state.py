@@ -27,6 +27,7 @@ class Flags(enum.IntFlag):
     CAPTURE_NOW = lib.S3CKPT_CAPTURE_NOW
     MUST_MATCH = lib.S3CKPT_MUST_MATCH
     MAY_DIFFER = lib.S3CKPT_MAY_DIFFER
+    TIED = lib.S3CKPT_TIED
 
 
 def _placement(flags: Flags, replica: tuple[int, int], from_rank: int | None) -> dict[str, Any]:

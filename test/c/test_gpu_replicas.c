@@ -54,6 +54,41 @@ static void layers_are_shared_evenly_and_cross_the_bus_once(void **state)
     gpu_free(model);
 }
 
+/* By their names alone, most of these would go to different replicas. The last two are other tensors. */
+static void tied_weights_are_stored_once_and_restore_under_each_name(void **state)
+{
+    struct scene *scene = *state;
+    enum { SIZE = 1 << 20, ROWS = SIZE / 4 / COLUMNS };
+    const char *names[] = {"embedding", "head.0", "head.1", "head.2", "transposed", "unflagged"};
+    char *weight = filled(SIZE, 1), *copies[COUNT_OF(names)];
+    scene_launch(scene, RANKS, S3CKPT_OPTIONS(.compression = S3CKPT_COMPRESS_OFF));
+    for (int rank = 0; rank < RANKS; rank++)
+        for (size_t i = 0; i < COUNT_OF(names); i++)
+            add_replica(scene, rank, names[i],
+                        S3CKPT_TENSOR(.data = weight, .ndim = 2, .shape = {ROWS, COLUMNS},
+                                      .strides = i == 4 ? S3CKPT_DIMS(1, ROWS) : NULL,
+                                      .flags = i == 5 ? 0 : S3CKPT_TIED));
+    OK(scene_save(scene, 1, NULL));
+    uint64_t stored = 0;
+    for (int rank = 0; rank < RANKS; rank++)
+        stored += s3ckpt_job_report(scene->jobs[rank])->stored_bytes;
+    assert_int_equal(stored, 3 * SIZE);
+
+    scene_launch(scene, 1, S3CKPT_OPTIONS());
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        copies[i] = filled(SIZE, 2);
+        add_replica(scene, 0, names[i],
+                    S3CKPT_TENSOR(.data = copies[i], .ndim = 2, .shape = {ROWS, COLUMNS},
+                                  .strides = i == 4 ? S3CKPT_DIMS(1, ROWS) : NULL));
+    }
+    OK(scene_read(scene, 0));
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        assert_true(gpu_is_filled(copies[i], SIZE, 1, NULL));
+        gpu_free(copies[i]);
+    }
+    gpu_free(weight);
+}
+
 /* Each rank changes one word near each end of each range, where no sample lies. */
 static void a_difference_that_the_samples_miss_is_never_spliced(void **state)
 {
@@ -177,6 +212,7 @@ int main(void)
     gpu_start();
     const struct CMUnitTest tests[] = {
         scene_test(layers_are_shared_evenly_and_cross_the_bus_once),
+        scene_test(tied_weights_are_stored_once_and_restore_under_each_name),
         scene_test(a_difference_that_the_samples_miss_is_never_spliced),
         scene_test(the_samples_find_trained_rows_and_a_trained_expert),
         scene_test(replicas_in_two_kinds_of_memory_need_the_setting),

@@ -1,6 +1,7 @@
 """Against the released commit: we read all that it writes, and it reads ours or asks for an upgrade."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -76,6 +77,18 @@ def test_it_reads_every_specimen_that_we_write_with_compatible_compression(relea
     assert dump(released, tmp_path / "root", 100) == SPECIMENS
     released.cli("restore", tmp_path / "root/imported", tmp_path / "back")
     assert files_in(tmp_path / "back") == specimens.files()
+
+
+def test_it_reads_tied_tensors_that_we_store_once(released, tmp_path):
+    data, state = bytearray(random.Random(0).randbytes(3_000_000)), s3ckpt.State()
+    address = int(s3ckpt._native.ffi.cast("uintptr_t", s3ckpt._native.ffi.from_buffer(data)))
+    for name in "abc":
+        state.add_tensor(name, address, "u8", [len(data)], owner=data, flags=s3ckpt.Flags.TIED)
+    with s3ckpt.Root(tmp_path / "root", compression="off") as root:
+        assert root.save(1, state).wait().stored_bytes == len(data)
+    assert dump(released, tmp_path / "root", 1) == unowned(dict.fromkeys("abc", data))
+    released.cli("restore", tmp_path / "root", tmp_path / "back")
+    assert (tmp_path / "back/model.safetensors").read_bytes().endswith(3 * data)
 
 
 def test_it_reads_ours_where_spare_copies_were_stored_and_none_had_to_be_kept(released, tmp_path):

@@ -1,12 +1,14 @@
 """What one rank hands to the library, before the ranks have found out which of them hold the same."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..paths import RESERVED, Coded
 from ..records import Kind
 from ..state import Flags, State
+from . import memory
 from .ranks import Ranks
 from .tensors import add_box
 
@@ -67,14 +69,36 @@ class BytesPart:
 Part = TensorPart | BytesPart
 
 
+def _ties(parts: list[Part]) -> dict[str, str]:
+    """For each tensor whose boxes are all the memory of another's, a text that names them all."""
+    tensors = [part for part in parts if isinstance(part, TensorPart)]
+    starts = Counter(part.tensor.data_ptr() for part in tensors)
+    shared = {part.name for part in tensors if starts[part.tensor.data_ptr()] > 1}
+    boxes, names = defaultdict(list), defaultdict(list)
+    for part in tensors:
+        if part.name in shared:
+            boxes[part.name].append((memory.view_of(part.tensor), part.shape, part.offset, part.flags))
+    for name, held in boxes.items():
+        names[tuple(held)].append(name)
+    texts = {repr([sorted(tied), [box[2] for box in held]]): tied for held, tied in names.items() if tied[1:]}
+    return {name: text for text, tied in texts.items() for name in tied}
+
+
 def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str) -> None:
-    """With `ranks` it is a collective, which finds the replicas."""
+    """With `ranks` it is a collective, which finds the replicas, and whether they tie the same weights."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
-    replicas = [(0, 1)] * len(shared)
+    ties = _ties(shared) if topic == "save" else {}
+    counts = [(0, 1)] * (len(shared) + len(ties))
     if ranks and ranks.size > 1:
-        replicas = ranks.replicas(topic, [part.identity() for part in shared])
-    for part, replica in zip(shared, replicas, strict=True):
-        part.add_to(state, replica)
+        counts = ranks.replicas(topic, [*(part.identity() for part in shared), *ties.values()])
+    replicas, tied_alike = counts[: len(shared)], dict(zip(ties.values(), counts[len(shared) :], strict=True))
+    pairs = list(zip(shared, replicas, strict=True))
+    disputed = {
+        ties[p.name] for p, replica in pairs if p.name in ties and tied_alike[ties[p.name]] != replica
+    }
+    for part, replica in pairs:
+        is_tied = part.name in ties and ties[part.name] not in disputed
+        (replace(part, flags=part.flags | Flags.TIED) if is_tied else part).add_to(state, replica)
     for part in parts:
         if Flags.PER_RANK in part.flags:
             part.add_to(state, (0, 0))

@@ -57,7 +57,7 @@ class Share:
             return self._add_subclass(path, tensor, tuple(shape), tuple(at))
         tensor = addressable(dense(tensor, join(path)))
         self.gpus.update([tensor.get_device()] if tensor.is_cuda else [])
-        add_box(self.state, join(path), tensor, tuple(shape), tuple(at))
+        add_box(self.state, join(path), tensor, tuple(shape), tuple(at), Flags.TIED)
 
     def _add_subclass(
         self, path: Path, tensor: torch.Tensor, shape: tuple[int, ...], at: tuple[int, ...]
