@@ -29,7 +29,7 @@ def test_the_c_example_and_then_the_commands(installed, bucket, tmp_path):
 
 def test_links_lead_somewhere_and_the_readme_has_every_page():
     pages = sorted(CHECKOUT.glob("docs/*.md"))
-    for page in [CHECKOUT / "README.md", *pages]:
+    for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name} links to {file}"
