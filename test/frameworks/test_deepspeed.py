@@ -104,10 +104,16 @@ class Odd(torch.nn.Module):
         return (self.scale * self.last(self.frozen(inputs))).square().mean() * self.seen.sum()
 
 
+class Meddling(torch.optim.lr_scheduler.StepLR):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.optimizer.param_groups[0]["lr"] = 0
+
+
 def odd_engine(seed, config):
     model = Odd(seed)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.05)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    scheduler = Meddling(optimizer, 1, 0.9)
     return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
 
 

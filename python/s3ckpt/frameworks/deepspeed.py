@@ -171,6 +171,19 @@ def _drop_gathered(engine: Any) -> None:
             parameter.ds_secondary_tensor = None
 
 
+class _Group(dict[str, Any]):
+    """A parameter group with other parameters. A setting that is assigned to it reaches the real one too."""
+
+    def __init__(self, real: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+        super().__init__(real, params=parameters)
+        self._real = real
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key != "params":
+            self._real[key] = value
+
+
 def _with_masters(outer: Any, masters: list[_Master], key: Key) -> torch.optim.Optimizer:
     """A twin of the inner optimizer with the same state. Between steps, ZeRO-3's own lists no parameters."""
     inner = outer.optimizer
@@ -187,7 +200,7 @@ def _with_masters(outer: Any, masters: list[_Master], key: Key) -> torch.optim.O
     vars(twin).update(vars(inner))
     twin._optimizer_load_state_dict_post_hooks = inner._optimizer_load_state_dict_post_hooks.copy()
     twin.param_groups = [
-        group | {"params": [master.tensor for master in masters if master.group == index]}
+        _Group(group, [master.tensor for master in masters if master.group == index])
         for index, group in enumerate(inner.param_groups)
     ]
 
