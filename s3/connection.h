@@ -21,7 +21,7 @@ struct connection {
     double lookup_began; /* It is 0 unless libcurl is looking up a name. */
     struct connections *pool;
     struct address_list addresses;
-    bool collecting;             /* Every address that libcurl tries is noted and declined. */
+    bool collecting;            /* Every address that libcurl tries is noted and declined. */
     struct curl_slist *resolve; /* This is the value of CURLOPT_RESOLVE. */
     struct connection *next;
 };
@@ -39,8 +39,9 @@ struct connections {
 /* Returns an idle or new connection with the common options set, or NULL if memory ran out. */
 struct connection *connection_take(struct connections *pool);
 /*
- * Gives the connection the pool's addresses for the URL's host. If there are none, a transfer that needs a new
- * socket only looks them up, and fails. connection_looked_up then returns true, and the transfer must be run again.
+ * Gives the connection the pool's addresses for the URL's host. If there are none, a transfer that needs a
+ * new socket only looks them up, and fails. connection_looked_up then returns true, and the transfer must be
+ * run again.
  */
 void connection_aim(struct connection *connection, const char *url);
 bool connection_looked_up(struct connection *connection);

@@ -221,8 +221,8 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
             members.items[members.count++] = (struct member){summary, head, merit};
     }
     judge_series(&members, rules);
-    for (size_t i = 0; i < folders->count; i++)
-        judge_rest(&folders->items[i], rules, own_latest);
+    FOR_EACH (struct folder_summary, summary, *folders)
+        judge_rest(summary, rules, own_latest);
     return S3CKPT_OK;
 }
 

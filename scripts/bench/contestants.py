@@ -102,7 +102,7 @@ class Contestants:
         return self.program("bare_curl", file, "both" if both else "save", threads)
 
     def curl_without_bundle(self, file: Path, threads: int) -> Run:
-        """Trusts only the AWS-like server's certificate, since each of its handles parses all that it trusts."""
+        """Trusts only the AWS-like server's certificate, since each handle parses all that it trusts."""
         run = self.curl(file, True, threads)
         return lambda variables: run(variables | {"AWS_CA_BUNDLE": variables[ONE_CERTIFICATE]})
 

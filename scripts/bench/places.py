@@ -81,7 +81,7 @@ discarding: Place = partial(fast_server, "--discard")
 
 @contextlib.contextmanager
 def like_aws(size: int, first_stall: int | None = None) -> Iterator[Variables]:
-    """Has room for about `size` bytes. Clients trust the system's bundle, with the server's certificate added."""
+    """Has room for about `size` bytes. Clients trust the system's bundle and the server's certificate."""
     with tempfile.TemporaryDirectory() as folder:
         certificate, key = s3_server.make_certificate(Path(folder))
         bundle = Path(folder, "bundle.pem")

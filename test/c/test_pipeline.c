@@ -70,9 +70,11 @@ static void the_default_budget_is_a_quarter_of_this_ranks_memory(void **state)
 static void connections_grow_with_processors_and_shrink_with_ranks(void **state)
 {
     (void)state;
-    /* Each case has processors and ranks, the first connections to a distant and a nearby store, and the most. */
-    const int cases[][5] = {{1, 1, 32, 8, 32},      {4, 1, 64, 16, 64},    {192, 1, 64, 64, 1024},      {192, 2, 64, 64, 1024},
-                            {192, 4, 32, 32, 1024}, {24, 8, 16, 16, 384}, {192, 1 << 20, 16, 16, 1024}};
+    /* Each case has processors and ranks, the first connections to a distant and a nearby store, and the
+     * most. */
+    const int cases[][5] = {{1, 1, 32, 8, 32},           {4, 1, 64, 16, 64},     {192, 1, 64, 64, 1024},
+                            {192, 2, 64, 64, 1024},      {192, 4, 32, 32, 1024}, {24, 8, 16, 16, 384},
+                            {192, 1 << 20, 16, 16, 1024}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int most = machine_most_connections(64 * GIB, cases[i][0]);
         int distant = machine_distant_connections(cases[i][1], most);
@@ -88,7 +90,8 @@ static void all_ranks_together_stay_under_the_rate_of_a_prefix(void **state)
 {
     (void)state;
     for (int ranks = 1; ranks <= 1 << 20; ranks *= 2)
-        assert_in_range(store_write_share(ranks, true) + (ranks - 1) * store_write_share(ranks, false), 3000, 3500);
+        assert_in_range(store_write_share(ranks, true) + (ranks - 1) * store_write_share(ranks, false), 3000,
+                        3500);
 }
 
 /* The first width lasts for one index, and each later one for this many. */
@@ -139,8 +142,9 @@ static void parts_grow_with_ranks_and_fit_the_budget(void **state)
 {
     (void)state;
     const uint64_t cases[][4] = {/* ranks, and then in MiB the shard, the budget and a part */
-                                 {1, 100, 4096, 8},     {8, 1000, 4096, 16}, {128, 1000, 4096, 32},
-                                 {1024, 1000, 4096, 64}, {16384, 100, 4096, 128}, {4096, 50000, 60000, 1024}, {1024, 1000, 100, 25}, {1, 1000, 4, 5}};
+                                 {1, 100, 4096, 8},      {8, 1000, 4096, 16},     {128, 1000, 4096, 32},
+                                 {1024, 1000, 4096, 64}, {16384, 100, 4096, 128}, {4096, 50000, 60000, 1024},
+                                 {1024, 1000, 100, 25},  {1, 1000, 4, 5}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct engine engine = {
             .options = &S3CKPT_OPTIONS(.world_size = (int)cases[i][0], .memory_budget = cases[i][2] * MIB)};

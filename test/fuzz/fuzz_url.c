@@ -3,7 +3,6 @@
 #include "fuzz.h"
 #include "s3/endpoint.h"
 #include "s3/text.h"
-#include "store/location.h"
 #include "store/store.h"
 
 #define SAVE "0123456789abcdef0123456789abcdef-00000002-5be1d07a"

@@ -1,4 +1,4 @@
-"""Requests that are much slower than their peers are dropped and sent again. No stall timeout can help here."""
+"""Requests that are much slower than their peers are sent again, before any stall timeout passes."""
 
 import dataclasses
 import threading
@@ -113,7 +113,7 @@ def test_a_store_that_slows_down_as_a_whole_gets_few_extra_requests(store, proxy
 
 
 def test_a_late_copy_of_a_part_may_change_its_etag(store, proxy, stored):
-    """Under KMS every copy has its own ETag. Here the client is left holding one that the store has replaced."""
+    """Under KMS every copy has its own ETag. Here the client holds one that the store has replaced."""
 
     def outdated(request):
         reply = request.forward()

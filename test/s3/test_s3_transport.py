@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from botocore.utils import get_environ_proxies
-from fault_proxy import Reply, at_random, error, stall
+from fault_proxy import Reply, at_random, error
 from store_shell import MIB, StoreError, noise
 
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}
