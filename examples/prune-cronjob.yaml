@@ -1,7 +1,8 @@
-# Prunes every run under a prefix once an hour. docs/retention.md gives the rules.
+# Prunes every run under a prefix once an hour, each by the policy that its trainer recorded. A run without
+# one is left alone, with a warning. docs/retention.md gives the rules.
 #
-# Build the image from the Dockerfile beside this file, and set its name, the URL and the rules to your own. Try
-# the arguments with --dry-run first. Then:
+# Build the image from the Dockerfile beside this file, and set its name and the URL to your own. Try the
+# arguments with --dry-run first. Then:
 #
 #   kubectl create secret generic s3ckpt-prune --from-env-file=aws.env    # AWS_ACCESS_KEY_ID=... and so on
 #   kubectl apply -f prune-cronjob.yaml
@@ -30,7 +31,7 @@ spec:
           containers:
             - name: prune
               image: your-registry.example/s3ckpt:0.1.0
-              command: [s3ckpt, prune, "s3://bucket/runs", --recursive, --keep, "3", --keep-every, "10000"]
+              command: [s3ckpt, prune, "s3://bucket/runs", --recursive]
               envFrom:
                 - secretRef:
                     name: s3ckpt-prune

@@ -7,7 +7,7 @@
 
 #include "base/descriptor.h"
 #include "base/fork.h"
-#include "retain/retain.h"
+#include "format/policy.h"
 #include "save/saver.h"
 #include "series/damage.h"
 
@@ -40,7 +40,7 @@ static s3ckpt_status take_policy(s3ckpt_root *root, s3ckpt_error *error)
         root->policy.keep = options->keep;
     options->policy = &root->policy;
     TRY(own_text(root, &root->policy.metric, error));
-    return retain_check_policy(&root->policy, error);
+    return policy_check(&root->policy, error);
 }
 
 /* The root keeps the S3 options, since an export opens its destination with them. */

@@ -214,6 +214,12 @@ static void print_summary(const s3ckpt_info *info)
     say("metadata    %s", text ? text : info->metadata);
     free(text);
     json_decref(metadata);
+    if (info->policy) {
+        json_auto_t *policy = policy_json(info->policy);
+        text = flat_text(policy);
+        say("policy      %s", text);
+        free(text);
+    }
     say("%s", "");
 }
 

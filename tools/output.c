@@ -194,6 +194,24 @@ static json_t *text_or_null(const char *text)
     return text && *text ? text_json(text) : json_null();
 }
 
+json_t *policy_json(const s3ckpt_policy *policy)
+{
+    json_t *json = json_object();
+    put_count(json, "keep", policy->keep);
+    if (policy->keep_every)
+        put_count(json, "keep_every", policy->keep_every);
+    if (policy->keep_within > 0)
+        put(json, "keep_within", real_json(policy->keep_within));
+    if (policy->keep_best) {
+        put_count(json, "keep_best", policy->keep_best);
+        put(json, "metric", text_json(policy->metric));
+        put(json, "maximize", json_boolean(policy->maximize));
+    }
+    if (policy->grace_seconds != 0)
+        put(json, "grace_seconds", real_json(policy->grace_seconds));
+    return json;
+}
+
 json_t *info_json(const s3ckpt_info *info)
 {
     json_t *json = json_object();
@@ -209,6 +227,7 @@ json_t *info_json(const s3ckpt_info *info)
     put_count(json, "world_size", info->world_size);
     put(json, "save_id", text_or_null(info->save_id));
     put(json, "metadata", metadata ? metadata : json_object());
+    put(json, "policy", info->policy ? policy_json(info->policy) : json_null());
     return json;
 }
 

@@ -38,6 +38,7 @@ void table_print(struct text_table *table);
 json_t *text_json(const char *text);
 /* Returns a JSON number, or null for NaN and infinity. */
 json_t *real_json(double value);
+json_t *policy_json(const s3ckpt_policy *policy);
 json_t *info_json(const s3ckpt_info *info);
 json_t *item_json(const s3ckpt_item *item);
 /* These three take ownership of the value. */

@@ -5,20 +5,35 @@
 #include "quantity.h"
 #include "session.h"
 
-static void print_table(const s3ckpt_listing *listing)
+/* Where several series are pruned in turn, each pass shows its own rows, and the last also those of none. */
+struct pass {
+    const char *only_series; /* This is NULL if there is one pass. */
+    bool last;
+};
+
+static bool is_shown(const struct pass *pass, const s3ckpt_item *item)
+{
+    const char *series = item->info->name_template;
+    return !pass->only_series || item->deleted || (*series ? !strcmp(series, pass->only_series) : pass->last);
+}
+
+static void print_table(const s3ckpt_listing *listing, const struct pass *pass)
 {
     struct text_table table = {.alignment = "lllrl"};
-    size_t count = s3ckpt_listing_count(listing), deleted = 0;
+    size_t count = 0, deleted = 0;
     uint64_t freed = 0;
     table_titles(&table, "NAME STATE ACTION FREED WHY");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+        if (!is_shown(pass, item))
+            continue;
         table_cell(&table, "%s", item->info->name);
         table_cell(&table, "%s", condition_name(item->condition));
         table_cell(&table, "%s", item->deleted ? "delete" : "keep");
         table_cell(&table, "%s",
                    item->deleted || item->freed_bytes ? format_size((double)item->freed_bytes).text : "");
         table_cell(&table, "%s", item->reason);
+        count++;
         deleted += item->deleted;
         freed += item->freed_bytes;
     }
@@ -26,10 +41,12 @@ static void print_table(const s3ckpt_listing *listing)
     say("keep %zu, delete %zu, free %s", count - deleted, deleted, format_size((double)freed).text);
 }
 
-static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listing)
+static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listing, const struct pass *pass)
 {
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+        if (!is_shown(pass, item))
+            continue;
         json_t *row = item_json(item);
         put(row, "root", text_json(url));
         put(row, "deleted", json_boolean(item->deleted));
@@ -38,32 +55,60 @@ static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listin
     }
 }
 
-static s3ckpt_status prune_root(struct session *session, const char *url, json_t *rows)
+static s3ckpt_status prune_series(struct session *session, const char *url, const struct pass *pass,
+                                  json_t *rows)
 {
     const struct command_line *settings = session->settings;
+    const s3ckpt_policy *policy = &session->policy;
     s3ckpt_listing *listing = NULL;
-    s3ckpt_status status = session_open_series(session, url);
-    if (status == S3CKPT_OK)
-        status = s3ckpt_prune(session->root, &session->policy, settings->dry_run, &listing, &session->error);
-    if (!listing)
-        return status;
+    s3ckpt_status status =
+        policy->keep ? s3ckpt_prune(session->root, policy, settings->dry_run, &listing, &session->error)
+                     : s3ckpt_prune_as_recorded(session->root, policy->grace_seconds, settings->dry_run,
+                                                &listing, &session->error);
     if (settings->json) {
-        add_rows(rows, url, listing);
-    } else if (!settings->quiet || settings->dry_run) {
+        add_rows(rows, url, listing, pass);
+    } else if (s3ckpt_listing_count(listing) > 0 && (!settings->quiet || settings->dry_run)) {
         if (settings->recursive)
             say("%s:", url);
-        if (s3ckpt_listing_count(listing) > 0)
-            print_table(listing);
-        else
-            complain("there are no checkpoints in %s", url);
+        print_table(listing, pass);
     }
     s3ckpt_listing_free(listing);
     return status;
 }
 
-static void note_root(void *user, const char *url)
+static void note_text(void *user, const char *text)
 {
-    push(user, json_string_nocheck(url));
+    push(user, json_string_nocheck(text));
+}
+
+/* Each series has its own policy, so the user need not choose one. */
+static s3ckpt_status prune_each_series(struct session *session, const char *url, json_t *rows)
+{
+    json_auto_t *templates = need(json_array());
+    session->options.name_template = NULL;
+    s3ckpt_status status = session_open(session, url);
+    if (status == S3CKPT_OK)
+        status = s3ckpt_find_series(session->root, note_text, templates, &session->error);
+    size_t count = json_array_size(templates);
+    if (status == S3CKPT_OK && count == 0)
+        return prune_series(session, url, &(struct pass){0}, rows);
+    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
+        const char *series = session->options.name_template = json_string_value(json_array_get(templates, i));
+        status = session_open(session, url);
+        if (status == S3CKPT_OK)
+            status =
+                prune_series(session, url, &(struct pass){count > 1 ? series : NULL, i + 1 == count}, rows);
+    }
+    session->options.name_template = NULL;
+    return status;
+}
+
+static s3ckpt_status prune_root(struct session *session, const char *url, json_t *rows)
+{
+    if (!session->policy.keep && !session->settings->name_template)
+        return prune_each_series(session, url, rows);
+    s3ckpt_status status = session_open_series(session, url);
+    return status == S3CKPT_OK ? prune_series(session, url, &(struct pass){0}, rows) : status;
 }
 
 /* One run that cannot be pruned does not hold up the others. */
@@ -74,7 +119,7 @@ static s3ckpt_status prune_all(struct session *session, json_t *rows)
     size_t failures = 0;
     s3ckpt_status status = session_open(session, top);
     if (status == S3CKPT_OK)
-        status = s3ckpt_find_roots(session->root, note_root, roots, &session->error);
+        status = s3ckpt_find_roots(session->root, note_text, roots, &session->error);
     size_t count = json_array_size(roots);
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
         s3ckpt_status pruned = prune_root(session, json_string_value(json_array_get(roots, i)), rows);
@@ -84,8 +129,8 @@ static s3ckpt_status prune_all(struct session *session, json_t *rows)
             failures += report(pruned, &session->error) != EXIT_DONE;
     }
     json_decref(roots);
-    if (status == S3CKPT_OK && count == 0 && !session->settings->quiet)
-        complain("there are no checkpoints under %s", top);
+    if (status == S3CKPT_OK && count == 0)
+        complain("warning: there are no checkpoints under %s; check the URL", top);
     if (status == S3CKPT_OK && failures)
         return session_fail(session, S3CKPT_IO_ERROR, "%zu of %zu runs under %s were not pruned", failures,
                             count, top);
@@ -99,8 +144,6 @@ static int run(const struct command_line *settings)
     int usage = session_take_policy(&session);
     if (usage != EXIT_DONE)
         return usage;
-    if (!session.policy.keep)
-        return wrong_usage(settings, "say how many checkpoints to keep, with --keep K");
 
     json_t *rows = need(json_array());
     s3ckpt_status status =
@@ -122,14 +165,14 @@ static const struct option options[] = {
 const struct command prune_command = {
     .name = "prune",
     .operands = {"ROOT"},
-    .required = "--keep K",
     .summary = "delete the checkpoints that no rule keeps",
     .description = "Deletes the checkpoints that no rule keeps, and the remains of dead saves.\n"
+                   "With no rule, it applies the policy that the run's own saves recorded.\n"
                    "Pinned, named and damaged ones stay, and so does the most recent commit. It is\n"
                    "safe beside running trainers and other pruners, and when killed.\n",
-    .examples = "  s3ckpt prune s3://bucket/run --keep 3 --dry-run\n"
+    .examples = "  s3ckpt prune s3://bucket --recursive --dry-run\n"
                 "  s3ckpt prune s3://bucket/run --keep 3 --keep-best 2 --metric loss\n"
-                "  s3ckpt prune s3://bucket --recursive --keep 2 --keep-within 7d\n",
+                "  s3ckpt prune s3://bucket/run --keep 2 --keep-within 7d\n",
     .options = {policy_options, options},
     .run = run,
 };

@@ -105,8 +105,8 @@ int session_take_policy(struct session *session)
         return wrong_usage(settings, "--keep-best needs --metric NAME to compare by");
     if (!policy->keep_best && (policy->metric || policy->maximize))
         return wrong_usage(settings, "--metric and --maximize go with --keep-best");
-    if (!policy->keep &&
-        (policy->keep_every || policy->keep_within > 0 || policy->keep_best || settings->grace >= 0))
+    bool grace_alone = settings->grace >= 0 && settings->command != &prune_command;
+    if (!policy->keep && (policy->keep_every || policy->keep_within > 0 || policy->keep_best || grace_alone))
         return wrong_usage(settings,
                            "say how many of the highest checkpoints to keep as well, with --keep K");
     return EXIT_DONE;

@@ -203,6 +203,7 @@ static void fill_manifest(struct commit *commit)
                                   .upload_seconds = commit->upload_seconds,
                                   .catalog = manifest->catalog,
                                   .catalog_nonce = commit->writer.nonce,
+                                  .policy = commit->series->policy,
                                   .metadata = commit->metadata};
     memcpy(manifest->name, commit->name, NAME_SIZE);
     memcpy(manifest->id.save, commit->save, SAVE_ID_SIZE);

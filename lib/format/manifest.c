@@ -7,6 +7,7 @@
 
 #include "codec/crc32c.h"
 #include "format/limits.h"
+#include "format/policy.h"
 
 #define SEAL_START ",\n  \"crc32c\": \""
 #define SEAL_FORMAT SEAL_START "%08" PRIx32 "\"\n}\n"
@@ -87,6 +88,8 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
             "deviation", upload->deviation, "slowest_rank", (json_int_t)upload->slowest_rank,
         "metadata", metadata);
     // clang-format on
+    if (manifest->policy && json_object_set_new(record, "policy", policy_to_json(manifest->policy)) != 0)
+        return fail_memory(error);
     buffer_truncate(out, 0);
     bool dumped = record && json_dump_callback(record, append_json, out, JSON_INDENT(2)) == 0;
     if (!dumped || out->failed)
@@ -166,6 +169,16 @@ static s3ckpt_status read_fields(json_t *record, struct manifest *manifest, s3ck
     return S3CKPT_OK;
 }
 
+static s3ckpt_status read_policy(json_t *record, struct manifest *manifest, s3ckpt_error *error)
+{
+    json_t *recorded = json_object_get(record, "policy");
+    s3ckpt_policy *policy;
+    s3ckpt_status status = policy_from_json(recorded, &policy, error);
+    manifest->policy = policy;
+    manifest->has_policy = recorded != NULL;
+    return status;
+}
+
 s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *manifest, s3ckpt_error *error)
 {
     *manifest = (struct manifest){0};
@@ -180,13 +193,19 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
     if (!record)
         return fail(error, S3CKPT_IO_ERROR, "it has a good checksum but cannot be parsed: %s", problem.text);
     TRY(check_version(record, manifest, error));
-    return read_fields(record, manifest, error);
+    TRY(read_fields(record, manifest, error));
+    s3ckpt_status status = read_policy(record, manifest, error);
+    if (status)
+        manifest_free(manifest);
+    return status;
 }
 
 void manifest_free(struct manifest *manifest)
 {
     free(manifest->metadata);
+    free((void *)manifest->policy);
     manifest->metadata = NULL;
+    manifest->policy = NULL;
 }
 
 s3ckpt_info manifest_info(const struct manifest *manifest)
@@ -203,5 +222,6 @@ s3ckpt_info manifest_info(const struct manifest *manifest)
         .stored_bytes = manifest->stored_bytes,
         .metadata = manifest->metadata ? manifest->metadata : "{}",
         .upload_seconds = manifest->upload_seconds,
+        .policy = manifest->policy,
     };
 }

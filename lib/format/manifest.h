@@ -18,6 +18,9 @@ struct manifest {
     struct frame catalog;
     unsigned features; /* These are the features in `requires`. */
     char *metadata;    /* This is a JSON object, which manifest_parse allocates. */
+    /* The save applied this policy, which manifest_parse allocates. One that it cannot read is NULL. */
+    const s3ckpt_policy *policy;
+    bool has_policy;
 };
 
 s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error);

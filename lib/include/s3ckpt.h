@@ -518,6 +518,7 @@ typedef struct s3ckpt_info {
     uint64_t stored_bytes;
     const char *metadata; /* The metadata is a JSON object. */
     s3ckpt_spread upload_seconds;
+    const s3ckpt_policy *policy; /* Its save applied this policy. It is NULL if there was none. */
 } s3ckpt_info;
 
 /* An entry that is not a tensor shows as one dimension of S3CKPT_U8. */
@@ -616,6 +617,13 @@ S3CKPT_API s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listi
  */
 S3CKPT_API s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool dry_run,
                                       s3ckpt_listing **listing, s3ckpt_error *error);
+
+/*
+ * Prunes by the policy that the series' latest checkpoint with a policy recorded. A root without one is left
+ * alone, with a warning. If `grace_seconds` is 0, the grace period is the recorded one, but at least 24 h.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_prune_as_recorded(s3ckpt_root *root, double grace_seconds, bool dry_run,
+                                                  s3ckpt_listing **listing, s3ckpt_error *error);
 
 /*
  * These take `name` if that is given, else `step`. Pinning is S3CKPT_IN_DOUBT while a deleter that came first

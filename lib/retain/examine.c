@@ -51,6 +51,16 @@ static s3ckpt_status read_score(struct save *save, const char *metric, s3ckpt_er
     return S3CKPT_OK;
 }
 
+s3ckpt_status inventory_score(struct inventory *inventory, const char *metric, s3ckpt_error *error)
+{
+    FOR_EACH (const struct folder_summary, summary, inventory->folders) {
+        struct save *head = summary_head(summary);
+        if (head && head->manifest)
+            TRY(read_score(head, metric, error));
+    }
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status add_fingerprint(void *user, const char *key, uint64_t size, s3ckpt_error *error)
 {
     (void)error;

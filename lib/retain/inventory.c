@@ -176,6 +176,14 @@ s3ckpt_status inventory_take(struct series *series, const struct scope *scope, s
     return S3CKPT_OK;
 }
 
+bool inventory_is_empty(const struct inventory *inventory)
+{
+    FOR_EACH (const struct folder_summary, summary, inventory->folders)
+        if (summary->saves.count)
+            return false;
+    return true;
+}
+
 void inventory_free(struct inventory *inventory)
 {
     for (size_t i = 0; i < inventory->folders.count; i++)

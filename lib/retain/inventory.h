@@ -32,6 +32,8 @@ struct inventory {
 s3ckpt_status inventory_take(struct series *series, const struct scope *scope, struct inventory *inventory,
                              struct buffer *warnings, const struct call *call);
 void inventory_free(struct inventory *inventory);
+/* True if the root holds no checkpoint, and no remains of one. */
+bool inventory_is_empty(const struct inventory *inventory);
 
 /* Lists the folder again, and fills its summary from that. Free the folder whatever happens. */
 s3ckpt_status summary_refresh(struct store *store, struct folder_summary *summary, struct folder *folder,
@@ -51,6 +53,9 @@ struct examination {
 s3ckpt_status inventory_examine(struct series *series, struct inventory *inventory,
                                 const struct examination *examination, size_t *count,
                                 const struct call *call);
+
+/* Scores the checkpoints whose manifests have been read by this metric, in place of any other. */
+s3ckpt_status inventory_score(struct inventory *inventory, const char *metric, s3ckpt_error *error);
 
 /* True if the key is one of a launch's notes, which start with NOTES_FOLDER and the run id. */
 bool key_is_note(const char *key);

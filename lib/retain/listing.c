@@ -113,13 +113,14 @@ static bool add_row(s3ckpt_listing *listing, const struct folder_summary *summar
         row.series = row.info.name_template;
     }
     row.item.pinned = summary->pinned;
-    row.item.deleted = save_is_dropped(save) && (save->erased || outcome->dry_run);
+    bool dropped = outcome->policy && save_is_dropped(save);
+    row.item.deleted = dropped && (save->erased || outcome->dry_run);
     row.item.freed_bytes = row.item.deleted && !outcome->keeps_versions ? save->bytes : 0;
     row.order_ms = save->manifest ? save_committed_ms(save) : save->changed_ms;
     /* The store dates it to the second, so it may follow any commit in that second. */
     if (!save->manifest && row.order_ms % 1000 == 0)
         row.order_ms += 999;
-    if (save_is_dropped(save) && !row.item.deleted)
+    if (dropped && !row.item.deleted)
         buffer_print(&row.reason, "the prune failed before it was done with this one");
     else
         explain(&row.reason, summary, save, outcome->policy);

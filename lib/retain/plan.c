@@ -3,27 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "retain/retain.h"
-
-#define DEFAULT_GRACE_SECONDS (24 * 3600.0)
-
-s3ckpt_status retain_check_policy(const s3ckpt_policy *policy, s3ckpt_error *error)
-{
-    if (policy->keep < 1)
-        return fail(error, S3CKPT_INVALID,
-                    "keep must be at least 1, since pruning never deletes the last checkpoint; "
-                    "`s3ckpt rm` does");
-    if (policy->keep_every < 0 || policy->keep_best < 0 || !(policy->keep_within >= 0))
-        return fail(error, S3CKPT_INVALID,
-                    "keep_every, keep_within and keep_best must be positive, or 0 to leave that rule out");
-    if (policy->keep_best && !(policy->metric && policy->metric[0]))
-        return fail(error, S3CKPT_INVALID,
-                    "keep_best needs a metric: the name of a number in the checkpoints' metadata");
-    if (isnan(policy->grace_seconds))
-        return fail(error, S3CKPT_INVALID, "the grace period is not a number; give it in seconds");
-    return S3CKPT_OK;
-}
-
 static int64_t to_ms(double seconds)
 {
     return (int64_t)ceil(fmin(seconds * 1000, 0x1p60));

@@ -4,6 +4,8 @@
 
 #include "retain/summary.h"
 
+#define DEFAULT_GRACE_SECONDS (24 * 3600.0)
+
 struct rules {
     /* NULL keeps every checkpoint, and drops only saves that have been replaced. */
     const s3ckpt_policy *policy;

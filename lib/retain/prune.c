@@ -1,9 +1,12 @@
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
+#include "format/policy.h"
 #include "retain/erase.h"
 #include "retain/listing.h"
 #include "retain/orphans.h"
+#include "retain/recorded.h"
 #include "retain/retain.h"
 #include "root.h"
 #include "series/damage.h"
@@ -157,7 +160,40 @@ static s3ckpt_status choose_policy(const struct series *series, const s3ckpt_pol
         return fail(error, S3CKPT_INVALID,
                     "there is no policy to prune by; pass one, or open the root with `keep`");
     TRY(options_copy(policy, sizeof *policy, given ? given : series->policy, "s3ckpt_policy", error));
-    return retain_check_policy(policy, error);
+    return policy_check(policy, error);
+}
+
+static s3ckpt_status survey_root(struct pruning *pruning, const struct call *call)
+{
+    struct series *series = pruning->series;
+    store_check_clock(series->store);
+    TRY(take_inventory(pruning, &(struct scope){.series = true, .others = true, .uploads = true}, call));
+    TRY(settle_plan(pruning, NULL, call));
+    if (inventory_is_empty(&pruning->inventory))
+        log_warn(
+            series->log, pruning->warnings,
+            "there are no checkpoints in %s; check the URL, or if the runs lie below it, use --recursive",
+            series->store->url);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status make_listing(struct pruning *pruning, s3ckpt_listing **listing, s3ckpt_error *error)
+{
+    return listing ? listing_make(listing, pruning->series->name_template, &pruning->inventory,
+                                  pruning->warnings, &pruning->outcome, error)
+                   : S3CKPT_OK;
+}
+
+static s3ckpt_status carry_out(struct pruning *pruning, bool dry_run, s3ckpt_listing **listing,
+                               const struct call *call)
+{
+    pruning->outcome.dry_run = dry_run;
+    warn_about_plan(pruning, true);
+    if (dry_run)
+        warn_about_versions(pruning, true, call);
+    s3ckpt_status status = dry_run ? S3CKPT_OK : execute(pruning, true, call);
+    s3ckpt_status made = make_listing(pruning, listing, status ? NULL : call->error);
+    return status ? status : made;
 }
 
 s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool dry_run,
@@ -172,20 +208,35 @@ s3ckpt_status s3ckpt_prune(s3ckpt_root *root, const s3ckpt_policy *policy, bool 
     struct series *series = &root->series;
     TRY(choose_policy(series, policy, &chosen, error));
 
-    store_check_clock(series->store);
     SCOPED(buffer_free) struct buffer warnings = {0};
     SCOPED(pruning_free) struct pruning pruning = pruning_of(series, &chosen, &warnings);
-    pruning.outcome.dry_run = dry_run;
-    TRY(take_inventory(&pruning, &(struct scope){.series = true, .others = true, .uploads = true}, &call));
-    TRY(settle_plan(&pruning, NULL, &call));
-    warn_about_plan(&pruning, true);
-    if (dry_run)
-        warn_about_versions(&pruning, true, &call);
-    s3ckpt_status status = dry_run ? S3CKPT_OK : execute(&pruning, true, &call);
-    s3ckpt_status made = listing ? listing_make(listing, series->name_template, &pruning.inventory, &warnings,
-                                                &pruning.outcome, status ? NULL : error)
-                                 : S3CKPT_OK;
-    return status ? status : made;
+    TRY(survey_root(&pruning, &call));
+    TRY(recorded_compare(series, &pruning.inventory, &pruning.rules, &warnings, error));
+    return carry_out(&pruning, dry_run, listing, &call);
+}
+
+s3ckpt_status s3ckpt_prune_as_recorded(s3ckpt_root *root, double grace_seconds, bool dry_run,
+                                       s3ckpt_listing **listing, s3ckpt_error *error)
+{
+    struct cancel cancel;
+    struct call call = {.cancel = &cancel, .error = error};
+    if (listing)
+        *listing = NULL;
+    TRY(root_enter(root, &cancel, error));
+    TRY(policy_check(&S3CKPT_POLICY(.keep = 1, .grace_seconds = grace_seconds), error));
+
+    s3ckpt_policy policy;
+    SCOPED(buffer_free) struct buffer warnings = {0};
+    SCOPED(pruning_free) struct pruning pruning = pruning_of(&root->series, NULL, &warnings);
+    TRY(survey_root(&pruning, &call));
+    if (!recorded_policy(&root->series, &pruning.inventory, &policy, &warnings))
+        return make_listing(&pruning, listing, error);
+    /* A trainer can afford a short grace period, since it knows which saves in flight are its own. */
+    policy.grace_seconds =
+        grace_seconds != 0 ? grace_seconds : fmax(policy.grace_seconds, DEFAULT_GRACE_SECONDS);
+    pruning.rules.policy = pruning.outcome.policy = &policy;
+    TRY(recorded_plan(&pruning.inventory, &pruning.rules, error));
+    return carry_out(&pruning, dry_run, listing, &call);
 }
 
 /* True if the folder holds any save other than its checkpoint. */

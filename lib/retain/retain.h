@@ -5,9 +5,6 @@
 #include "series/folder.h"
 #include "series/series.h"
 
-/* Checks a policy, which must be a full-size copy of the caller's. */
-s3ckpt_status retain_check_policy(const s3ckpt_policy *policy, s3ckpt_error *error);
-
 /*
  * Call this after committing `name`. It deletes what that replaced, and then applies the series' policy, if
  * there is one, always keeping `name`. Warnings are logged and added to `warnings`. It sets *sweep if

@@ -1,9 +1,9 @@
 """Settings of a root. None means the C library's default, which s3ckpt.h gives."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
-from ._native import Struct, choice, lib
+from ._native import Struct, choice, lib, text
 
 IfExists = Literal["refuse", "skip", "replace"]
 
@@ -54,6 +54,18 @@ class Policy:
 
     def to_c(self) -> Struct:
         return Struct("policy", **vars(self))
+
+    @staticmethod
+    def from_c(policy: Any) -> "Policy":
+        return Policy(
+            keep=policy.keep,
+            keep_every=policy.keep_every or None,
+            keep_within=policy.keep_within or None,
+            keep_best=policy.keep_best or None,
+            metric=text(policy.metric) or None,
+            maximize=policy.maximize,
+            grace_seconds=policy.grace_seconds or None,
+        )
 
 
 class RootOptions(TypedDict, total=False):

@@ -1,13 +1,14 @@
 """What the library tells about saves, restores and checkpoints, copied out of its structs."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal, TypeVar
 
 from . import values
 from ._native import NO_STEP, ffi, lib, text
 from .errors import Error
+from .options import Policy
 
 _Record = TypeVar("_Record")
 
@@ -17,10 +18,10 @@ KINDS: tuple[Kind, ...] = ("blob", "value", "file", "tensor")
 
 def _copy(record: type[_Record], source: Any, **converted: Any) -> _Record:
     """Fields that are not given have the same name in C."""
-    for field in fields(record):  # type: ignore[arg-type]
-        if field.name not in converted:
-            value = getattr(source, field.name)
-            converted[field.name] = text(value) if isinstance(value, ffi.CData) else value
+    for each in fields(record):  # type: ignore[arg-type]
+        if each.name not in converted:
+            value = getattr(source, each.name)
+            converted[each.name] = text(value) if isinstance(value, ffi.CData) else value
     return record(**converted)
 
 
@@ -102,6 +103,8 @@ class Info:
     stored_bytes: int
     metadata: dict[str, Any]
     upload_seconds: Spread
+    #: Its save applied this policy.
+    policy: Policy | None = field(default=None, kw_only=True)
 
     @staticmethod
     def from_c(info: Any) -> "Info":
@@ -113,6 +116,7 @@ class Info:
             committed=epoch + timedelta(milliseconds=info.committed_ms) if info.committed_ms else None,
             metadata=_metadata(text(info.metadata)),
             upload_seconds=_copy(Spread, info.upload_seconds),
+            policy=Policy.from_c(info.policy) if info.policy else None,
         )
 
 

@@ -409,8 +409,15 @@ class Root:
             if made[0]:
                 lib.s3ckpt_listing_free(made[0])
 
-    def prune(self, keep: int | Policy | None = None, *, dry_run: bool = False) -> list[Item]:
-        """Applies this policy or the root's own. Each item says whether it was deleted, and why."""
+    def prune(
+        self, keep: int | Policy | Literal["recorded"] | None = None, *, dry_run: bool = False
+    ) -> list[Item]:
+        """Applies this policy, the root's own, or the one that the series' saves recorded.
+
+        Each item says whether it was deleted, and why.
+        """
+        if isinstance(keep, str):
+            return self._listing(lib.s3ckpt_prune_as_recorded, choice("keep", keep, recorded=0), dry_run)
         policy = (Policy(keep=keep) if isinstance(keep, int) else keep).to_c() if keep is not None else None
         return self._listing(lib.s3ckpt_prune, policy.pointer if policy else ffi.NULL, dry_run)
 

@@ -159,7 +159,7 @@ def test_wrong_usage(refuses, model, out):
         ("save", model, "ROOT", "--step", 2, "--keep", 0): "at least 1",
         ("prune", "ROOT", "--keep", 0): "at least 1",
         ("prune", "ROOT", "--keep", -1): "at least 1",
-        ("prune", "ROOT"): "--keep K",
+        ("prune", "ROOT", "--keep-every", 10): "--keep K",
         ("prune", "ROOT", "--keep-within", "7d"): "--keep K",
         ("prune", "ROOT", "--keep", 1, "--keep", 2): "twice",
         ("prune", "ROOT", "--keep", 1, "--grace", 24): "such as 90s",

@@ -20,8 +20,10 @@ def test_the_c_example_and_then_the_commands(installed, bucket, tmp_path):
         run("./a.out", **where)
         assert steps_in("s3ckpt", root, **where) == [800, 900, 1000]
 
+    for step in "12":  # These leave the prune something to do. The most recent commit always stays.
+        run("s3ckpt", "save", "train.c", root, "--step", step, **where)
     run("sh", "-ec", example("sh", "s3ckpt "), **where)
-    assert steps_in("s3ckpt", root, **where) == [900, 1000]
+    assert steps_in("s3ckpt", root, **where) == [2, 800, 900, 1000]
     weights = load_file(tmp_path / "latest/model.safetensors")["weights"]
     assert weights[0, 0] == 1000
     assert np.count_nonzero(weights) == 1

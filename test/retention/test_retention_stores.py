@@ -200,7 +200,8 @@ def test_a_root_copied_by_rclone_restores_and_prunes(run, cli, program, tmp_path
 )
 def test_the_example_jobs_prune(example, pattern, cli, minio, bucket, tmp_path):
     run = Run(cli, minio, bucket, tmp_path, "runs/a")
-    run.save(10000, 10001, 10002, 10003, 10004)
+    run.save(10000, flags=["--keep", 3, "--keep-every", 10000])
+    run.save(10001, 10002, 10003, 10004)
     words = re.search(pattern, (ROOT / "examples" / example).read_text())[1]
     cli(*shlex.split(words.replace(",", "").replace("s3://bucket", f"s3://{bucket}")))
     assert run.folders() == {"10000steps", "10002steps", "10003steps", "10004steps"}

@@ -331,8 +331,10 @@ class Checkpointer:
         """Every checkpoint in the root, oldest first, with its step, state, sizes and metrics."""
         return self._root.list() if self._root else []
 
-    def prune(self, keep: int | Policy | None = None, *, dry_run: bool = False) -> Sequence[Item]:
-        """Applies this policy, or the Checkpointer's own. Each item says whether it was deleted, and why."""
+    def prune(
+        self, keep: int | Policy | Literal["recorded"] | None = None, *, dry_run: bool = False
+    ) -> Sequence[Item]:
+        """Applies this policy, its own, or the recorded one. Each item says if it was deleted, and why."""
         return self._root.prune(keep, dry_run=dry_run) if self._root else []
 
     def pin(self, step: int | str) -> None:
