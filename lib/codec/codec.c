@@ -39,6 +39,11 @@ static struct float_format format_of(s3ckpt_dtype dtype)
     }
 }
 
+size_t float_width(s3ckpt_dtype dtype)
+{
+    return format_of(dtype).width;
+}
+
 static bool encode_exponents(struct coder *coder, const struct exponent_code *code, const uint8_t *raw,
                              size_t size, uint8_t *to, struct encoded_chunk *chunk)
 {

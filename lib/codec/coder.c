@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "codec/delta_path.h"
+
 /*
  * These are ZSTD_c_literalCompressionMode and ZSTD_ps_enable. Negative levels skip the search for repeats and
  * Huffman coding; the parameter turns the latter back on. It is experimental, so a later zstd may refuse it.
@@ -12,9 +14,9 @@
 
 struct coder *coder_new(void)
 {
-    struct coder *coder = calloc(1, sizeof *coder);
+    struct coder *coder = malloc(sizeof *coder);
     if (coder)
-        coder->path = exponent_path(0);
+        *coder = (struct coder){.path = exponent_path(0), .delta_path = delta_path(0)};
     return coder;
 }
 
@@ -26,6 +28,7 @@ void coder_free(struct coder *coder)
     ZSTD_freeDCtx(coder->decompressor);
     free(coder->output);
     free(coder->scratch);
+    free(coder->delta_work);
     free(coder);
 }
 

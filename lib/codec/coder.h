@@ -24,7 +24,12 @@ struct coder {
     uint8_t *scratch;     /* CHUNK_MAX */
     ZSTD_CCtx *compressor;
     ZSTD_DCtx *decompressor;
+    const struct delta_path *delta_path;
+    struct delta_work *delta_work;
 };
+
+/* Returns the bytes of one float of this dtype, or 0. A complex number counts as two floats. */
+size_t float_width(s3ckpt_dtype dtype);
 
 /* These return a buffer aligned to 64 bytes, allocating it at first use, or NULL if memory runs out. */
 uint8_t *coder_output(struct coder *coder);

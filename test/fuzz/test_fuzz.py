@@ -13,6 +13,7 @@ LEAST_EDGES = {
     "catalog": 120,
     "chunk": 120,
     "config": 200,
+    "delta": 200,
     "index": 80,
     "manifest": 60,
     "reply": 140,

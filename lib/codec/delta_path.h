@@ -1,0 +1,65 @@
+/* Private to lib/codec: what the paths of differences share. docs/codecs.md defines class, rank and step. */
+#ifndef CODEC_DELTA_PATH_H
+#define CODEC_DELTA_PATH_H
+
+#include "codec/codec.h"
+#include "codec/exponents_path.h"
+
+/* The stored layout fixes these. */
+enum { CLASSES = 4, COUNT_BITS = 19, ORDER_BITS = 5, CHANGES_MAX = 1 << 18 };
+
+/* A strip of elements is worked on while it is in the first-level cache. */
+enum { STRIP_GROUPS = 64, STRIP_ELEMENTS = STRIP_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+
+struct delta_header {
+    uint8_t width, limits[CLASSES - 1];
+};
+
+/* This is some 11 MiB of addresses, of which a chunk touches a part that grows with its changes. */
+struct delta_work {
+    /* A last strip that is short is padded with zeros here. */
+    _Alignas(LINE) uint8_t padded[2][STRIP_ELEMENTS * WIDTH_MAX];
+    uint64_t changed[STRIP_GROUPS];
+    uint32_t places[STRIP_ELEMENTS + GROUP_ELEMENTS];
+    /* Each class has a bit for each of its elements, which is set if that changed. */
+    uint64_t bitmaps[CLASSES][CHUNK_MAX / 64 + 9];
+    uint32_t steps[CLASSES][CHANGES_MAX + STRIP_ELEMENTS + 16];
+    uint32_t numbers[CHANGES_MAX + STRIP_ELEMENTS], sizes[CHANGES_MAX + STRIP_ELEMENTS];
+    /* A change takes at most 41 bits for its rank, 1 for its sign, and 37 + 63 if it is large. */
+    uint8_t stored[18 * CHANGES_MAX];
+};
+
+struct delta_pass {
+    struct delta_header header;
+    struct delta_work *work; /* The bits that follow the header are in its `stored`. */
+    size_t stored_size;      /* Encoding computes this, and applying is given it. */
+    size_t size;
+    uint32_t raw_crc32c;
+};
+
+/* The loops for one kind of processor. All paths write the same bytes, and refuse the same input. */
+struct delta_path {
+    bool (*is_supported)(void);
+    bool (*encode)(struct delta_pass *pass, const uint8_t *base, const uint8_t *raw);
+    bool (*apply)(struct delta_pass *pass, uint8_t *raw);
+};
+
+extern const struct delta_path delta_avx512, delta_avx2, delta_portable;
+
+/* Lists the paths that this processor can run, fastest first. Returns NULL past the last. */
+const struct delta_path *delta_path(size_t number);
+
+static inline uint32_t element_at(const uint8_t *elements, size_t i, size_t width)
+{
+    typedef uint16_t half __attribute__((aligned(1), may_alias));
+    typedef uint32_t word __attribute__((aligned(1), may_alias));
+    return width == 1 ? elements[i] : width == 2 ? ((const half *)elements)[i] : ((const word *)elements)[i];
+}
+
+/* The key is the eight bits below the sign. */
+static inline uint8_t key_of(uint32_t element, size_t width)
+{
+    return (uint8_t)(width == 1 ? element << 1 : element >> (8 * width - 9));
+}
+
+#endif
