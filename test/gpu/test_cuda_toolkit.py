@@ -135,10 +135,11 @@ def test_the_example_resumes_to_the_same_weights(train, tmp_path):
 
 
 def test_the_examples_ranks_download_each_byte_once_as_the_server_sees_it(train, minio, bucket):
-    root = f"s3://{bucket}/run"
-    saved = train(root, 3, 10, **minio.env)
+    """On up to eight ranks, each reads ahead in every object, which would hide the shared reads here."""
+    root, ranks = f"s3://{bucket}/run", 9
+    saved = train(root, ranks, 10, **minio.env)
     with FaultProxy(minio.endpoint) as proxy:
-        assert train(root, 3, 10, **minio.env | {"AWS_ENDPOINT_URL": proxy.endpoint})[1] == saved[1]
+        assert train(root, ranks, 10, **minio.env | {"AWS_ENDPOINT_URL": proxy.endpoint})[1] == saved[1]
     fetched = {}
     for request in proxy.requests:
         if request.operation == "GetObject" and "/data/" in request.key:
@@ -146,7 +147,7 @@ def test_the_examples_ranks_download_each_byte_once_as_the_server_sees_it(train,
             fetched.setdefault(request.key, []).append((first, last + 1))
     stored = minio.client.list_objects_v2(Bucket=bucket)["Contents"]
     sizes = {item["Key"]: item["Size"] for item in stored if "/data/" in item["Key"]}
-    assert len(sizes) == 3
+    assert len(sizes) == ranks
     for key, size in sizes.items():
         starts, ends = zip(*sorted(fetched[key]), strict=True)
         assert (*starts, size) == (0, *ends)
