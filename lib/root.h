@@ -27,5 +27,7 @@ struct s3ckpt_root {
 
 /* Waits until every save has ended. An interrupt cancels them. */
 s3ckpt_status root_await_saves(s3ckpt_root *root, struct cancel *cancel, s3ckpt_error *error);
+/* If the state has GPU memory, this starts to pin buffers for saving it. A failure is left to the save. */
+void root_expect_saves(s3ckpt_root *root, const s3ckpt_state *state);
 
 #endif

@@ -10,6 +10,8 @@ $(SIM)/libcuda.so.1 $(SIM)/libnccl.so.2:
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(@F) -Wl,-rpath,'$$ORIGIN' $^ -o $@
 
 UNTHREADED_TESTS += test_transfer test_teams
+$(BUILD)/test/test_gpu_stalls: EXTRA_LIBS += -Wl,--wrap=fopen,--wrap=madvise
+$(BUILD)/test/test_gpu_ranks: EXTRA_LIBS += -Wl,--wrap=dlsym
 
 # For real hardware. The kit carries its shared libraries, so a copy runs on a machine with as new a glibc.
 KIT := $(BUILD)/gpu-kit

@@ -8,7 +8,7 @@ struct axis {
 
 struct copy_plan {
     const struct lane *lane;
-    bool to_host;
+    bool to_host, from_host;
     size_t width;
     struct axis rows, slices;
     s3ckpt_error *error;
@@ -63,8 +63,9 @@ static void take_axes(struct copy_plan *plan, struct transfer *transfer)
 
 /* The driver's 2-D and 3-D copy descriptions share these members. */
 #define PLANE(plan, target, source)                                                                          \
-    .srcMemoryType = (plan)->to_host ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST,                            \
-    .srcHost = (plan)->to_host ? NULL : host_pointer(source), .srcDevice = (plan)->to_host ? (source) : 0,   \
+    .srcMemoryType = (plan)->from_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE,                          \
+    .srcHost = (plan)->from_host ? host_pointer(source) : NULL,                                              \
+    .srcDevice = (plan)->from_host ? 0 : (source),                                                           \
     .dstMemoryType = (plan)->to_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE,                            \
     .dstHost = (plan)->to_host ? host_pointer(target) : NULL, .dstDevice = (plan)->to_host ? 0 : (target),   \
     .srcPitch = (plan)->rows.from, .dstPitch = (plan)->rows.to, .WidthInBytes = (plan)->width,               \
@@ -86,6 +87,8 @@ static int submit(void *user, uint64_t to, uint64_t from)
     if (plan->to_host)
         return (int)LANE_CALL(lane, plan->error, cuMemcpyDtoHAsync_v2, host_pointer(to), from, plan->width,
                               lane->stream);
+    if (!plan->from_host)
+        return (int)LANE_CALL(lane, plan->error, cuMemcpyDtoDAsync_v2, to, from, plan->width, lane->stream);
     return (int)LANE_CALL(lane, plan->error, cuMemcpyHtoDAsync_v2, to, host_pointer(from), plan->width,
                           lane->stream);
 }
@@ -97,8 +100,11 @@ s3ckpt_status lane_copy(const struct lane *lane, enum device_direction direction
     transfer_simplify(&rest);
     if (rest.run == 0)
         return S3CKPT_OK;
-    struct copy_plan plan = {
-        .lane = lane, .to_host = direction == DEVICE_TO_HOST, .width = rest.run, .error = error};
+    struct copy_plan plan = {.lane = lane,
+                             .to_host = direction == DEVICE_TO_HOST,
+                             .from_host = direction == HOST_TO_DEVICE,
+                             .width = rest.run,
+                             .error = error};
     take_axes(&plan, &rest);
     return (s3ckpt_status)transfer_walk(&rest, rest.ndim, submit, &plan);
 }

@@ -19,6 +19,7 @@
     X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                                \
     X(cuCtxGetCurrent, CUcontext *)                                                                          \
     X(cuCtxGetDevice, CUdevice *)                                                                            \
+    X(cuCtxSynchronize, void)                                                                                \
     X(cuCtxPushCurrent_v2, CUcontext)                                                                        \
     X(cuCtxPopCurrent_v2, CUcontext *)                                                                       \
     X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                              \
@@ -39,7 +40,11 @@
     X(cuEventQuery, CUevent)                                                                                 \
     X(cuMemcpyDtoHAsync_v2, void *, CUdeviceptr, size_t, CUstream)                                           \
     X(cuMemcpyHtoDAsync_v2, CUdeviceptr, const void *, size_t, CUstream)                                     \
+    X(cuMemcpyDtoDAsync_v2, CUdeviceptr, CUdeviceptr, size_t, CUstream)                                      \
     X(cuMemcpy2DAsync_v2, const CUDA_MEMCPY2D *, CUstream)                                                   \
     X(cuMemcpy3DAsync_v2, const CUDA_MEMCPY3D *, CUstream)
+
+/* A driver for CUDA 12.4 or earlier lacks these, which are then NULL. */
+#define NEWER_CUDA_CALLS(X) X(cuCtxRecordEvent, CUcontext, CUevent)
 
 #endif

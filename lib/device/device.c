@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/buffer.h"
 #include "base/clock.h"
 #include "base/size.h"
 #include "device/lane.h"
@@ -11,7 +12,6 @@
 #define IS_DEFAULT_STREAM(stream) ((uintptr_t)(stream) <= 2)
 
 struct devices {
-    struct log *log;
     pthread_mutex_t lock;
     struct gpu_lane {
         bool open, has_stream;
@@ -25,13 +25,11 @@ struct device_mark {
     CUevent event;
 };
 
-struct devices *devices_new(struct log *log)
+struct devices *devices_new(void)
 {
     struct devices *devices = calloc(1, sizeof *devices);
-    if (devices) {
-        devices->log = log;
+    if (devices)
         pthread_mutex_init(&devices->lock, NULL);
-    }
     return devices;
 }
 
@@ -60,12 +58,9 @@ static s3ckpt_status get_lane(struct devices *devices, int device, const struct 
     TRY(check_ordinal(device, error));
     struct gpu_lane *gpu = &devices->gpus[device];
     pthread_mutex_lock(&devices->lock);
-    bool opening = !gpu->open;
-    s3ckpt_status status = opening ? lane_open(&gpu->lane, device, error) : S3CKPT_OK;
+    s3ckpt_status status = gpu->open ? S3CKPT_OK : lane_open(&gpu->lane, device, error);
     gpu->open = status == S3CKPT_OK;
     pthread_mutex_unlock(&devices->lock);
-    if (opening && status == S3CKPT_OK)
-        log_print(devices->log, S3CKPT_LOG_DEBUG, "opened a copy stream on GPU %d", device);
     *lane = &gpu->lane;
     return status;
 }
@@ -98,7 +93,9 @@ static s3ckpt_status find_allocation(const struct driver *driver, uint64_t addre
     void *answers[] = {&type, &managed, &ordinal, &start, &size};
     CUresult result = driver->cuPointerGetAttributes(COUNT_OF(asked), asked, answers, address);
     *found = (struct allocation){.device = DEVICE_HOST, .room = UINT64_MAX};
-    if (driver_is_unused(result))
+    /* cuda.h promises both success and an error for a pointer that no context knows. */
+    if (driver_is_unused(result) || result == CUDA_ERROR_INVALID_CONTEXT ||
+        result == CUDA_ERROR_INVALID_VALUE)
         return S3CKPT_OK;
     TRY(driver_check(driver, result, "cuPointerGetAttributes", -1, error));
     if (type != CU_MEMORYTYPE_DEVICE && !managed)
@@ -107,6 +104,12 @@ static s3ckpt_status find_allocation(const struct driver *driver, uint64_t addre
     *found =
         (struct allocation){.device = managed ? MAX(ordinal, 0) : ordinal, .room = start + size - address};
     return check_ordinal(found->device, error);
+}
+
+bool device_may_be_in_use(void)
+{
+    const struct driver *driver;
+    return driver_find(&driver, NULL) == S3CKPT_OK && driver;
 }
 
 s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t size, int *device,

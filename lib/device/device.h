@@ -8,24 +8,32 @@
 #define DEVICE_DEVICE_H
 
 #include "base/call.h"
-#include "base/log.h"
 #include "device/transfer.h"
 
 #define DEVICE_HOST (-1)
 #define DEVICE_LIMIT 64 /* Every GPU's ordinal is below this. */
+/*
+ * Unpinning and freeing wait for the GPU. Behind a kernel that hangs, a trainer that is failing would never
+ * get to say why, so closing waits only this long for each such call.
+ */
+#define DEVICE_RELEASE_SECONDS 2.0
 
 struct devices;
 struct device_mark;
 
-enum device_direction { DEVICE_TO_HOST, HOST_TO_DEVICE };
+enum device_direction { DEVICE_TO_HOST, HOST_TO_DEVICE, WITHIN_DEVICE };
 
-struct devices *devices_new(struct log *log);
+struct devices *devices_new(void);
 void devices_free(struct devices *devices);
 
+/* False if the process has not loaded the driver, and so has no GPU memory. */
+bool device_may_be_in_use(void);
 /* Finds the ordinal of the GPU that holds these bytes, or DEVICE_HOST. It is cheap if no driver is loaded. */
 s3ckpt_status device_locate(struct devices *devices, const void *data, uint64_t size, int *device,
                             s3ckpt_error *error);
 
+/* Gives mapped memory its pages without changing it, so other threads may be using it. */
+void host_fault_in(char *data, size_t size);
 /* Faults in and pins mapped memory near `device`, for use with every device. A failure only costs speed. */
 s3ckpt_status device_pin(struct devices *devices, int device, void *data, size_t size, s3ckpt_error *error);
 void device_unpin(struct devices *devices, int device, void *data);

@@ -23,6 +23,9 @@ static s3ckpt_status resolve(void *library, const struct driver **driver, s3ckpt
 #define X(name, ...) missing = (table->name = dlsym(library, #name)) ? missing : #name;
     CUDA_CALLS(X)
 #undef X
+#define X(name, ...) table->name = dlsym(library, #name);
+    NEWER_CUDA_CALLS(X)
+#undef X
     if (missing) {
         free(table);
         return fail(error, S3CKPT_DEVICE, LIBRARY " lacks %s. Install a driver for CUDA 11 or later.",
@@ -91,7 +94,9 @@ bool driver_is_dead(CUresult result)
     return result == CUDA_ERROR_DEINITIALIZED || result == CUDA_ERROR_ECC_UNCORRECTABLE ||
            result == CUDA_ERROR_NVLINK_UNCORRECTABLE || result == CUDA_ERROR_ILLEGAL_ADDRESS ||
            result == CUDA_ERROR_LAUNCH_TIMEOUT || result == CUDA_ERROR_CONTEXT_IS_DESTROYED ||
-           result == CUDA_ERROR_ASSERT ||
+           result == CUDA_ERROR_ASSERT || result == CUDA_ERROR_CONTAINED ||
+           result == CUDA_ERROR_TENSOR_MEMORY_LEAK || result == CUDA_ERROR_MPS_CLIENT_TERMINATED ||
+           result == CUDA_ERROR_EXTERNAL_DEVICE ||
            (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
 }
 

@@ -9,6 +9,7 @@
 struct driver {
 #define X(name, ...) CUresult (*name)(__VA_ARGS__);
     CUDA_CALLS(X)
+    NEWER_CUDA_CALLS(X)
 #undef X
 };
 

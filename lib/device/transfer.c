@@ -50,6 +50,40 @@ void transfer_simplify(struct transfer *transfer)
     transfer->ndim = kept;
 }
 
+size_t transfer_bytes(const struct transfer *transfer)
+{
+    size_t bytes = transfer->run;
+    for (int d = 0; d < transfer->ndim; d++)
+        bytes *= (size_t)transfer->count[d];
+    return bytes;
+}
+
+bool transfer_split(const struct transfer *transfer, enum device_side side, uint64_t middle,
+                    struct transfer *link, struct transfer *shuffle)
+{
+    bool outward = side == DEVICE_IS_SOURCE;
+    const int64_t *on_device = outward ? transfer->from_stride : transfer->to_stride;
+    *link = *shuffle = *transfer;
+    *(outward ? &link->to : &link->from) = *(outward ? &shuffle->from : &shuffle->to) = middle;
+    /* The link's loops are those of the transfer, from the GPU's shortest stride outwards. */
+    bool placed[S3CKPT_MAX_DIMS] = {0};
+    int64_t dense = (int64_t)transfer->run;
+    for (int place = transfer->ndim - 1; place >= 0; place--) {
+        int next = -1;
+        for (int d = 0; d < transfer->ndim; d++)
+            if (!placed[d] && (next < 0 || on_device[d] <= on_device[next]))
+                next = d;
+        placed[next] = true;
+        link->count[place] = transfer->count[next];
+        (outward ? link->from_stride : link->to_stride)[place] = on_device[next];
+        (outward ? link->to_stride : link->from_stride)[place] = dense;
+        (outward ? shuffle->from_stride : shuffle->to_stride)[next] = dense;
+        dense *= transfer->count[next];
+    }
+    transfer_simplify(link);
+    return link->run > transfer->run;
+}
+
 int transfer_walk(const struct transfer *transfer, int depth,
                   int (*visit)(void *user, uint64_t to, uint64_t from), void *user)
 {

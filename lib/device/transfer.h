@@ -24,6 +24,18 @@ static inline void *host_pointer(uint64_t address)
  */
 void transfer_simplify(struct transfer *transfer);
 
+size_t transfer_bytes(const struct transfer *transfer);
+
+enum device_side { DEVICE_IS_SOURCE, DEVICE_IS_TARGET };
+
+/*
+ * A GPU copies a permuted array, such as one in channels-last order, an element at a time. This splits such a
+ * transfer in two, which meet in transfer_bytes of host memory at `middle`. `link` is the GPU's part, and
+ * keeps the GPU's order; `shuffle` is the host's. Returns false if the GPU's runs would be no longer.
+ */
+bool transfer_split(const struct transfer *transfer, enum device_side side, uint64_t middle,
+                    struct transfer *link, struct transfer *shuffle);
+
 /* Visits each iteration of the outermost `depth` loops. A visit's non-zero result ends it and is returned. */
 int transfer_walk(const struct transfer *transfer, int depth,
                   int (*visit)(void *user, uint64_t to, uint64_t from), void *user);

@@ -62,7 +62,7 @@ static s3ckpt_status choose_limits(struct engine *engine, s3ckpt_options *option
 s3ckpt_status engine_start(struct engine *engine, s3ckpt_options *options, s3ckpt_error *error)
 {
     TRY(choose_limits(engine, options, error));
-    engine->devices = devices_new(&engine->log);
+    engine->devices = devices_new();
     engine->pool = engine->devices ? pool_new(options->memory_budget, engine->devices, &engine->log) : NULL;
     engine->network = workers_new("s3ckpt-network", options->connections, true);
     engine->compute = workers_new("s3ckpt-encode", options->threads, true);
@@ -78,10 +78,21 @@ void engine_stop(struct engine *engine)
     workers_free(engine->network);
 }
 
+static void free_pool(void *pool, atomic_uint *progress)
+{
+    struct devices *devices = pool_devices(pool);
+    pool_free(pool, progress);
+    devices_free(devices);
+}
+
 void engine_free(struct engine *engine)
 {
-    pool_free(engine->pool);
-    devices_free(engine->devices);
+    if (!engine->pool)
+        devices_free(engine->devices);
+    else if (device_may_be_in_use())
+        workers_run_unless_stuck(free_pool, engine->pool, DEVICE_RELEASE_SECONDS);
+    else
+        free_pool(engine->pool, NULL);
     scratches_free(&engine->scratches);
 }
 

@@ -70,6 +70,53 @@ void workers_run_detached(void *(*run)(void *), void *argument)
         pthread_detach(thread);
 }
 
+struct errand {
+    void (*run)(void *user, atomic_uint *progress);
+    void *user;
+    atomic_uint progress;
+    atomic_int owners; /* The last of the two threads to let go frees it. */
+};
+
+static void leave_errand(struct errand *errand)
+{
+    if (atomic_fetch_sub(&errand->owners, 1) == 1)
+        free(errand);
+}
+
+static void *run_errand(void *argument)
+{
+    struct errand *errand = argument;
+    errand->run(errand->user, &errand->progress);
+    leave_errand(errand);
+    return NULL;
+}
+
+void workers_run_unless_stuck(void (*run)(void *user, atomic_uint *progress), void *user, double seconds)
+{
+    pthread_t thread;
+    struct errand *errand = malloc(sizeof *errand);
+    if (errand)
+        *errand = (struct errand){run, user, 0, 2};
+    if (!errand || !start_without_signals(&thread, run_errand, errand)) {
+        atomic_uint unwatched = 0;
+        free(errand);
+        run(user, &unwatched);
+        return;
+    }
+    unsigned seen = 0;
+    for (double moved = clock_now(); atomic_load(&errand->owners) == 2 && clock_now() - moved < seconds;
+         clock_sleep(0.0005)) {
+        unsigned progress = atomic_load(&errand->progress);
+        moved = progress == seen ? moved : clock_now();
+        seen = progress;
+    }
+    if (atomic_load(&errand->owners) == 1)
+        pthread_join(thread, NULL);
+    else
+        pthread_detach(thread);
+    leave_errand(errand);
+}
+
 /* Hold the lock. If this fails, the threads that already exist do the work. */
 static bool start_thread(struct workers *workers)
 {

@@ -26,6 +26,11 @@ void workers_set_width(struct workers *workers, int width);
 void workers_submit(struct workers *workers, struct task *task);
 /* Runs a function on a thread that nobody waits for. If no thread can be started, it does not run. */
 void workers_run_detached(void *(*run)(void *), void *argument);
+/*
+ * Runs a function on a thread, and waits for it unless its `progress` stands still for `seconds`. It then
+ * goes on alone, so it must own all that it uses. If no thread can be started, it runs on this one.
+ */
+void workers_run_unless_stuck(void (*run)(void *user, atomic_uint *progress), void *user, double seconds);
 
 /*
  * Runs `work` for the indexes 0 to count - 1. The calling thread takes part, so a task may call this too.

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "device/lane.h"
+#include "engine/workers.h"
 #include "group/group.h"
 #include "group/nccl_calls.h"
 #include "group/nccl_types.h"
@@ -61,6 +62,25 @@ static s3ckpt_status await(struct nccl_group *self, const char *name, bool finis
                 name, self->timeout, self->group.rank);
 }
 
+/*
+ * The collectives of one GPU need the same order on every rank, whichever communicators and streams they use,
+ * or they can deadlock. So ours wait for all that the trainer has queued. An older driver can only block the
+ * host for that.
+ */
+static s3ckpt_status follow_trainer(const struct lane *lane, s3ckpt_error *error)
+{
+    if (!lane->driver->cuCtxRecordEvent)
+        return driver_check(lane->driver, lane->driver->cuCtxSynchronize(), "cuCtxSynchronize", lane->ordinal,
+                            error);
+    CUevent event;
+    TRY(LANE_CALL(lane, error, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+    s3ckpt_status status = LANE_CALL(lane, error, cuCtxRecordEvent, lane->context, event);
+    if (status == S3CKPT_OK)
+        status = LANE_CALL(lane, error, cuStreamWaitEvent, lane->stream, event, 0);
+    lane->driver->cuEventDestroy_v2(event);
+    return status;
+}
+
 static s3ckpt_status copy(struct nccl_group *self, enum device_direction direction, size_t at, size_t size,
                           s3ckpt_error *error)
 {
@@ -84,6 +104,7 @@ static s3ckpt_status broadcast_pieces(struct nccl_group *self, char *data, size_
 {
     bool sending = from_rank == self->group.rank;
     void *buffer = host_pointer(self->on_device);
+    TRY(follow_trainer(&self->lane, call->error));
     for (size_t at = 0; at < size; at += BUFFER_SIZE) {
         size_t piece = MIN(BUFFER_SIZE, size - at);
         if (sending) {
@@ -103,6 +124,7 @@ static s3ckpt_status gather_pieces(struct nccl_group *self, const char *mine, ch
                                    const struct call *call)
 {
     size_t ranks = (size_t)self->group.world_size, most = BUFFER_SIZE / ranks;
+    TRY(follow_trainer(&self->lane, call->error));
     for (size_t at = 0; at < size; at += most) {
         size_t piece = MIN(most, size - at), own = (size_t)self->group.rank * piece;
         memcpy(self->on_host + own, mine + at, piece);
@@ -154,14 +176,20 @@ static void free_buffers(struct nccl_group *self)
         munmap(self->on_host, BUFFER_SIZE);
 }
 
-static void close_group(struct group *group)
+static void release(void *user, atomic_uint *progress)
 {
-    struct nccl_group *self = CONTAINER_OF(group, struct nccl_group, group);
+    struct nccl_group *self = user;
+    (void)progress;
     /* A stuck collective may still write to the buffers, and freeing would wait for it, so they leak. */
     if (!self->broken || lane_settle(&self->lane, 0.1))
         free_buffers(self);
     lane_close(&self->lane);
     free(self);
+}
+
+static void close_group(struct group *group)
+{
+    workers_run_unless_stuck(release, CONTAINER_OF(group, struct nccl_group, group), DEVICE_RELEASE_SECONDS);
 }
 
 /* Only the copy of NCCL that made the communicator understands it, so none is ever loaded here. */

@@ -389,9 +389,12 @@ typedef struct s3ckpt_report {
     double copy_seconds;    /* Capturing the memory took this long. */
     double transfer_seconds;
     double commit_seconds;
-    s3ckpt_spread ranks;  /* This is the spread of transfer_seconds. */
-    const char *warnings; /* Each warning is a line. The text may be empty. */
-    const char *receipt;  /* The receipt is empty unless the save was upload_only. */
+    s3ckpt_spread ranks;       /* This is the spread of transfer_seconds. */
+    const char *warnings;      /* Each warning is a line. The text may be empty. */
+    const char *receipt;       /* The receipt is empty unless the save was upload_only. */
+    double store_wait_seconds; /* Of blocked_seconds, so many passed while uploads held all the staging
+                                  memory. */
+    uint64_t spare_bytes;      /* The save used so much of the spare GPU memory that it was lent. */
 } s3ckpt_report;
 
 /* ---- Saving ---- */
@@ -420,6 +423,14 @@ typedef struct s3ckpt_save_options {
     const char *const *receipts;
     size_t receipt_count;
     double deadline_seconds; /* This counts from the call. By default a save has no deadline. */
+    /*
+     * This lends spare GPU memory until s3ckpt_job_captured is true, or to the root's next save. The GPU's
+     * part of the state is copied there, which is many times faster than to the host, and drains afterwards.
+     * Such a save needs no fence: what does not fit goes to the host first, and the stream waits for that
+     * too.
+     */
+    void *spare;
+    uint64_t spare_size;
 } s3ckpt_save_options;
 #define S3CKPT_SAVE_OPTIONS(...)                                                                             \
     ((s3ckpt_save_options){.struct_size = sizeof(s3ckpt_save_options), __VA_ARGS__})
@@ -443,8 +454,19 @@ S3CKPT_API s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ck
  */
 S3CKPT_API s3ckpt_status s3ckpt_fence(s3ckpt_root *root, void *stream, s3ckpt_error *error);
 
-/* Maps and pins the buffers that saving `state` needs, which the first save otherwise does. */
+/*
+ * Starts to fault in the buffers that saving `state` needs, and for GPU memory to pin them, in the
+ * background. Otherwise the first snapshot waits for that. `more_bytes` allows for state that does not exist
+ * yet, such as an optimizer's moments. s3ckpt_resume does this by itself for a state with GPU memory.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_reserve_ahead(s3ckpt_root *root, const s3ckpt_state *state,
+                                              uint64_t more_bytes, s3ckpt_error *error);
+/* Does the same, and waits for it. */
 S3CKPT_API s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckpt_error *error);
+
+/* Finds the `spare_size` that holds all that this rank would copy of `state` from that GPU. It may be 0. */
+S3CKPT_API s3ckpt_status s3ckpt_spare_size(s3ckpt_root *root, const s3ckpt_state *state, int device,
+                                           uint64_t *size, s3ckpt_error *error);
 
 /* Waits for every save in flight, and returns a failure not yet reported. */
 S3CKPT_API s3ckpt_status s3ckpt_flush(s3ckpt_root *root, s3ckpt_error *error);

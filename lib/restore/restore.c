@@ -386,7 +386,9 @@ s3ckpt_status s3ckpt_restore(s3ckpt_root *root, int64_t step, const s3ckpt_state
 s3ckpt_status s3ckpt_resume(s3ckpt_root *root, const s3ckpt_state *state, void *stream, int64_t *step,
                             s3ckpt_error *error)
 {
-    return restore_or_resume(root, S3CKPT_LATEST, state, stream, NULL, true, step, error);
+    TRY(restore_or_resume(root, S3CKPT_LATEST, state, stream, NULL, true, step, error));
+    root_expect_saves(root, state);
+    return S3CKPT_OK;
 }
 
 const s3ckpt_report *s3ckpt_restore_report(const s3ckpt_root *root)

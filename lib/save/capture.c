@@ -1,7 +1,11 @@
 #include "save/capture.h"
 
 #include "codec/crc64.h"
+#include "save/copy.h"
 #include "save/schedule.h"
+
+/* A trainer that waits this long for uploads to free staging memory is told. */
+#define NOTABLE_WAIT_SECONDS 1.0
 
 static s3ckpt_status for_devices(const s3ckpt_job *job, uint64_t devices, void *stream,
                                  s3ckpt_status (*order)(struct devices *, int, void *, s3ckpt_error *),
@@ -34,81 +38,6 @@ static void copy_ended(struct batch *batch, bool copied)
     job_end_task(job);
 }
 
-/*
- * True if one copy can take both slices. They must be of one tensor, since a copy must stay within one
- * allocation.
- */
-static bool follows(const struct slice *before, const struct slice *next)
-{
-    return next->source == before->source && !next->probe && !before->probe;
-}
-
-static s3ckpt_status run_moves(s3ckpt_job *job, const struct source *source, const struct moves *moves,
-                               bool uncached, s3ckpt_error *error)
-{
-    s3ckpt_status status = view_move(&source->item.view, VIEW_TO_CHUNK, moves, job->engine->devices,
-                                     source->device, uncached, &job->engine->watchdog, &job->stop, error);
-    if (status)
-        error_prepend(error, "\"%s\": ", source->item.name);
-    return status;
-}
-
-/* Copies the samples of a box to its staging block. Those of a dense box come in one strided copy. */
-static s3ckpt_status copy_probe(s3ckpt_job *job, const struct slice *slice, s3ckpt_error *error)
-{
-    const struct view *view = &slice->source->item.view;
-    const struct probe *probe = &slice->source->role.probe;
-    int64_t item_size = (int64_t)view->item_size, size = probe->length * item_size;
-    struct moves moves;
-    if (view_is_dense(view)) {
-        moves.count = 1;
-        moves.items[0] = (struct transfer){.to = (uintptr_t)slice->bytes,
-                                           .from = view->address,
-                                           .run = (size_t)size,
-                                           .ndim = 1,
-                                           .count = {probe->count},
-                                           .to_stride = {size},
-                                           .from_stride = {probe->spacing * item_size}};
-        return run_moves(job, slice->source, &moves, false, error);
-    }
-    for (int64_t i = 0; i < probe->count; i++) {
-        view_moves(view, VIEW_TO_CHUNK, &view->box, i * probe->spacing, (size_t)size, slice->bytes + i * size,
-                   &moves);
-        TRY(run_moves(job, slice->source, &moves, false, error));
-    }
-    return S3CKPT_OK;
-}
-
-static s3ckpt_status copy_slices(struct batch *batch, s3ckpt_error *error)
-{
-    s3ckpt_job *job = batch->job;
-    bool in_place = job->blocking && batch->plan->phase == PHASE_HOST;
-    struct slice *next = batch->slices, *end = next + batch->plan->slice_count;
-    while (next < end) {
-        struct slice *slice = next++;
-        const struct view *view = &slice->source->item.view;
-        const struct box *piece = &slice->source->role.piece;
-        size_t size = slice->chunk.raw_size;
-        slice->bytes = in_place && !slice->probe ? view_run(view, piece, slice->start, size) : NULL;
-        if (slice->bytes)
-            continue;
-        slice->bytes = batch->block + slice->block_offset;
-        if (slice->probe) {
-            TRY(copy_probe(job, slice, error));
-            continue;
-        }
-        /* A GPU's queue has room for only so many copies, and each has a fixed cost. */
-        for (; batch->plan->device != DEVICE_HOST && next < end && follows(next - 1, next); next++) {
-            next->bytes = slice->bytes + size;
-            size += next->chunk.raw_size;
-        }
-        struct moves moves;
-        view_moves(view, VIEW_TO_CHUNK, piece, slice->start, size, slice->bytes, &moves);
-        TRY(run_moves(job, slice->source, &moves, !job->blocking, error));
-    }
-    return S3CKPT_OK;
-}
-
 static void count_memory_reader(s3ckpt_job *job, enum phase phase, int change)
 {
     LOCKED(&job->lock);
@@ -127,7 +56,7 @@ static s3ckpt_status scan_by_copying(struct scan *scan, s3ckpt_error *error)
         struct moves moves;
         view_moves(view, VIEW_TO_CHUNK, &view->box, scan->start + (int64_t)(done / view->item_size), size,
                    scratch->raw, &moves);
-        status = run_moves(scan->job, scan->source, &moves, false, error);
+        status = copy_moves(scan->job, scan->source, &moves, error);
         if (!status)
             scan->crc64 = crc64(scan->crc64, scratch->raw, size);
     }
@@ -165,7 +94,7 @@ static void copy_on_host(struct task *task)
     s3ckpt_error error;
     count_memory_reader(batch->job, batch->plan->phase, 1);
     bool copied = job_going(batch->job);
-    if (copied && copy_slices(batch, &error) != S3CKPT_OK) {
+    if (copied && copy_from_host(batch, &error) != S3CKPT_OK) {
         job_fail(batch->job, &error);
         copied = false;
     }
@@ -183,16 +112,38 @@ static void fail_device(s3ckpt_job *job, const s3ckpt_error *error)
     atomic_store(&job->device_failed, true);
 }
 
-static void await_gpu(struct task *task)
+static void reorder(struct task *task)
 {
     struct batch *batch = CONTAINER_OF(task, struct batch, task);
     s3ckpt_job *job = batch->job;
     s3ckpt_error error;
+    bool ordered = copy_reorder(batch, &error) == S3CKPT_OK;
+    if (!ordered)
+        job_fail(job, &error);
+    pthread_mutex_lock(&job->lock);
+    if (ordered)
+        batch->state = BATCH_CAPTURED;
+    job_end_task(job);
+}
+
+static void await_gpu(struct task *task)
+{
+    struct batch *first = CONTAINER_OF(task, struct batch, task);
+    s3ckpt_job *job = first->job;
+    s3ckpt_error error;
     double seconds = atomic_load(&job->device_failed) ? 0 : job->engine->options->timeout_seconds;
-    bool copied = device_wait(job->engine->devices, batch->mark, seconds, &error) == S3CKPT_OK;
+    bool copied = device_wait(job->engine->devices, first->mark, seconds, &error) == S3CKPT_OK;
     if (!copied)
         fail_device(job, &error);
-    copy_ended(batch, copied);
+    pthread_mutex_lock(&job->lock);
+    job->capture.device_copies -= first->marked;
+    for (struct batch *batch = first; copied && batch < first + first->marked; batch++) {
+        if (batch->permuted)
+            job_submit(job, job->engine->compute, &batch->task, reorder);
+        else
+            batch->state = BATCH_CAPTURED;
+    }
+    job_end_task(job);
 }
 
 static s3ckpt_status take_block(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
@@ -206,22 +157,55 @@ static s3ckpt_status take_block(s3ckpt_job *job, struct batch *batch, s3ckpt_err
         job_schedule(job);
     }
     pthread_mutex_unlock(&job->lock);
-    return status || batch->block ? status : pool_take(job->engine->pool, &batch->block, &job->stop, error);
+    if (status || batch->block)
+        return status;
+    double began = clock_now();
+    status = pool_take(job->engine->pool, &batch->block, &job->stop, error);
+    _Atomic double *starved = &job->saver->starved_seconds;
+    atomic_store(starved, atomic_load(starved) + clock_now() - began);
+    return status;
+}
+
+/*
+ * While copies are not paced, the batches that follow take the neighbouring blocks, and share the first one's
+ * copies and mark. A stream's queue holds only some 1,000 operations, beyond which the fence blocks the host.
+ */
+static size_t take_neighbours(s3ckpt_job *job, struct batch *first)
+{
+    LOCKED(&job->lock);
+    struct batch *next = first + 1;
+    while (!job->blocking && next < job->batches + job->batch_count &&
+           next->plan->device == first->plan->device && !next->spare == !first->spare &&
+           !job_is_paced(job, (size_t)(next - job->batches)) &&
+           (next->block = pool_try_after(job->engine->pool, next[-1].block)))
+        next++;
+    return (size_t)(next - first);
 }
 
 static s3ckpt_status submit_copies(struct batch *batch, s3ckpt_error *error)
 {
-    const struct engine *engine = batch->job->engine;
+    s3ckpt_job *job = batch->job;
+    const struct engine *engine = job->engine;
     int device = batch->plan->device;
+    double seconds = engine->options->timeout_seconds;
+    struct cancel patience = {.deadline = clock_now() + seconds, .parent = &job->stop};
+    if (pool_await_pinned(engine->pool, batch->block, &patience, error) != S3CKPT_OK) {
+        TRY(cancel_check(&job->stop, error));
+        return fail(error, S3CKPT_TIMEOUT, "the driver of GPU %d did not pin the staging buffers within %g s",
+                    device, seconds);
+    }
     /* A copy to pageable memory blocks in the driver, with no deadline, behind the trainer's stream. */
     if (!pool_is_pinned(engine->pool))
-        TRY(device_finish(engine->devices, device, engine->options->timeout_seconds, error));
-    TRY(copy_slices(batch, error));
+        TRY(device_finish(engine->devices, device, seconds, error));
+    batch->marked = take_neighbours(job, batch);
+    TRY(copy_from_gpu(batch, batch->marked, error));
     return device_mark(engine->devices, device, &batch->mark, error);
 }
 
-static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_error *error)
+/* Begins to copy this batch, and perhaps some after it. It adds their number to *next. */
+static s3ckpt_status capture_batches(s3ckpt_job *job, size_t *next, s3ckpt_error *error)
 {
+    struct batch *batch = &job->batches[*next];
     bool on_device = batch->plan->device != DEVICE_HOST;
     TRY(cancel_check(&job->stop, error));
     TRY(take_block(job, batch, error));
@@ -233,8 +217,9 @@ static s3ckpt_status capture_batch(s3ckpt_job *job, struct batch *batch, s3ckpt_
         }
     }
     LOCKED(&job->lock);
-    ++*copies_under_way(job, batch->plan->phase);
-    job->capture.submitted++;
+    size_t count = on_device ? batch->marked : 1;
+    *copies_under_way(job, batch->plan->phase) += count;
+    job->capture.submitted = *next += count;
     batch->with_copiers = !on_device;
     job_submit(job, on_device ? job->saver->gpu_wait : job->saver->copiers, &batch->task,
                on_device ? await_gpu : copy_on_host);
@@ -260,10 +245,11 @@ static void capture_run(struct task *task)
     s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, capture_task);
     s3ckpt_error error;
     size_t next_scan = 0;
-    for (size_t i = 0; i < job->batch_count; i++) {
-        submit_scans(job, &next_scan, i);
-        if (capture_batch(job, &job->batches[i], &error) != S3CKPT_OK) {
-            job_fail(job, &error);
+    for (size_t next = 0; next < job->batch_count;) {
+        submit_scans(job, &next_scan, next);
+        if (capture_batches(job, &next, &error) != S3CKPT_OK) {
+            /* No mark may follow the copies into the spare memory, so the GPU must settle before the end. */
+            (job->spare_batches ? fail_device : job_fail)(job, &error);
             break;
         }
     }
@@ -273,10 +259,10 @@ static void capture_run(struct task *task)
     job_end_task(job);
 }
 
-static void hurry(s3ckpt_job *job)
+static void hurry(s3ckpt_job *job, size_t batches)
 {
     LOCKED(&job->lock);
-    job->capture.hurried = true;
+    job->capture.hurried = MAX(job->capture.hurried, batches);
     pthread_cond_broadcast(&job->changed);
 }
 
@@ -290,6 +276,52 @@ s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error)
     return for_devices(job, job->plan.devices, stream, device_follow, error);
 }
 
+/* Waits on the trainer's thread for `awaited`, and charges to `job` the time for which uploads held that up.
+ */
+static s3ckpt_status await_submission(s3ckpt_job *job, s3ckpt_job *awaited,
+                                      bool (*submitted)(const s3ckpt_job *), struct cancel *cancel,
+                                      s3ckpt_error *error)
+{
+    struct saver *saver = job->saver;
+    double began = clock_now(), starved = atomic_load(&saver->starved_seconds);
+    pthread_mutex_lock(&awaited->lock);
+    bool waits = awaited->state != JOB_ENDED && !submitted(awaited);
+    s3ckpt_status status = job_await(awaited, submitted, cancel, error);
+    starved = MIN(atomic_load(&saver->starved_seconds) - starved, clock_now() - began);
+    if (waits)
+        job->report.store_wait_seconds += starved;
+    pthread_mutex_unlock(&awaited->lock);
+    if (waits && starved >= NOTABLE_WAIT_SECONDS && !saver->warned_of_waiting) {
+        saver->warned_of_waiting = true;
+        log_print(&job->engine->log, S3CKPT_LOG_WARNING,
+                  "training waited %.1f s for the store, since the save of %s did not fit in the %.0f MiB of "
+                  "staging "
+                  "memory beside what was still being uploaded; raise memory_budget, or save less often",
+                  starved, job->commit.name,
+                  (double)(job->pool_blocks * pool_block_size(job->engine->pool)) / MIB);
+    }
+    return status;
+}
+
+s3ckpt_status capture_into_spare(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error)
+{
+    /* The lane keeps its order, so the copies out of this memory need only be queued ahead of ours. */
+    for (s3ckpt_job *earlier = job->saver->jobs; earlier != job; earlier = earlier->next)
+        if (spare_overlaps(&earlier->spare, (uintptr_t)job->spare.data, job->spare.size)) {
+            hurry(earlier, SIZE_MAX);
+            TRY(await_submission(job, earlier, job_is_submitted, cancel, error));
+        }
+    const struct engine *engine = job->engine;
+    s3ckpt_status status =
+        copy_to_spare(job->batches + job->batch_count - job->spare_batches, job->spare_batches, error);
+    /* Even after a failure, the trainer must not get ahead of copies that write to the spare memory. */
+    s3ckpt_error *cause = status ? &(s3ckpt_error){0} : error;
+    s3ckpt_status ordered = device_lead(engine->devices, job->spare.device, stream, cause);
+    if (ordered)
+        ordered = device_finish(engine->devices, job->spare.device, engine->options->timeout_seconds, cause);
+    return status ? status : ordered;
+}
+
 /*
  * Makes the stream wait for the snapshot. The host first waits until the copies are submitted, since a stream
  * can only wait for work that has been queued.
@@ -297,8 +329,8 @@ s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error)
 static s3ckpt_status order_after(s3ckpt_job *job, bool (*submitted)(const s3ckpt_job *), uint64_t devices,
                                  void *stream, struct cancel *cancel, s3ckpt_error *error)
 {
+    s3ckpt_status status = await_submission(job, job, submitted, cancel, error);
     pthread_mutex_lock(&job->lock);
-    s3ckpt_status status = job_await(job, submitted, cancel, error);
     bool captured = job->capture.done;
     pthread_mutex_unlock(&job->lock);
     s3ckpt_error cause;
@@ -307,7 +339,7 @@ static s3ckpt_status order_after(s3ckpt_job *job, bool (*submitted)(const s3ckpt
 
     log_print(&job->engine->log, S3CKPT_LOG_WARNING,
               "the stream cannot wait for the snapshot, so the host does: %s", cause.message);
-    hurry(job);
+    hurry(job, SIZE_MAX);
     pthread_mutex_lock(&job->lock);
     s3ckpt_status waited = job_await(job, is_captured, cancel, error);
     pthread_mutex_unlock(&job->lock);
@@ -318,7 +350,7 @@ void capture_start(s3ckpt_job *job)
 {
     /* This capture queues behind those of earlier saves, so their copies must no longer be paced. */
     for (s3ckpt_job *earlier = job->saver->jobs; earlier != job; earlier = earlier->next)
-        hurry(earlier);
+        hurry(earlier, SIZE_MAX);
     LOCKED(&job->lock);
     for (size_t i = 0; i < job->scan_count; i++)
         ++*copies_under_way(job, job->plan.scans.items[i].source->phase);
@@ -333,8 +365,8 @@ s3ckpt_status capture_await_early(s3ckpt_job *job, void *stream, struct cancel *
 
 s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error)
 {
-    hurry(job);
-    return order_after(job, job_may_fence, job->devices, stream, cancel, error);
+    hurry(job, job->batch_count - job->spare_batches);
+    return order_after(job, job_may_fence, job->fenced_devices, stream, cancel, error);
 }
 
 bool capture_detach(s3ckpt_job *job)
@@ -355,6 +387,8 @@ void capture_end(s3ckpt_job *job)
 {
     struct engine *engine = job->engine;
     bool settled = true;
+    if (job->devices)
+        pool_warn_if_pageable(engine->pool, &job->commit.warnings);
     for (int device = 0; atomic_load(&job->device_failed) && device < DEVICE_LIMIT; device++)
         if (job->devices >> device & 1)
             settled &= device_settle(engine->devices, device, MIN(engine->options->timeout_seconds, 30));

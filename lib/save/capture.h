@@ -11,11 +11,13 @@
 
 /* Makes the snapshot wait for the work that is queued on the stream. */
 s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error);
+/* Copies the batches that have a place in the spare memory there, ahead of later work on the stream. */
+s3ckpt_status capture_into_spare(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
 /* Starts the capture. */
 void capture_start(s3ckpt_job *job);
 /* Waits until the memory that cannot wait for a fence is safe to change. */
 s3ckpt_status capture_await_early(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
-/* Makes later work on the stream wait for the whole snapshot. */
+/* Makes later work on the stream wait for all of the snapshot that is not in the spare memory. */
 s3ckpt_status capture_fence(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
 
 /* ---- For the commit thread ---- */

@@ -2,7 +2,7 @@
  * A job is one save on one rank. Its plan cuts the state into batches, each of which fills one staging block.
  * The batches flow through a pipeline, whose three parts run at the same time:
  *
- *     capture.c   copies a batch into its block, from the GPU or the host
+ *     capture.c   has copy.c fill a batch's block, from the GPU or the host
  *     encode.c    checksums the batch, and compresses it where that pays
  *     stream.c    lays the batches end to end, cuts that into parts, and uploads the parts
  *
@@ -36,7 +36,11 @@ struct batch {
     const struct batch_plan *plan;
     struct slice *slices;
     char *block;
-    struct device_mark *mark; /* The GPU reaches this mark when its copies into the block have ended. */
+    char *spare; /* If this is set, the batch lies here in GPU memory until it has drained to its block. */
+    /* The GPU reaches the mark when it has filled the blocks of `marked` batches, from this one on. */
+    struct device_mark *mark;
+    size_t marked;
+    bool permuted; /* Some of its bytes come from the GPU in another order than they are stored in. */
     enum batch_state state;
     bool with_copiers; /* A copy thread has it queued or in hand, or had when the job detached. */
     int users;         /* The stream counts as one, and so does each part with bytes in the block. */
@@ -47,10 +51,22 @@ struct capture {
     size_t host_copies, callback_copies, device_copies; /* These count unfinished copies and scans. */
     size_t scans_with_copiers;                          /* Copy threads have these queued or in hand. */
     size_t memory_readers;                              /* This many copy threads are reading host memory. */
-    bool hurried;        /* Somebody waits for the GPU's copies, so they are no longer paced. */
+    size_t hurried;      /* Somebody waits for this many batches, so their copies are no longer paced. */
     bool pool_exhausted; /* The capture has had to wait for a staging block. */
     bool done;           /* The caller may change or free its memory. */
 };
+
+/* The caller lends this GPU memory for the snapshot. Without any, `size` is 0. */
+struct spare {
+    char *data;
+    uint64_t size;
+    int device;
+};
+
+static inline bool spare_overlaps(const struct spare *spare, uint64_t address, uint64_t size)
+{
+    return address < (uintptr_t)spare->data + spare->size && (uintptr_t)spare->data < address + size;
+}
 
 struct encoding {
     size_t next; /* This batch is the next to be encoded. */
@@ -84,6 +100,9 @@ struct s3ckpt_job {
     /* These are copied from the plan, which is freed at the end. They stay 0 if planning fails. */
     size_t batch_count, early_batches, scan_count, pool_blocks;
     uint64_t devices, early_devices;
+    struct spare spare;
+    size_t spare_batches; /* So many batches, the last ones, go through the spare memory and need no fence. */
+    uint64_t fenced_devices; /* These GPUs have other batches. */
 
     /* Any thread may use these. */
     struct cancel cancel; /* It fires when the caller cancels, or at the deadline. */

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #define SCAN_BYTES (4 * MIB)
+/* A GPU copies at its full rate only between addresses that are multiples of this. */
+enum { DEVICE_ALIGNMENT = 256 };
 
 static s3ckpt_status make_source(struct source *source, const struct item *given, const struct engine *engine,
                                  s3ckpt_error *error)
@@ -121,8 +123,10 @@ static s3ckpt_status tie_sources(struct save_plan *plan, s3ckpt_error *error)
 static struct batch_plan *batch_with_room(struct save_plan *plan, const struct source *source, size_t size,
                                           size_t block_size)
 {
-    const struct batch_plan *last =
-        plan->batches.count ? &plan->batches.items[plan->batches.count - 1] : NULL;
+    struct batch_plan *last = plan->batches.count ? &plan->batches.items[plan->batches.count - 1] : NULL;
+    /* Otherwise one tensor of a few bytes, such as a fused optimizer's step, would misalign all after it. */
+    if (last && last->device != DEVICE_HOST && source->item.large)
+        last->size += -last->size % DEVICE_ALIGNMENT;
     bool suits = last && last->phase == source->phase && last->device == source->device &&
                  block_size - last->size >= size;
     if (!suits && !array_push(&plan->batches,
@@ -211,14 +215,16 @@ static bool pack_phase(struct save_plan *plan, bool first, enum phase phase, int
 }
 
 s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, const struct engine *engine,
-                             s3ckpt_error *error)
+                             int spare_device, s3ckpt_error *error)
 {
     *plan = (struct save_plan){0};
     TRY(state_check(state, error));
     plan->features = state->features;
     TRY(make_sources(plan, state, engine, error));
     TRY(tie_sources(plan, error));
-    FOR_EACH (const struct source, source, plan->sources) {
+    FOR_EACH (struct source, source, plan->sources) {
+        if (spare_device != DEVICE_HOST && source->device == spare_device)
+            source->phase = PHASE_SPARE;
         uint64_t bit = source->device == DEVICE_HOST ? 0 : UINT64_C(1) << source->device;
         plan->devices |= bit;
         plan->early_devices |= source->phase == PHASE_DEVICE_NOW ? bit : 0;

@@ -12,9 +12,10 @@
 
 /*
  * Apart from small values, batches come in this order. s3ckpt_save waits for the first two, and s3ckpt_fence
- * for the rest.
+ * for the rest. All the memory of a GPU that lends spare memory comes last, since its copies may be left to
+ * drain.
  */
-enum phase { PHASE_DEVICE_NOW, PHASE_HOST, PHASE_DEVICE, PHASE_CALLBACKS, PHASE_COUNT };
+enum phase { PHASE_DEVICE_NOW, PHASE_HOST, PHASE_DEVICE, PHASE_CALLBACKS, PHASE_SPARE, PHASE_COUNT };
 
 /* A source is one item of the state, with this rank's part in saving it. */
 struct source {
@@ -69,9 +70,9 @@ struct save_plan {
     unsigned features;               /* The state or its chunks use these format features. */
 };
 
-/* Free the plan whatever happens. */
+/* `spare_device` is the GPU that lends spare memory, or DEVICE_HOST. Free the plan whatever happens. */
 s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, const struct engine *engine,
-                             s3ckpt_error *error);
+                             int spare_device, s3ckpt_error *error);
 void save_plan_free(struct save_plan *plan);
 
 /* Writes the rank's index. Call it once every slice has been encoded and placed, and every scan has ended. */

@@ -7,7 +7,7 @@
 #include "format/manifest.h"
 #include "root.h"
 #include "save/capture.h"
-#include "save/schedule.h"
+#include "save/reserve.h"
 #include "save/stream.h"
 #include "series/choose.h"
 
@@ -85,22 +85,11 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     return commit->metadata ? S3CKPT_OK : fail_memory(error);
 }
 
-/* Room for the whole shard lets the trainer go on sooner. A blocking save needs only a window of blocks. */
-static s3ckpt_status reserve(struct engine *engine, const struct save_plan *plan, bool blocking,
-                             size_t *blocks, struct buffer *warnings, s3ckpt_error *error)
-{
-    size_t window = window_for(engine->pool, stream_part_size(engine, plan->bytes),
-                               engine_peak_connections(engine, plan->bytes));
-    size_t wanted = blocking ? MIN(plan->batches.count, window) : plan->batches.count;
-    int device = plan->devices ? __builtin_ctzll(plan->devices) : DEVICE_HOST;
-    return pool_reserve(engine->pool, wanted, device, blocks, warnings, error);
-}
-
 static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *stream, s3ckpt_error *error)
 {
     struct save_plan *plan = &job->plan;
-    TRY(save_plan_make(plan, state, job->engine, error));
-    TRY(reserve(job->engine, plan, job->blocking, &job->pool_blocks, &job->commit.warnings, error));
+    TRY(save_plan_make(plan, state, job->engine, job->spare.device, error));
+    TRY(reserve_blocks(job, error));
     job->stream.part_size = stream_part_size(job->engine, plan->bytes);
     job->batches = calloc(plan->batches.count + 1, sizeof *job->batches);
     if (!job->batches)
@@ -111,6 +100,7 @@ static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *s
             (struct batch){.job = job, .plan = planned, .slices = plan->slices.items + planned->first_slice};
     }
     TRY(capture_follow(job, stream, error));
+    TRY(reserve_place_batches(job, error));
     job->devices = plan->devices;
     job->early_devices = plan->early_devices;
     job->batch_count = plan->batches.count;
@@ -158,9 +148,13 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
     if (!status)
         status = take_options(job, step, &options, error);
     if (!status)
+        status = reserve_find_spare(job, &options, error);
+    if (!status)
         status = prepare(job, state, stream, error);
     if (!status && options.urgent)
         job_cancel_earlier(job);
+    if (!status && job->spare_batches)
+        status = capture_into_spare(job, stream, cancel, error);
     if (status)
         job_fail(job, error);
     job->saver->due = job->urgent ? job->started : job->cancel.deadline;
@@ -174,7 +168,7 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
         return s3ckpt_job_wait(job, 0, error);
     }
     if (!status)
-        status = capture_await_early(job, stream, cancel, error);
+        status = (job->spare.size ? capture_fence : capture_await_early)(job, stream, cancel, error);
     if (status)
         atomic_store(&job->reported, true);
     return status;
@@ -204,14 +198,4 @@ s3ckpt_status s3ckpt_save(s3ckpt_root *root, int64_t step, const s3ckpt_state *s
         *out = job;
     }
     return saver_reap(root->saver, job, error);
-}
-
-s3ckpt_status s3ckpt_reserve(s3ckpt_root *root, const s3ckpt_state *state, s3ckpt_error *error)
-{
-    struct cancel cancel;
-    TRY(root_enter(root, &cancel, error));
-    SCOPED(save_plan_free) struct save_plan plan = {0};
-    size_t blocks;
-    TRY(save_plan_make(&plan, state, &root->engine, error));
-    return reserve(&root->engine, &plan, false, &blocks, NULL, error);
 }

@@ -10,6 +10,8 @@ struct saver {
     struct workers *copiers;
     s3ckpt_job *jobs; /* A job stays listed until it has ended and any failure has been reported. */
     double due; /* The last save had to end by this time, from clock_now. It is 0 if there was no hurry. */
+    _Atomic double starved_seconds; /* The capture thread has waited this long for uploads to free blocks. */
+    bool warned_of_waiting;
 
     /* The commit thread starts a sweep, which then runs on its own. */
     struct task sweep_task;

@@ -19,7 +19,19 @@ bool job_may_return(const s3ckpt_job *job)
 bool job_may_fence(const s3ckpt_job *job)
 {
     const struct capture *capture = &job->capture;
-    return capture->submitted == job->batch_count && !capture->host_copies && !capture->callback_copies;
+    return capture->submitted >= job->batch_count - job->spare_batches && !capture->host_copies &&
+           !capture->callback_copies;
+}
+
+bool job_is_submitted(const s3ckpt_job *job)
+{
+    return job->capture.submitted == job->batch_count;
+}
+
+bool job_is_paced(const s3ckpt_job *job, size_t batch)
+{
+    enum phase phase = job->batches[batch].plan->phase;
+    return batch >= job->capture.hurried && (phase == PHASE_DEVICE || phase == PHASE_SPARE);
 }
 
 bool job_may_capture(const s3ckpt_job *job)
@@ -30,7 +42,7 @@ bool job_may_capture(const s3ckpt_job *job)
     if (job->blocking)
         return capture->submitted - job->stream.blocks_released < job->window &&
                unencoded < 2 * (size_t)job->engine->options->threads;
-    return capture->hurried || job->batches[capture->submitted].plan->phase != PHASE_DEVICE ||
+    return !job_is_paced(job, capture->submitted) ||
            capture->device_copies * pool_block_size(job->engine->pool) < PACED_BYTES;
 }
 
@@ -82,7 +94,8 @@ void job_schedule(s3ckpt_job *job)
         while (may_encode(job))
             encode_next(job);
     }
-    if (job_may_fence(job) && !job->capture.device_copies && !job->report.copy_seconds) {
+    if (job_is_submitted(job) && job_may_fence(job) && !job->capture.device_copies &&
+        !job->report.copy_seconds) {
         job->report.copy_seconds = clock_now() - job->started;
         /* A blocking save sends host memory from where it lies, and a failed GPU may still be copying. */
         job->capture.done = !job->blocking && !atomic_load(&job->device_failed);

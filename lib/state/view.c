@@ -71,6 +71,17 @@ bool view_is_dense(const struct view *view)
     return true;
 }
 
+bool view_is_permuted(const struct view *view)
+{
+    int64_t outer = INT64_MAX;
+    for (int d = 0; d < view->ndim; d++) {
+        if (view->box.extent[d] > 1 && view->strides[d] > outer)
+            return true;
+        outer = view->box.extent[d] > 1 ? view->strides[d] : outer;
+    }
+    return false;
+}
+
 struct io_move {
     const s3ckpt_io *io;
     enum view_direction direction;

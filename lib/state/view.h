@@ -35,6 +35,8 @@ void *view_run(const struct view *view, const struct box *piece, int64_t start, 
 
 /* True if the view's elements lie one after another in row-major order. */
 bool view_is_dense(const struct view *view);
+/* True if a later dimension has a longer stride than an earlier one, as in a transposed matrix. */
+bool view_is_permuted(const struct view *view);
 
 /*
  * Performs the moves, or for a GPU submits them. Set `uncached` for a chunk that will not be read soon. No

@@ -22,7 +22,7 @@ static int located(const void *data, uint64_t size)
 
 TEST(locating_neither_loads_nor_initialises_the_driver)
 {
-    devices = devices_new(NULL);
+    devices = devices_new();
     assert_int_equal(located(&error, 8), DEVICE_HOST);
     assert_null(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD));
 
@@ -51,7 +51,7 @@ static int set_up(void **fixture)
     gpu_start();
     gpu.sim_reset(1);
     before = gpu_counts();
-    devices = devices_new(NULL);
+    devices = devices_new();
     memory = gpu_alloc(SIZE);
     stream = gpu_stream_new();
     pinned = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -141,6 +141,14 @@ TEST(memory_is_told_apart)
     assert_int_equal(located(managed, SIZE), 0);
     assert_int_equal(located((char *)memory + 100, SIZE - 100), 0);
     assert_int_equal(located(pinned, SIZE), DEVICE_HOST);
+    const CUresult answers[] = {CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
+    for (size_t i = 0; i < COUNT_OF(answers); i++) {
+        gpu.sim_foreign_result(answers[i]);
+        assert_int_equal(located(&device, sizeof device), DEVICE_HOST);
+    }
+    gpu.sim_adopt(&device, sizeof device, 1);
+    assert_int_equal(located(&device, sizeof device), 1);
+    gpu.sim_disown(&device);
     assert_int_equal(located(&device, sizeof device), DEVICE_HOST);
     expect_message(S3CKPT_INVALID, "run past", device_locate(devices, memory, SIZE + 1, &device, &error));
     gpu_free(managed);
@@ -182,6 +190,34 @@ TEST(a_dead_context_fails_the_wait_and_counts_as_settled)
     assert_true(device_settle(devices, 0, 10));
 }
 
+TEST(so_does_a_context_that_any_other_sticky_error_killed)
+{
+    const CUresult results[] = {226, 721, 810, 911};
+    for (size_t i = 0; i < COUNT_OF(results); i++) {
+        gpu.sim_reset(i);
+        gpu.sim_sticky_result(results[i]);
+        struct device_mark *mark = start_copy();
+        gpu.sim_fail(1, SIM_FAIL_STICKY);
+        expect_message(S3CKPT_DEVICE, "restart the process", device_wait(devices, mark, 10, &error));
+        assert_true(device_settle(devices, 0, 0));
+    }
+}
+
+TEST(the_simulator_counts_time_and_bounds_its_queues)
+{
+    gpu.sim_hold(true);
+    double start = gpu.sim_stream_seconds(stream);
+    gpu_spin(2, stream);
+    ok(device_follow(devices, 0, stream, &error));
+    struct transfer rows = {(uintptr_t)pinned, (uintptr_t)memory, 4, 1, {100}, {4}, {8}};
+    for (int i = 0; i < SIM_QUEUE_LIMIT + 10; i++)
+        ok(device_copy(devices, 0, DEVICE_TO_HOST, &rows, &error));
+    ok(device_lead(devices, 0, stream, &error));
+    double each = SIM_SECONDS_PER_COPY + 100 * SIM_SECONDS_PER_ROW + 400 / SIM_PINNED_BYTES_PER_SECOND;
+    assert_int_equal((int)((gpu.sim_stream_seconds(stream) - start - 2) / each + 0.5), SIM_QUEUE_LIMIT + 10);
+    assert_in_range(gpu_counts().full_queue_waits, 10, 12);
+}
+
 int main(void)
 {
     unsetenv("S3CKPT_TEST_GPU");
@@ -195,6 +231,8 @@ int main(void)
         WITH_GPU(a_graph_capture_is_refused_and_left_intact),
         WITH_GPU(waits_for_a_stuck_gpu_end),
         WITH_GPU(a_dead_context_fails_the_wait_and_counts_as_settled),
+        WITH_GPU(so_does_a_context_that_any_other_sticky_error_killed),
+        WITH_GPU(the_simulator_counts_time_and_bounds_its_queues),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -360,6 +360,49 @@ TEST(a_peer_that_dies_during_a_restore_ends_it_at_the_deadline)
     play((struct cast){.ranks = 2, .transport = OVER_NCCL}, lose_a_peer);
 }
 
+static bool old_driver;
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+void *__real_dlsym(void *library, const char *name), *__wrap_dlsym(void *library, const char *name);
+
+void *__wrap_dlsym(void *library, const char *name)
+{
+    return old_driver && strcmp(name, "cuCtxRecordEvent") == 0 ? NULL : __real_dlsym(library, name);
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+/* The library is never told of the stream, and one rank at a time is late with its gradients. */
+static void ask_behind_an_all_reduce(struct rank *rank)
+{
+    struct trainer t;
+    begin(&t, rank, 60);
+    for (int turn = 0; turn < 12; turn++) {
+        bool any;
+        if (gpu.sim_reset)
+            gpu.sim_reset(2 * (uint64_t)turn + (uint64_t)rank->rank);
+        gpu_spin(turn % rank->count == rank->rank ? 0.02 : 0, t.stream);
+        GPU(ncclAllReduce, t.shard, t.shard, SHARD / 4, ncclFloat32, ncclSum, rank->options.nccl_comm,
+            t.stream);
+        ok(s3ckpt_any_rank(t.root, rank->rank == 0 && turn % 2, &any, &error));
+        assert_int_equal(any, turn % 2);
+        if (gpu.sim_hold)
+            gpu.sim_hold(true);
+        GPU(cuStreamQuery, t.stream);
+    }
+    if (gpu.sim_hold)
+        gpu.sim_hold(false);
+    end(&t);
+}
+
+TEST(collectives_follow_the_trainers_own_with_a_new_driver_and_an_old_one)
+{
+    for (int old = 0; old <= 1; old++) {
+        old_driver = old;
+        play((struct cast){.ranks = 2, .transport = OVER_NCCL}, ask_behind_an_all_reduce);
+    }
+    old_driver = false;
+}
+
 int main(void)
 {
     gpus = ranks_count_gpus();
@@ -376,6 +419,7 @@ int main(void)
         cmocka_unit_test(damage_that_one_rank_meets_fails_all_and_all_fall_back),
         cmocka_unit_test(a_driver_failure_on_one_rank_fails_all_and_leaves_them_in_step),
         cmocka_unit_test(bytes_that_change_between_ranks_are_caught),
+        cmocka_unit_test(collectives_follow_the_trainers_own_with_a_new_driver_and_an_old_one),
         cmocka_unit_test(a_peer_that_dies_during_a_restore_ends_it_at_the_deadline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

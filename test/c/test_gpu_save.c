@@ -5,11 +5,14 @@
 #include "test/support/gpu_model.h"
 #include "test/support/gpu_test.h"
 
+#define SPARE_SIZE (2 * MIB)
+
 static struct model model;
 static s3ckpt_root *root;
 static const char *url;
 static struct sim_counts before;
 static struct buffer warnings;
+static void *spare;
 
 static void note(void *user, s3ckpt_log_level level, const char *message)
 {
@@ -40,7 +43,9 @@ static void end(void)
 
 static s3ckpt_status save(int64_t step, s3ckpt_job **job)
 {
-    return s3ckpt_save(root, step, model.state, model.stream, NULL, job, &error);
+    return s3ckpt_save(root, step, model.state, model.stream,
+                       &S3CKPT_SAVE_OPTIONS(.spare = spare, .spare_size = spare ? SPARE_SIZE : 0), job,
+                       &error);
 }
 
 static s3ckpt_status restore(int64_t step)
@@ -66,7 +71,7 @@ TEST(save_and_fence_return_while_the_gpu_is_busy_and_copies_are_paced)
 
     ok(s3ckpt_fence(root, model.stream, &error));
     assert_in_range(gpu_counts().bytes_to_host, 100 * MIB, 101 * MIB);
-    assert_in_range(gpu_counts().copies, 25, 150);
+    assert_in_range(gpu_counts().copies, 10, 40);
     assert_false(s3ckpt_job_captured(job));
     model_set(&model, 2);
     assert_int_equal(model_first_wrong(&model, 2, 2), PART_COUNT);
@@ -220,7 +225,7 @@ static bool save_with_fault(uint64_t nth, enum sim_fault fault)
     gpu.sim_fail(nth, fault);
     bool saved = passed(save(1, &job));
     model_forward(&model, 2);
-    if (passed(s3ckpt_fence(root, model.stream, &error)))
+    if (spare ? saved : passed(s3ckpt_fence(root, model.stream, &error)))
         model_update(&model, 2);
     saved = job && passed(s3ckpt_job_wait(job, -1, &error)) && saved;
     s3ckpt_job_free(job);
@@ -274,6 +279,14 @@ TEST(any_driver_call_of_a_save_may_fail)
     sweep(save_with_fault);
 }
 
+TEST(any_driver_call_of_a_save_through_spare_memory_may_fail)
+{
+    spare = gpu_alloc(SPARE_SIZE);
+    sweep(save_with_fault);
+    gpu_free(spare);
+    spare = NULL;
+}
+
 TEST(any_driver_call_of_a_restore_may_fail)
 {
     begin(MIB + 4, 2, 0);
@@ -300,6 +313,7 @@ int main(void)
         cmocka_unit_test(a_cancelled_save_lets_go_of_the_state_only_once_its_copies_have_ended),
         cmocka_unit_test(a_restore_waits_for_a_snapshot_that_was_never_fenced),
         cmocka_unit_test(any_driver_call_of_a_save_may_fail),
+        cmocka_unit_test(any_driver_call_of_a_save_through_spare_memory_may_fail),
         cmocka_unit_test(any_driver_call_of_a_restore_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -193,7 +193,7 @@ static void the_pool_grows_to_what_is_wanted_within_its_budget(void **state)
     while (pool_try(pool))
         taken++;
     assert_true(taken == blocks && taken * pool_block_size(pool) == 8 * MIB);
-    pool_free(pool);
+    pool_free(pool, NULL);
 }
 
 int main(void)

@@ -111,7 +111,7 @@ static void copy_and_settle(struct devices *devices, enum device_direction direc
 
 TEST(device_copies_match_the_model)
 {
-    struct devices *devices = devices_new(NULL);
+    struct devices *devices = devices_new();
     void *memory = gpu_alloc(ROOM);
     for (int i = 0; i < 1000; i++) {
         size_t size;
@@ -145,7 +145,7 @@ TEST(strided_copies_take_few_driver_calls)
     };
     if (gpu_is_real())
         skip();
-    struct devices *devices = devices_new(NULL);
+    struct devices *devices = devices_new();
     void *memory = gpu_alloc(4 * MIB);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         gpu.sim_reset(i);

@@ -80,7 +80,8 @@ def test_prototypes_equal_the_real_ones_and_names_are_the_current_abi(real_heade
             __builtin_types_compatible_p(__typeof__(name), result(__VA_ARGS__)));
         #define CUDA(name, ...) TYPED(CUresult, name, __VA_ARGS__)
         int main(void) {
-            CUDA_CALLS(CUDA) TRAINER_CUDA_CALLS(CUDA) NCCL_CALLS(TYPED) TRAINER_NCCL_CALLS(TYPED)
+            CUDA_CALLS(CUDA) NEWER_CUDA_CALLS(CUDA) TRAINER_CUDA_CALLS(CUDA)
+            NCCL_CALLS(TYPED) TRAINER_NCCL_CALLS(TYPED)
         }
         """
     )
@@ -88,6 +89,19 @@ def test_prototypes_equal_the_real_ones_and_names_are_the_current_abi(real_heade
     names = call_names()
     assert len(names) > 50
     assert sorted(lines) == sorted(f"{name} 1" for name in names)
+
+
+def test_every_error_that_cuda_h_calls_fatal_counts_as_a_dead_context(compile_and_run):
+    described = re.findall(
+        r"/\*\*((?:(?!\*/).)*)\*/\s*(CUDA_ERROR_\w+)\s*=", header("cuda.h").read_text(), re.S
+    )
+    fatal = [name for text, name in described if re.search(r"terminated[\s*]+and[\s*]+relaunched", text)]
+    assert len(fatal) > 10
+    source = (ROOT / "lib/device/driver.c").read_text()
+    judge = re.search(r"^bool driver_is_dead.*?^}", source, re.S | re.M).group()
+    main = "".join(f'if (!driver_is_dead({name})) puts("{name}");' for name in fatal)
+    program = includes([header("cuda.h"), "stdbool.h"]) + judge + f"int main(void) {{ {main} }}"
+    assert compile_and_run(program) == []
 
 
 @pytest.mark.parametrize(("library", "prefix"), [("stubs/libcuda.so", "cu"), ("libnccl.so", "nccl")])

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/buffer.h"
 #include "base/clock.h"
 #include "base/size.h"
 #include "device/device.h"
@@ -60,7 +61,7 @@ static void copy_all(void *pinned)
 static double bare_copy_seconds(void)
 {
     void *pinned = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct devices *devices = devices_new(NULL);
+    struct devices *devices = devices_new();
     check(pinned == MAP_FAILED || !devices ? fail_memory(&error)
                                            : device_pin(devices, 0, pinned, size, &error));
     double seconds = median_seconds(copy_all, pinned);

@@ -1,5 +1,4 @@
 /* The simulated driver: entering a call, faults, devices and contexts. */
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -8,9 +7,8 @@
 
 enum { STACK_LIMIT = 8 };
 
-struct simulator sim;
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+struct simulator sim = {.sticky_result = CUDA_ERROR_ILLEGAL_ADDRESS};
+pthread_mutex_t sim_lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t initialised_in;
 static int device_count;
 static uint64_t random_state, calls_to_failure;
@@ -63,12 +61,12 @@ static CUresult planned_result(void)
         if (!sim.dead)
             return CUDA_ERROR_UNKNOWN;
     }
-    return sim.dead ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+    return sim.dead ? sim.sticky_result : CUDA_SUCCESS;
 }
 
 CUresult call_begin(enum call_kind kind)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&sim_lock);
     thread.late_result = CUDA_SUCCESS;
     if (initialised_in != getpid())
         return CUDA_ERROR_NOT_INITIALIZED;
@@ -86,15 +84,15 @@ CUresult call_end(CUresult result)
 {
     if (initialised_in == getpid())
         streams_advance();
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&sim_lock);
     return result != CUDA_SUCCESS ? result : thread.late_result;
 }
 
 void call_yield(void)
 {
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&sim_lock);
     usleep(100);
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&sim_lock);
 }
 
 bool call_is_trainers(void)
@@ -112,19 +110,14 @@ CUcontext context_current(void)
     return thread.depth ? thread.stack[thread.depth - 1] : NULL;
 }
 
-#define LOCKED(statement)                                                                                    \
-    do {                                                                                                     \
-        pthread_mutex_lock(&lock);                                                                           \
-        statement;                                                                                           \
-        pthread_mutex_unlock(&lock);                                                                         \
-    } while (0)
-
 static void reset(uint64_t seed)
 {
+    sim.hung = false;
     streams_finish();
     struct sim_counts old = sim.counts;
     sim = (struct simulator){
-        .counts = {old.contexts, old.streams, old.events, old.registrations, .allocations = old.allocations}};
+        .counts = {old.contexts, old.streams, old.events, old.registrations, .allocations = old.allocations},
+        .sticky_result = CUDA_ERROR_ILLEGAL_ADDRESS};
     calls_to_failure = 0;
     random_state = seed * 0x9e3779b97f4a7c15U;
     streams_reschedule();
@@ -132,27 +125,47 @@ static void reset(uint64_t seed)
 
 void sim_reset(uint64_t seed)
 {
-    LOCKED(reset(seed));
+    UNDER_LOCK(reset(seed));
 }
 
 void sim_count(struct sim_counts *counts)
 {
-    LOCKED(*counts = sim.counts);
+    UNDER_LOCK(*counts = sim.counts);
 }
 
 void sim_fail(uint64_t nth, enum sim_fault fault)
 {
-    LOCKED((calls_to_failure = nth, planned_fault = fault));
+    UNDER_LOCK((calls_to_failure = nth, planned_fault = fault));
 }
 
 void sim_refuse_pinning(bool refuse)
 {
-    LOCKED(sim.refuse_pinning = refuse);
+    UNDER_LOCK(sim.refuse_pinning = refuse);
+}
+
+void sim_sticky_result(CUresult result)
+{
+    UNDER_LOCK(sim.sticky_result = result);
+}
+
+void sim_foreign_result(CUresult result)
+{
+    UNDER_LOCK(sim.foreign_result = result);
+}
+
+void sim_hold_pinning(bool hold)
+{
+    UNDER_LOCK(sim.pinning_held = hold);
+}
+
+void sim_hang(bool hang)
+{
+    UNDER_LOCK(sim.hung = hang);
 }
 
 void sim_hold(bool hold)
 {
-    LOCKED(sim.held = hold);
+    UNDER_LOCK(sim.held = hold);
 }
 
 void sim_as_trainer(bool trainer)
@@ -189,7 +202,7 @@ static CUresult initialise(void)
 CUresult cuInit(unsigned flags)
 {
     CUresult result;
-    LOCKED(result = flags ? CUDA_ERROR_INVALID_VALUE : initialise());
+    UNDER_LOCK(result = flags ? CUDA_ERROR_INVALID_VALUE : initialise());
     return result;
 }
 

@@ -33,7 +33,7 @@ static bool blend(struct work *work)
     return true;
 }
 
-/* spin(u64 nanoseconds) only takes time, which is not simulated. */
+/* spin(u64 nanoseconds) only moves the stream's clock. */
 static struct CUfunc_st {
     const char *name;
     bool (*step)(struct work *);
@@ -66,10 +66,12 @@ static void *array_at(const void *argument, uint64_t count)
 
 static CUresult start(CUfunction function, uint64_t threads, CUstream stream, void **arguments)
 {
-    struct launch launch = {.work.step = function->step};
+    struct launch launch = {.work = {.step = function->step, .size = sizeof launch}};
     if (function->step) {
         launch.count = *(uint64_t *)arguments[1];
         launch.target = array_at(arguments[0], launch.count);
+    } else {
+        launch.work.seconds = (double)*(uint64_t *)arguments[0] * 1e-9;
     }
     if (function->step == fill)
         launch.seed = *(uint32_t *)arguments[2];

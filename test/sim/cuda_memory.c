@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "device/transfer.h"
 #include "test/sim/internal.h"
@@ -15,6 +16,7 @@ struct region {
     char *start;
     size_t size;
     char *bytes; /* of device memory, whose own addresses are mapped without access */
+    bool adopted;
 };
 
 static struct region *regions;
@@ -33,11 +35,11 @@ static bool holds(const struct region *region, const char *start, size_t size)
     return region && start >= region->start && size <= region->size - (size_t)(start - region->start);
 }
 
-static void add(enum region_kind kind, char *start, size_t size, char *bytes)
+static struct region *add(enum region_kind kind, int device, char *start, size_t size, char *bytes)
 {
     struct region *region = allocate(sizeof *region);
-    *region = (struct region){regions, kind, context_current()->device, start, size, bytes};
-    regions = region;
+    *region = (struct region){regions, kind, device, start, size, bytes, false};
+    return regions = region;
 }
 
 static void drop(struct region *region)
@@ -82,7 +84,7 @@ static CUresult device_allocate(CUdeviceptr *address, size_t size, enum region_k
     if (result != CUDA_SUCCESS)
         return result;
     char *bytes = map(size, PROT_READ | PROT_WRITE), *start = kind == MANAGED ? bytes : map(size, PROT_NONE);
-    add(kind, start, size, bytes);
+    add(kind, context_current()->device, start, size, bytes);
     sim.counts.allocations++;
     sim.counts.device_allocations += !call_is_trainers();
     *address = (uintptr_t)start;
@@ -105,7 +107,7 @@ static CUresult device_free(void *start)
 {
     streams_finish();
     struct region *region = overlapping(start, 1);
-    if (!region || region->start != start || region->kind == PINNED)
+    if (!region || region->start != start || region->kind == PINNED || region->adopted)
         return violate(CUDA_ERROR_INVALID_VALUE, "what is freed is no allocation");
     munmap(region->bytes, region->size + 1);
     if (region->kind == DEVICE)
@@ -120,18 +122,54 @@ CUresult cuMemFree_v2(CUdeviceptr address)
     ENTRY(RELEASING, device_free(host_pointer(address)));
 }
 
+static void disown(void *data, size_t size)
+{
+    for (struct region *region; (region = overlapping(data, size)) && region->adopted;) {
+        if (streams_touch(region->start, region->size))
+            sim_violation("adopted memory is given up under a queued copy");
+        drop(region);
+    }
+}
+
+static void adopt(void *data, size_t size, int device)
+{
+    const struct region *known = overlapping(data, size);
+    if (size == 0 || (known && known->start == data && known->size == size && known->device == device))
+        return;
+    disown(data, size);
+    if (overlapping(data, size))
+        sim_violation("the driver's own memory is adopted");
+    else
+        add(MANAGED, device, data, size, data)->adopted = true;
+}
+
+void sim_adopt(void *data, size_t size, int device)
+{
+    UNDER_LOCK(adopt(data, size, device));
+}
+
+void sim_disown(void *data)
+{
+    UNDER_LOCK(disown(data, 1));
+}
+
 static CUresult pin(void *data, size_t size, unsigned flags)
 {
+    while (sim.pinning_held)
+        call_yield();
     CUresult result = sim.refuse_pinning ? CUDA_ERROR_OUT_OF_MEMORY : streams_check_capture();
     if (result != CUDA_SUCCESS)
         return result;
     if (size == 0 || overlapping(data, size) || flags != CU_MEMHOSTREGISTER_PORTABLE)
         return violate(CUDA_ERROR_INVALID_VALUE,
                        "a registration is empty, overlaps another or is not portable");
-    add(PINNED, data, size, NULL);
+    add(PINNED, context_current()->device, data, size, NULL);
     sim.counts.registrations++;
     sim.counts.pins++;
     sim.counts.pinned_bytes += size;
+    double seconds = (double)size * SIM_PIN_SECONDS_PER_BYTE;
+    sim.counts.pin_seconds += seconds;
+    sim.counts.main_thread_pin_seconds += gettid() == getpid() ? seconds : 0;
     return CUDA_SUCCESS;
 }
 
@@ -142,6 +180,8 @@ CUresult cuMemHostRegister_v2(void *data, size_t size, unsigned flags)
 
 static CUresult unpin(void *data)
 {
+    while (sim.hung)
+        call_yield();
     struct region *region = overlapping(data, 1);
     if (!region || region->start != data || region->kind != PINNED)
         return violate(CUDA_ERROR_INVALID_VALUE, "what is unregistered is no registration");
@@ -159,7 +199,7 @@ CUresult cuMemHostUnregister(void *data)
     ENTRY(RELEASING, unpin(data));
 }
 
-/* Memory that the driver does not know is no error, and leaves the answers unwritten. */
+/* Memory that the driver does not know leaves the answers unwritten. */
 static CUresult describe(unsigned count, const CUpointer_attribute *asked, void **answers, void *address)
 {
     const struct region *region = overlapping(address, 1);
@@ -177,7 +217,7 @@ static CUresult describe(unsigned count, const CUpointer_attribute *asked, void 
         else
             return violate(CUDA_ERROR_INVALID_VALUE, "a pointer attribute is not simulated");
     }
-    return CUDA_SUCCESS;
+    return region ? CUDA_SUCCESS : sim.foreign_result;
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void **answers,

@@ -1,7 +1,14 @@
-/* The simulated driver: streams, events, graph capture, and the choice of what runs when. */
+/* The simulated driver: streams, events, graphs, and the choice of what runs when. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "test/sim/internal.h"
+
+/* A graph is its own executable form. None is ever freed. */
+struct CUgraph_st {
+    CUgraph next;
+    struct work *first, *last;
+};
 
 struct CUstream_st {
     CUstream next, next_ever;
@@ -10,17 +17,21 @@ struct CUstream_st {
     uint64_t eagerness; /* the chance in 100 that its next work runs unasked, after any call */
     uint64_t added, finished;
     struct work *first, *last;
+    double clock;
+    CUgraph graph; /* of the last capture */
 };
 
 struct CUevent_st {
     CUcontext context;
     CUstream stream; /* NULL until it is recorded */
     uint64_t count;
+    double clock;
 };
 
 /* Events and queued waits outlive a stream, so none is ever freed. `streams` lists those that still matter.
  */
 static CUstream streams, streams_ever;
+static CUgraph graphs;
 
 static uint64_t draw_eagerness(void)
 {
@@ -58,15 +69,16 @@ static void append(CUstream stream, struct work *work)
     *(stream->first ? &stream->last->next : &stream->first) = work;
     stream->last = work;
     stream->added++;
+    stream->clock = (work->not_before > stream->clock ? work->not_before : stream->clock) + work->seconds;
     sim.queued_bytes += work->bytes;
     if (sim.queued_bytes > sim.counts.most_queued_bytes)
         sim.counts.most_queued_bytes = sim.queued_bytes;
 }
 
-static struct work *wait_new(CUstream awaited, uint64_t count)
+static struct work *wait_new(CUstream awaited, uint64_t count, double clock)
 {
     struct work *work = allocate(sizeof *work);
-    *work = (struct work){.awaited = awaited, .awaited_count = count};
+    *work = (struct work){.awaited = awaited, .awaited_count = count, .not_before = clock};
     return work;
 }
 
@@ -77,21 +89,6 @@ static bool are_coupled(CUstream a, CUstream b)
            ((a->blocking && b == b->context->legacy) || (b->blocking && a == a->context->legacy));
 }
 
-CUresult stream_add(CUstream stream, struct work *work)
-{
-    if (!stream || stream->capturing) {
-        free(work);
-        if (stream && !call_is_trainers())
-            return violate(CUDA_ERROR_INVALID_VALUE, "the library adds work to a graph under capture");
-        return stream ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
-    }
-    for (CUstream other = streams; other; other = other->next)
-        if (other->first && are_coupled(stream, other))
-            append(stream, wait_new(other, other->added));
-    append(stream, work);
-    return CUDA_SUCCESS;
-}
-
 /* Runs the stream's next work if it can. With `pull`, it may instead run something that this work waits for.
  */
 static bool step(CUstream stream, bool pull)
@@ -100,7 +97,7 @@ static bool step(CUstream stream, bool pull)
            stream->first->awaited->finished < stream->first->awaited_count)
         stream = stream->first->awaited;
     struct work *work = stream->first;
-    if (!work || (work->awaited && work->awaited->finished < work->awaited_count))
+    if (!work || sim.hung || (work->awaited && work->awaited->finished < work->awaited_count))
         return false;
     if (work->step && !sim.dead && !work->step(work))
         return false;
@@ -109,6 +106,42 @@ static bool step(CUstream stream, bool pull)
     sim.queued_bytes -= work->bytes;
     free(work);
     return true;
+}
+
+/* Graphs hold kernels. Whatever else the trainer captures is dropped. */
+static CUresult capture(CUgraph graph, struct work *work)
+{
+    if (!call_is_trainers()) {
+        free(work);
+        return violate(CUDA_ERROR_INVALID_VALUE, "the library adds work to a graph under capture");
+    }
+    if (work->size)
+        graph->last = *(graph->first ? &graph->last->next : &graph->first) = work;
+    else
+        free(work);
+    return CUDA_SUCCESS;
+}
+
+CUresult stream_add(CUstream stream, struct work *work)
+{
+    if (!stream) {
+        free(work);
+        return CUDA_ERROR_INVALID_HANDLE;
+    }
+    if (stream->capturing)
+        return capture(stream->graph, work);
+    if (!call_is_trainers()) {
+        sim.counts.operations++;
+        sim.counts.full_queue_waits += stream->added - stream->finished >= SIM_QUEUE_LIMIT;
+    }
+    while (stream->added - stream->finished >= SIM_QUEUE_LIMIT)
+        if (!step(stream, true))
+            call_yield();
+    for (CUstream other = streams; other; other = other->next)
+        if (other->first && are_coupled(stream, other))
+            append(stream, wait_new(other, other->added, other->clock));
+    append(stream, work);
+    return CUDA_SUCCESS;
 }
 
 void stream_finish(CUstream stream)
@@ -211,7 +244,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags)
 {
     (void)flags;
     STREAM_ENTRY(ANY_TIME, event->stream
-                               ? stream_add(stream, wait_new(event->stream, event->count))
+                               ? stream_add(stream, wait_new(event->stream, event->count, event->clock))
                                : violate(CUDA_SUCCESS, "a wait on an unrecorded event does nothing"));
 }
 
@@ -229,17 +262,56 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
     STREAM_ENTRY(ANY_TIME, capture_status(stream, status));
 }
 
+static CUresult begin_capture(CUstream stream)
+{
+    stream->graph = allocate(sizeof *stream->graph);
+    stream->graph->next = graphs;
+    graphs = stream->graph;
+    stream->capturing = true;
+    stream->capture_spoilt = false;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode)
 {
     (void)mode;
-    STREAM_ENTRY(ANY_TIME, (stream->capturing = true, stream->capture_spoilt = false, CUDA_SUCCESS));
+    STREAM_ENTRY(ANY_TIME, begin_capture(stream));
 }
 
 CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph)
 {
     *graph = NULL;
-    STREAM_ENTRY(ANY_TIME,
-                 (stream->capturing = false, stream->capture_spoilt ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS));
+    STREAM_ENTRY(ANY_TIME, (*graph = stream->graph, stream->capturing = false,
+                            stream->capture_spoilt ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS));
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags)
+{
+    ENTRY(IN_CONTEXT, (*executable = (CUgraphExec)graph, flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS));
+}
+
+static CUresult replay(CUgraph graph, CUstream stream)
+{
+    CUresult result = CUDA_SUCCESS;
+    for (const struct work *work = graph->first; work && result == CUDA_SUCCESS; work = work->next) {
+        struct work *again = memcpy(allocate(work->size), work, work->size);
+        again->next = NULL;
+        result = stream_add(stream, again);
+    }
+    return result;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle)
+{
+    STREAM_ENTRY(ANY_TIME, replay((CUgraph)executable, stream));
+}
+
+double sim_stream_seconds(CUstream handle)
+{
+    CUstream stream;
+    double seconds;
+    UNDER_LOCK(seconds = (stream = stream_resolve(handle)) ? stream->clock : 0);
+    return seconds;
 }
 
 static CUresult event_new(CUevent *event)
@@ -265,15 +337,42 @@ static CUresult record(CUevent event, CUstream stream)
 {
     if (event->context != stream->context)
         return violate(CUDA_ERROR_INVALID_HANDLE, "an event is recorded on a stream of another context");
-    CUresult result = stream_add(stream, wait_new(NULL, 0));
+    CUresult result = stream_add(stream, wait_new(NULL, 0, 0));
     event->stream = stream;
     event->count = stream->added;
+    event->clock = stream->clock;
     return result;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream handle)
 {
     STREAM_ENTRY(ANY_TIME, record(event, stream));
+}
+
+/* Returns a stream that waits for all the work of the context so far. */
+static CUstream gather(CUcontext context)
+{
+    if (!context->gathering) {
+        context->gathering = stream_new(false);
+        context->gathering->context = context;
+    }
+    for (CUstream other = streams; other; other = other->next) {
+        if (other->context == context && other->capturing)
+            sim_violation("a wait for the whole context spoils a graph capture");
+        if (other->context == context && other->first && other != context->gathering)
+            append(context->gathering, wait_new(other, other->added, other->clock));
+    }
+    return context->gathering;
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event)
+{
+    ENTRY(ANY_TIME, record(event, gather(context)));
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    ENTRY(IN_CONTEXT, (stream_finish(gather(context_current())), CUDA_SUCCESS));
 }
 
 CUresult cuEventQuery(CUevent event)

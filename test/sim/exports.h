@@ -7,6 +7,7 @@
 #pragma GCC visibility push(default)
 #define X(name, ...) CUresult name(__VA_ARGS__);
 CUDA_CALLS(X)
+NEWER_CUDA_CALLS(X)
 TRAINER_CUDA_CALLS(X)
 #undef X
 #define X(result, name, ...) result name(__VA_ARGS__);

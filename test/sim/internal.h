@@ -2,6 +2,8 @@
 #ifndef SIM_INTERNAL_H
 #define SIM_INTERNAL_H
 
+#include <pthread.h>
+
 #include "test/sim/exports.h"
 
 enum { SIM_DEVICES = 8, SIM_MAX_PITCH = 1 << 21 };
@@ -9,14 +11,17 @@ enum { SIM_DEVICES = 8, SIM_MAX_PITCH = 1 << 21 };
 struct CUctx_st {
     int device;
     CUstream legacy;
+    CUstream gathering; /* It waits for all the others, on behalf of an event of the whole context. */
 };
 
 struct simulator {
     struct sim_counts counts;
     uint64_t queued_bytes;
-    bool held, dead, refuse_pinning;
+    bool held, hung, dead, refuse_pinning, pinning_held;
+    CUresult sticky_result, foreign_result;
 };
 extern struct simulator sim;
+extern pthread_mutex_t sim_lock;
 
 enum call_kind {
     ANY_TIME,   /* needs only cuInit */
@@ -32,7 +37,15 @@ CUresult call_end(CUresult result);
     CUresult refused = call_begin(kind);                                                                     \
     return call_end(refused != CUDA_SUCCESS ? refused : (CUresult)(work))
 
-/* Lets go of the lock for a moment, while blocked on another process. */
+/* Runs a statement under the lock, for the simulator's own calls. */
+#define UNDER_LOCK(statement)                                                                                \
+    do {                                                                                                     \
+        pthread_mutex_lock(&sim_lock);                                                                       \
+        statement;                                                                                           \
+        pthread_mutex_unlock(&sim_lock);                                                                     \
+    } while (0)
+
+/* Lets go of the lock for a moment, while blocked on another thread or process. */
 void call_yield(void);
 bool call_is_trainers(void);
 bool thread_is_relaxed(void);
@@ -48,7 +61,9 @@ struct work {
     bool (*step)(struct work *); /* false: try again later */
     CUstream awaited;            /* if set, the work starts once this stream has finished `awaited_count` */
     uint64_t awaited_count;
-    uint64_t bytes; /* of a copy by the library */
+    double not_before, seconds; /* by the stream's clock */
+    size_t size;                /* of the whole allocation, if the work may be part of a graph */
+    uint64_t bytes;             /* of a copy over the link, by the library */
     const void *touches[2];
 };
 

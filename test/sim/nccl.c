@@ -1,7 +1,7 @@
 /*
  * A stand-in for NCCL among processes, over shared memory and the simulated driver's streams. As in the real
- * one, a collective whose peer is gone never ends. A call from a second thread, or collectives that differ
- * between ranks, are violations.
+ * one, a collective whose peer is gone never ends. A call from a second thread, collectives that differ
+ * between ranks, and one that overtakes an earlier one on any stream or communicator, are violations.
  */
 #include <fcntl.h>
 #include <pthread.h>
@@ -39,7 +39,10 @@ struct collective {
     char *receive;
     CUstream stream;
     size_t done;
+    uint64_t number;
 };
+
+static atomic_uint_least64_t enqueued, ended;
 
 struct ncclComm {
     struct board *board;
@@ -107,17 +110,24 @@ static bool run_round(struct collective *call)
 static bool step(void *user)
 {
     struct collective *call = user;
+    if (call->number > ended) {
+        sim_violation("a collective overtakes an earlier one");
+        abort();
+    }
     while (call->done < call->signature.size)
         if (!run_round(call))
             return false;
+    ended++;
     free(call);
     return true;
 }
 
 static ncclResult_t enqueue(struct collective *call)
 {
+    call->number = enqueued++;
     if (sim_enqueue(call->stream, step, call) == CUDA_SUCCESS)
         return ncclSuccess;
+    enqueued--;
     free(call);
     return ncclUnhandledCudaError;
 }
@@ -145,14 +155,14 @@ ncclResult_t ncclBroadcast(const void *send, void *receive, size_t count, ncclDa
 {
     if (root < 0 || root >= comm->count)
         return ncclInvalidArgument;
-    return start((struct collective){comm, {BROADCAST, count, (uint64_t)root}, send, receive, stream, 0},
+    return start((struct collective){comm, {BROADCAST, count, (uint64_t)root}, send, receive, stream, 0, 0},
                  type);
 }
 
 ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDataType_t type,
                            ncclComm_t comm, CUstream stream)
 {
-    return start((struct collective){comm, {ALL_GATHER, count, 0}, send, receive, stream, 0}, type);
+    return start((struct collective){comm, {ALL_GATHER, count, 0}, send, receive, stream, 0, 0}, type);
 }
 
 ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t type,
@@ -160,7 +170,7 @@ ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDa
 {
     if (type != ncclFloat32 || sum != ncclSum)
         return ncclInvalidArgument;
-    return start((struct collective){comm, {ALL_REDUCE, count, 0}, send, receive, stream, 0}, type);
+    return start((struct collective){comm, {ALL_REDUCE, count, 0}, send, receive, stream, 0, 0}, type);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)

@@ -11,6 +11,8 @@
     X(cuStreamSynchronize, CUstream)                                                                         \
     X(cuStreamBeginCapture_v2, CUstream, CUstreamCaptureMode)                                                \
     X(cuStreamEndCapture, CUstream, CUgraph *)                                                               \
+    X(cuGraphInstantiateWithFlags, CUgraphExec *, CUgraph, unsigned long long)                               \
+    X(cuGraphLaunch, CUgraphExec, CUstream)                                                                  \
     X(cuModuleLoadData, CUmodule *, const void *)                                                            \
     X(cuModuleGetFunction, CUfunction *, CUmodule, const char *)                                             \
     X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \

@@ -8,6 +8,7 @@
 typedef struct CUmod_st *CUmodule;
 typedef struct CUfunc_st *CUfunction;
 typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphExec_st *CUgraphExec;
 
 enum { CU_MEM_ATTACH_GLOBAL = 1, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900 };
 
