@@ -24,10 +24,10 @@ struct launch {
     struct store_ops ops;
     const struct store_ops *real;
     int64_t clock_error_ms;
-    bool read_only, cannot_list;
+    atomic_bool read_only, cannot_list;
     /* `meanwhile` runs once, before the first put or listing, as chosen, whose key holds `held_key`. */
-    const char *held_key;
-    bool holds_listing;
+    const char *_Atomic held_key;
+    atomic_bool holds_listing;
     void (*meanwhile)(struct launch *held);
 };
 
@@ -44,10 +44,10 @@ static struct launch *launch_of(struct store *store)
 
 static void hold(struct launch *launch, const char *key, bool listing)
 {
-    if (!launch->held_key || launch->holds_listing != listing || !strstr(key, launch->held_key))
-        return;
-    launch->held_key = NULL;
-    launch->meanwhile(launch);
+    const char *held_key = launch->held_key;
+    if (held_key && launch->holds_listing == listing && strstr(key, held_key) &&
+        atomic_compare_exchange_strong(&launch->held_key, &held_key, NULL))
+        launch->meanwhile(launch);
 }
 
 static s3ckpt_status put(struct store *store, const char *key, const struct store_body *body,
@@ -121,7 +121,9 @@ static s3ckpt_status save_with(struct launch *launch, int64_t step, int64_t cont
     s3ckpt_job_free(launch->job);
     launch->content = content;
     TRY(s3ckpt_save(launch->root, step, launch->state, NULL, &options, &launch->job, &launch->error));
-    return s3ckpt_job_wait(launch->job, -1, &launch->error);
+    s3ckpt_status status = s3ckpt_job_wait(launch->job, -1, &launch->error);
+    await_sweep(launch->root);
+    return status;
 }
 
 static void save(struct launch *launch, int64_t step, int64_t content)

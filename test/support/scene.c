@@ -6,6 +6,8 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "root.h"
+#include "save/saver.h"
 
 int scene_open(void **state)
 {
@@ -64,6 +66,12 @@ void scene_add_content(struct scene *scene)
     OK(s3ckpt_add_int(scene->states[0], "content", &content));
 }
 
+void await_sweep(const s3ckpt_root *root)
+{
+    while (root->saver && atomic_load(&root->saver->sweeping))
+        clock_sleep(0.0002);
+}
+
 s3ckpt_status scene_save(struct scene *scene, int64_t step, const s3ckpt_save_options *options)
 {
     s3ckpt_status statuses[SCENE_RANKS] = {0};
@@ -75,6 +83,8 @@ s3ckpt_status scene_save(struct scene *scene, int64_t step, const s3ckpt_save_op
     for (int rank = 0; rank < scene->world_size; rank++)
         if (!statuses[rank])
             statuses[rank] = s3ckpt_job_wait(scene->jobs[rank], -1, &scene->error);
+    for (int rank = 0; rank < scene->world_size; rank++)
+        await_sweep(scene->roots[rank]);
     for (int rank = 1; rank < scene->world_size; rank++)
         EXPECT(statuses[0], statuses[rank]);
     return statuses[0];

@@ -30,6 +30,8 @@ void check_says(const char *text, const char *part, const char *file, int line);
 void scene_launch(struct scene *scene, int world_size, s3ckpt_options options);
 /* Gives the first rank an entry, for tests to which the content does not matter. */
 void scene_add_content(struct scene *scene);
+/* Waits for the sweep that may follow a save, after which a test can meddle with the root's store. */
+void await_sweep(const s3ckpt_root *root);
 /* Saves on every rank and waits. All must end alike; the status is theirs, and the error the last rank's. */
 s3ckpt_status scene_save(struct scene *scene, int64_t step, const s3ckpt_save_options *options);
 /* Fills one rank's state from the latest checkpoint, on that rank alone. */
