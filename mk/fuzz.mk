@@ -11,7 +11,7 @@ FUZZ_CFLAGS := -std=c11 -pthread -O1 -gline-tables-only $(SANITIZE_asan)
 # What handles untrusted bytes is instrumented. The rest comes from the plain build.
 FUZZED := $(wildcard lib/format/*.c lib/codec/*.c \
     $(patsubst %,lib/%.c,base/buffer commit/receipt files/names files/safetensors ranks/notes state/scalar state/view \
-        store/s3_store series/indexes series/records $(addprefix restore/,checkpoint cover fetch lookup plan verify)) \
+        store/s3_store series/indexes series/records $(addprefix restore/,checkpoint cover differences fetch lookup plan verify)) \
     $(patsubst %,s3/%.c,credentials/parse endpoint profile reply settings text xml))
 
 .PHONY: fuzz fuzz-programs

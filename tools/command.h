@@ -34,7 +34,7 @@ struct command_line {
     double grace; /* This is negative if it was not given. */
 
     int compress; /* This is negative if it was not given. */
-    bool overwrite, skip_existing, rewind;
+    bool overwrite, skip_existing, rewind, incremental;
     const char *metadata;
     struct texts metrics;
 

@@ -226,6 +226,10 @@ json_t *info_json(const s3ckpt_info *info)
     put_count(json, "timeline", info->timeline);
     put_count(json, "world_size", info->world_size);
     put(json, "save_id", text_or_null(info->save_id));
+    json_t *needs = json_array();
+    for (size_t i = 0; i < info->need_count; i++)
+        push(needs, text_json(info->needs[i].name));
+    put(json, "needs", needs);
     put(json, "metadata", metadata ? metadata : json_object());
     put(json, "policy", info->policy ? policy_json(info->policy) : json_null());
     return json;

@@ -100,6 +100,9 @@ static int run(const struct command_line *settings)
         return wrong_usage(settings, "say what to call the checkpoint, with --step N or --name NAME");
     if (settings->overwrite && settings->skip_existing)
         return wrong_usage(settings, "give either --overwrite or --skip-existing, not both");
+    if (settings->incremental && settings->name)
+        return wrong_usage(settings,
+                           "a named checkpoint always stands alone; give --incremental with --step");
     if (strstr(settings->operands[0], "://"))
         return wrong_usage(settings, "PATH must be a local file or folder, and comes before ROOT");
 
@@ -122,6 +125,8 @@ static const struct option options[] = {
     {"name", "NAME", OPTION_TEXT, SETTING(name), "or under this name, never to be pruned", 0},
     {"compress", "auto|on|off|compatible", OPTION_CHOICE, SETTING(compress),
      "compatible: for readers of 0.1.0", 0},
+    {"incremental", NULL, OPTION_FLAG, SETTING(incremental), "store only what changed since the last step",
+     0},
     {"overwrite", NULL, OPTION_FLAG, SETTING(overwrite), "replace the checkpoint if it exists", 0},
     {"skip-existing", NULL, OPTION_FLAG, SETTING(skip_existing), "succeed without saving if it exists", 0},
     {"rewind", NULL, OPTION_FLAG, SETTING(rewind), "make this the latest, abandoning higher steps", 0},

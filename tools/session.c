@@ -90,8 +90,8 @@ void session_init(struct session *session, const struct command_line *settings)
                        .connections = (int)settings->connections, .threads = (int)settings->threads,
                        .compression = settings->compress < 0 ? S3CKPT_COMPRESS_AUTO
                                                              : (s3ckpt_compression)settings->compress,
-                       .user = session, .log = print_log, .progress = progress_update,
-                       .interrupted = ask_interrupted);
+                       .incremental = settings->incremental, .user = session, .log = print_log,
+                       .progress = progress_update, .interrupted = ask_interrupted);
 }
 
 int session_take_policy(struct session *session)

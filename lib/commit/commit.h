@@ -21,6 +21,13 @@ struct placement {
     struct head top; /* This is the latest checkpoint, if the series was scanned for it. */
 };
 
+/* A footing tells every rank of an incremental save what it may refer to. Zeroed, it allows nothing. */
+struct footing {
+    struct head previous; /* The ranks look for their chunks in this checkpoint's indexes. */
+    int64_t last_step;    /* They may use its save and those that it needs, up to this step. */
+    bool restart; /* The chain is full. Its first save is worth using only if it holds most of the state. */
+};
+
 /* A commit is one rank's side of one save. */
 struct commit {
     struct series *series;
@@ -31,14 +38,19 @@ struct commit {
     int64_t asked_ms; /* The save was called at this time, by clock_wall_ms. */
     bool named, replace;
     bool publishes; /* This rank writes the manifest. */
+    bool incremental;
+    size_t longest_chain;
     char *metadata;
 
     /* These are filled in as the save goes on. */
     struct commit_id found; /* This checkpoint had the name when the save began. It is zero if none had. */
     struct placement place; /* On other ranks it is a guess, until the outcome brings the timeline. */
     struct buffer index;    /* This is the rank's own index, as it was stored. */
+    struct footing footing;
+    need_list bases; /* The footing allows these saves. Publishing drops those that no rank has used. */
+    struct key hold; /* This is empty unless a hold may be in the store. */
     struct merge merge;
-    struct manifest manifest; /* It borrows `metadata`. */
+    struct manifest manifest; /* It borrows `metadata` and `bases`. */
     bool catalog_sent;
     bool exposed; /* A manifest may come to refer to this rank's objects, so only a sweep may delete them. */
     struct published published;
@@ -51,6 +63,16 @@ struct commit {
  * Fails with S3CKPT_EXISTS if the name is taken and may not be replaced.
  */
 s3ckpt_status commit_admit(struct commit *commit, const struct call *call);
+
+/*
+ * Sets the footing of an incremental save, and holds its bases against deleters (bases.c). `last` is the
+ * checkpoint that this launch committed last, with its manifest's text, or is zeroed. Whatever goes wrong
+ * only leaves the footing empty, so that the save is written whole.
+ */
+void commit_choose_bases(struct commit *commit, const struct head *last, const struct buffer *last_manifest,
+                         const struct call *call);
+/* Call this once the manifest is there, or never will be. A hold that stays expires with the grace period. */
+void commit_release_hold(struct commit *commit, struct traffic *traffic);
 
 /*
  * Fetches the writers' indexes and checks them against each other. It takes one receipt for each rank in
@@ -77,6 +99,8 @@ void commit_end(struct commit *commit);
 /* Fails, usually with S3CKPT_EXISTS, unless the save may take the place of the checkpoint `existing`. */
 s3ckpt_status commit_may_replace(const struct commit *commit, const struct commit_id *existing, bool pinned,
                                  s3ckpt_error *error);
+/* Makes the manifest need the bases that the ranks have used. */
+s3ckpt_status commit_list_needs(struct commit *commit, s3ckpt_error *error);
 /* Looks for a launch that has rewound after this one, and corrects the commit's placement. */
 side_work commit_find_successor;
 /*

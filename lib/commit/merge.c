@@ -54,6 +54,8 @@ s3ckpt_status merge_writer(struct merge *merge, const struct receipt *receipt, c
     struct catalog_writer writer = {receipt->writer, receipt->index_size, receipt->head,
                                     catalog->object_sizes.count, head->summary.object_count};
     merge->features |= head->summary.features;
+    FOR_EACH (const struct index_base, base, head->bases)
+        TRY(table_add(&merge->needs, base->save, error));
     for (size_t i = 0; i < writer.object_count; i++) {
         merge->stored_bytes += head->summary.object_sizes[i];
         if (!array_push(&catalog->object_sizes, head->summary.object_sizes[i]))
@@ -118,8 +120,11 @@ static s3ckpt_status find_entry(struct merge *merge, const struct record *record
 static s3ckpt_status count_stored(struct piece piece, const struct index_head *head, uint64_t *bytes,
                                   s3ckpt_error *error)
 {
-    for (struct chunk chunk; index_next_chunk(&piece, &head->summary, &chunk);)
-        *bytes += chunk.stored_size;
+    for (struct chunk chunk; index_next_chunk(&piece, &head->summary, &chunk);) {
+        *bytes += chunk.base ? 0 : chunk.stored_size;
+        for (struct layer layer; index_next_difference(&chunk.differences, &layer);)
+            *bytes += layer.base ? 0 : layer.stored_size;
+    }
     return wire_verdict(&piece.chunks, error);
 }
 
@@ -310,6 +315,7 @@ void merge_free(struct merge *merge)
         free(entry->replicas.items);
     }
     free(merge->entries.items);
+    table_free(&merge->needs);
     table_free(&merge->names);
     table_free(&merge->layouts);
     catalog_free(&merge->catalog);

@@ -16,8 +16,9 @@
 struct merge {
     struct catalog catalog; /* This is complete after merge_finish, and borrows from the merge. */
     uint64_t bytes, stored_bytes;
-    bool has_content;  /* Some writer has saved more than bookkeeping and empty entries. */
-    unsigned features; /* These are the format features that any writer uses. */
+    bool has_content;   /* Some writer has saved more than bookkeeping and empty entries. */
+    unsigned features;  /* These are the format features that any writer uses. */
+    struct table needs; /* The writers refer to these earlier saves. */
     struct table names, layouts;
     ARRAY(struct merged) entries; /* These are numbered like the names. */
 };

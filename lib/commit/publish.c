@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "series/needs.h"
 #include "series/records.h"
 #include "store/deletion.h"
 
@@ -51,6 +52,46 @@ static s3ckpt_status list_own_folder(struct commit *commit, const struct call *c
     return folder_list(commit->series->store, commit->name, &commit->published.folder, call);
 }
 
+/* A checkpoint that needs nothing has nothing to fear. */
+static s3ckpt_status look_at_needs(struct series *series, const need_list *needs, struct standing *standing,
+                                   const struct call *call)
+{
+    *standing = (struct standing){.committed = true};
+    return needs->count ? need_look_for_deleters(series, &needs->items[needs->count - 1], 0, standing, call)
+                        : S3CKPT_OK;
+}
+
+struct base_look {
+    struct commit *commit;
+    struct standing standing;
+};
+
+static s3ckpt_status look_at_base(void *user, const struct call *call)
+{
+    struct base_look *look = user;
+    return look_at_needs(look->commit->series, &look->commit->manifest.needs, &look->standing, call);
+}
+
+/* Lists the save's own folder, and meanwhile looks for deleters of what it needs. */
+static s3ckpt_status look_around(struct commit *commit, struct standing *base, const struct call *call)
+{
+    struct base_look look = {commit, {.committed = true}};
+    struct side_task side = {0};
+    if (commit->manifest.needs.count)
+        side_start(&side, commit->series->network, look_at_base, &look, call);
+    s3ckpt_status status = side_finish(&side, list_own_folder(commit, call), call->error);
+    *base = look.standing;
+    return status;
+}
+
+static s3ckpt_status base_deleted(s3ckpt_error *error)
+{
+    return fail(
+        error, S3CKPT_IO_ERROR,
+        "a checkpoint that it builds on was deleted during the save, so the next will be written whole; "
+        "give pruners a longer grace period");
+}
+
 static bool is_whole(const struct commit *commit)
 {
     return folder_check(&commit->published.folder, &commit->manifest, &commit->merge.catalog, NULL) ==
@@ -75,14 +116,29 @@ static s3ckpt_status check_alone(const struct commit *commit, s3ckpt_error *erro
     return S3CKPT_OK;
 }
 
+/* A deleter that has marked the base backs off when it sees the hold, unless it takes that for expired. */
+static s3ckpt_status await_base(struct commit *commit, struct standing base, const struct call *call)
+{
+    double give_up = clock_now() + MARK_SECONDS;
+    while (base.committed && base.marked && clock_now() < give_up) {
+        TRY(cancel_sleep(call->cancel, MARK_POLL_SECONDS, call->error));
+        TRY(look_at_needs(commit->series, &commit->manifest.needs, &base, call));
+    }
+    return base.committed && !base.marked ? S3CKPT_OK : base_deleted(call->error);
+}
+
 static s3ckpt_status check_before(struct commit *commit, const struct call *call)
 {
     const struct folder *folder = &commit->published.folder;
-    TRY(list_own_folder(commit, call));
+    struct standing base;
+    TRY(look_around(commit, &base, call));
     TRY(check_alone(commit, call->error));
     const struct folder_object *head = folder_head(folder);
     if (head)
         TRY(commit_may_replace(commit, &head->id, folder_is_pinned(folder), call->error));
+    if (!base.committed)
+        return base_deleted(call->error);
+    TRY(await_base(commit, base, call));
     return is_whole(commit) && !folder_has(folder, commit->save, KEY_MARK) ? S3CKPT_OK : swept(call->error);
 }
 
@@ -96,9 +152,12 @@ bool commit_landed(struct commit *commit)
         return false;
     SCOPED(manifest_free) struct manifest manifest = {0};
     SCOPED(catalog_free) struct catalog catalog = {0};
+    struct standing base;
     bool whole = !manifest_load(commit->series->store, commit->name, &head->id, &manifest, call) &&
                  !catalog_load(commit->series->store, commit->name, &manifest, &catalog, call) &&
-                 !folder_check(folder, &manifest, &catalog, NULL);
+                 !folder_check(folder, &manifest, &catalog, NULL) &&
+                 !look_at_needs(commit->series, &manifest.needs, &base, call) && base.committed &&
+                 !base.marked;
     commit->place.timeline = head->id.timeline;
     return whole;
 }
@@ -145,7 +204,8 @@ static s3ckpt_status put_manifest(struct commit *commit, const struct call *call
 /*
  * A sweeper marks a save and then looks for its manifest. A commit writes the manifest and then looks for
  * marks, so at least one of the two sees the other. A mark does not tell what the sweeper saw, so the commit
- * waits for the mark to go, and then checks whether its objects are still there.
+ * waits for the mark to go, and then checks whether its objects are still there. The same goes for a deleter
+ * of its base.
  */
 static s3ckpt_status check_after(struct commit *commit, bool *unlisted, const struct call *call)
 {
@@ -153,24 +213,25 @@ static s3ckpt_status check_after(struct commit *commit, bool *unlisted, const st
     const struct folder *folder = &commit->published.folder;
     double give_up = clock_now() + MARK_SECONDS;
     for (;;) {
-        *unlisted = list_own_folder(commit, call) != S3CKPT_OK;
+        struct standing base;
+        *unlisted = look_around(commit, &base, call) != S3CKPT_OK;
         if (*unlisted)
             return S3CKPT_IN_DOUBT;
         const struct folder_object *head = folder_head(folder);
         if (head && commit_id_compare(&head->id, &commit->manifest.id) > 0)
             return fail_overtaken(commit, call->error);
         struct key key = key_manifest(commit->name, &commit->manifest.id);
-        if (!is_whole(commit) || !folder_find(folder, key.text)) {
+        if (!is_whole(commit) || !folder_find(folder, key.text) || !base.committed) {
             store_remove_key(store, key.text, call);
-            return swept(call->error);
+            return base.committed ? swept(call->error) : base_deleted(call->error);
         }
-        if (!folder_has(folder, commit->save, KEY_MARK))
+        if (!folder_has(folder, commit->save, KEY_MARK) && !base.marked)
             return S3CKPT_OK;
         if (clock_now() > give_up || cancel_sleep(call->cancel, MARK_POLL_SECONDS, NULL) != S3CKPT_OK)
             break;
     }
     return fail(call->error, S3CKPT_IN_DOUBT,
-                "a pruner has marked it for deletion; give pruners a longer grace period");
+                "a pruner has marked it, or what it needs, for deletion; give pruners a longer grace period");
 }
 
 /*
@@ -216,6 +277,7 @@ s3ckpt_status commit_publish(struct commit *commit, const struct call *call)
     if (!commit->catalog_sent)
         TRY(commit_put_catalog(commit, call));
     fill_manifest(commit);
+    TRY(commit_list_needs(commit, call->error));
     TRY(check_before(commit, call));
     TRY(put_manifest(commit, call));
 
@@ -233,6 +295,7 @@ s3ckpt_status commit_publish(struct commit *commit, const struct call *call)
 void commit_end(struct commit *commit)
 {
     free(commit->metadata);
+    free(commit->bases.items);
     merge_free(&commit->merge);
     buffer_free(&commit->index);
     folder_free(&commit->published.folder);

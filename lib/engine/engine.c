@@ -3,9 +3,10 @@
 #include "base/descriptor.h"
 #include "base/fork.h"
 #include "engine/machine.h"
+#include "format/limits.h"
 #include "store/store.h"
 
-enum { DEFAULT_TIMEOUT = 600, MOST_DEFAULT_THREADS = 16, MOST_THREADS = 1024 };
+enum { DEFAULT_TIMEOUT = 600, MOST_DEFAULT_THREADS = 16, DEFAULT_CHAIN = 16, MOST_THREADS = 1024 };
 
 s3ckpt_status engine_init(struct engine *engine, s3ckpt_options *options, s3ckpt_error *error)
 {
@@ -34,6 +35,10 @@ static s3ckpt_status choose_limits(struct engine *engine, s3ckpt_options *option
         return fail(error, S3CKPT_INVALID, "the compression option is out of range");
     if ((unsigned)options->differing_replicas > S3CKPT_REPLICAS_FIRST)
         return fail(error, S3CKPT_INVALID, "the differing_replicas option is out of range");
+    if (!options->longest_chain)
+        options->longest_chain = DEFAULT_CHAIN;
+    if (options->longest_chain < 2 || options->longest_chain > LIMIT_BASES + 1)
+        return fail(error, S3CKPT_INVALID, "longest_chain must be from 2 to %d", LIMIT_BASES + 1);
     if (!options->threads)
         options->threads = MIN(engine->cpus, MOST_DEFAULT_THREADS);
     if (!options->memory_budget) {

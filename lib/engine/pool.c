@@ -109,6 +109,11 @@ struct devices *pool_devices(const struct pool *pool)
     return pool->devices;
 }
 
+uint64_t pool_spare_budget(const struct pool *pool)
+{
+    return (uint64_t)(pool->block_limit - pool->mapped) * pool->block_size;
+}
+
 bool pool_is_pinned(const struct pool *pool)
 {
     return !atomic_load(&pool->pageable);

@@ -38,6 +38,9 @@ void pool_settle(struct pool *pool);
 s3ckpt_status pool_reserve(struct pool *pool, size_t wanted, int device, size_t *count,
                            struct buffer *warnings, s3ckpt_error *error);
 
+/* Returns how much of the budget the pool has left alone. */
+uint64_t pool_spare_budget(const struct pool *pool);
+
 /* ---- For any thread ---- */
 
 /* After pool_grow for a device, waits until pinning has reached the block, with or without success. */

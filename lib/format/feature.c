@@ -6,6 +6,7 @@ static const char *const names[FEATURE_COUNT] = {
     [FEATURE_PYTHON_TREES] = "python-trees",
     [FEATURE_DIFFERING_COPIES] = "differing-copies",
     [FEATURE_EXPONENT_CODEC] = "exponent-codec",
+    [FEATURE_INCREMENTAL] = "incremental",
 };
 
 const char *feature_name(enum feature feature)

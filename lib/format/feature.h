@@ -8,7 +8,13 @@
 #include "base/error.h"
 
 /* Only the names of features are stored. In memory, a set of features is a mask of FEATURE_BITs. */
-enum feature { FEATURE_PYTHON_TREES, FEATURE_DIFFERING_COPIES, FEATURE_EXPONENT_CODEC, FEATURE_COUNT };
+enum feature {
+    FEATURE_PYTHON_TREES,
+    FEATURE_DIFFERING_COPIES,
+    FEATURE_EXPONENT_CODEC,
+    FEATURE_INCREMENTAL,
+    FEATURE_COUNT
+};
 #define FEATURE_BIT(feature) (1U << (feature))
 
 const char *feature_name(enum feature feature);

@@ -7,7 +7,9 @@
 
 #include "base/size.h"
 #include "codec/codec.h"
+#include "codec/digest.h"
 #include "format/feature.h"
+#include "format/keys.h"
 #include "format/wire.h"
 
 /* A chunk holds the next `raw_size` bytes of a piece, in row-major order. */
@@ -16,6 +18,26 @@ struct chunk {
     uint32_t object, stored_size, raw_size;
     uint32_t crc32c; /* The checksum covers the raw bytes, not the stored ones. */
     enum codec codec;
+
+    /* Only an incremental index sets these. */
+    uint32_t base; /* The object belongs to this one of the index's bases, or with 0 to the writer. */
+    struct wire differences; /* These turn what is stored into the raw bytes, the oldest first. */
+    struct digest digest;
+};
+
+/* A layer is a stored part of a chunk. Layer 0 decodes on its own, and the others are its differences. */
+struct layer {
+    uint64_t offset;
+    uint32_t base, object, stored_size;
+    uint32_t crc32c_before; /* A difference applies to bytes with this checksum. */
+};
+
+/* A base is one writer of an earlier save, whose data objects hold layers of this writer's chunks. */
+struct index_base {
+    const char *name, *save;
+    struct writer_id writer;
+    const uint64_t *object_sizes;
+    size_t object_count;
 };
 
 /* A piece is a stored box. `chunks` holds those of its chunk records that are yet to be read. */
@@ -58,14 +80,16 @@ struct record {
 
 /* A zeroed builder is empty. */
 struct index_builder {
-    struct buffer directory, blocks, block, claims, pieces, chunks;
+    struct buffer directory, blocks, block, claims, pieces, chunks, differences;
     uint64_t block_count, chunk_end;
+    bool incremental; /* Set this first, if the summary will name that feature. */
 };
 
 /*
- * Build from the inside out: add chunks, then the piece or claim that owns them, and after all of an entry's
- * claims and pieces add its record. Add records in ascending order of name.
+ * Build from the inside out: add differences, then their chunk, then the piece or claim that owns the chunks,
+ * and after all of an entry's claims and pieces add its record. Add records in ascending order of name.
  */
+void index_add_difference(struct index_builder *builder, const struct layer *difference);
 void index_add_chunk(struct index_builder *builder, const struct chunk *chunk);
 void index_add_piece(struct index_builder *builder, int ndim, const struct box *box);
 void index_add_claim(struct index_builder *builder, int ndim, const struct claim *claim);
@@ -78,7 +102,9 @@ struct index_summary {
     uint64_t upload_micros;
     const uint64_t *object_sizes;
     size_t object_count;
-    unsigned features; /* This writer's entries use these features. */
+    unsigned features;              /* This writer's entries use these features. */
+    const struct index_base *bases; /* Chunks number these from 1. */
+    size_t base_count;
 };
 
 s3ckpt_status index_finish(struct index_builder *builder, const struct index_summary *summary,
@@ -96,7 +122,8 @@ struct index_block {
 struct index_head {
     struct index_summary summary;
     ARRAY(struct index_block) blocks;
-    ARRAY(uint64_t) object_sizes;
+    ARRAY(uint64_t) object_sizes, base_object_sizes;
+    ARRAY(struct index_base) bases;
     struct buffer content;
 };
 
@@ -113,5 +140,9 @@ bool index_next_claim(struct record *record, struct claim *claim);
 bool index_next_piece(struct record *record, struct piece *piece);
 /* This also checks that chunks hold whole elements, add up to the box, and lie within their objects. */
 bool index_next_chunk(struct piece *piece, const struct index_summary *summary, struct chunk *chunk);
+/* Takes the next from a copy of a chunk's `differences`, which index_next_chunk has checked. */
+bool index_next_difference(struct wire *differences, struct layer *difference);
+/* Gives the chunk's layer of this number, or returns false if it has fewer. */
+bool chunk_layer(const struct chunk *chunk, size_t number, struct layer *layer);
 
 #endif

@@ -134,6 +134,11 @@ bool save_id_starts(const char *text)
            skip_hex(&text, 8);
 }
 
+bool save_id_valid(const char *text)
+{
+    return save_id_starts(text) && !text[SAVE_LENGTH];
+}
+
 bool save_id_is_native(const char *save, const char *root_url, const char *name)
 {
     return strcmp(save + SAVE_LENGTH - 8, key_format("%08" PRIx32, place_hash(root_url, name)).text) == 0;
@@ -197,6 +202,16 @@ struct key key_flag(const char *name, const char *save)
     return key_format("%s/damaged-%s", name, save);
 }
 
+struct key key_hold(const char *name, const char *save, const char *holder)
+{
+    return key_format("%s/hold-%s-%s", name, save, holder);
+}
+
+const char *key_holder(const char *key)
+{
+    return key + strlen(key) - SAVE_LENGTH;
+}
+
 static bool skip_object(const char **at)
 {
     int64_t number;
@@ -226,6 +241,10 @@ enum key_kind key_classify(const char *rest, struct commit_id *id)
     } else if (skip(at, "damaged-")) {
         if (take_save(at, id->save))
             kind = KEY_FLAG;
+    } else if (skip(at, "hold-")) {
+        char holder[SAVE_ID_SIZE];
+        if (take_save(at, id->save) && skip(at, "-") && take_save(at, holder))
+            kind = KEY_HOLD;
     } else if (take_save(at, id->save) && skip_object(at)) {
         kind = KEY_OBJECT;
     }

@@ -8,6 +8,7 @@
  *     NAME/pin
  *     NAME/deleting-SAVE-NONCE     (a "mark": a deleter is about to remove this save)
  *     NAME/damaged-SAVE            (a "flag": a reader found damage in this save)
+ *     NAME/hold-SAVE-HOLDER        (a "hold": the save HOLDER is in flight, and will need this one)
  *     .s3ckpt/RUN/...
  *
  * A nonce is drawn by each writer, so that two processes that claim one rank still never share a key.
@@ -40,6 +41,7 @@ void save_id_make(const char *run_id, uint32_t count, const char *root_url, cons
                   char save[SAVE_ID_SIZE]);
 /* True if the text starts with a save id. */
 bool save_id_starts(const char *text);
+bool save_id_valid(const char *text);
 /* True if the save was written under this root and name, and false if it was copied there. */
 bool save_id_is_native(const char *save, const char *root_url, const char *name);
 
@@ -66,11 +68,14 @@ int64_t key_data_number(const char *key);
 struct key key_pin(const char *name);
 struct key key_mark(const char *name, const char *save, uint32_t nonce);
 struct key key_flag(const char *name, const char *save);
+struct key key_hold(const char *name, const char *save, const char *holder);
+/* Returns the holder's save id, which ends a hold's key. */
+const char *key_holder(const char *key);
 struct key key_format(const char *format, ...) PRINTF_LIKE(1);
 
-enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK, KEY_FLAG };
+enum key_kind { KEY_FOREIGN, KEY_MANIFEST, KEY_OBJECT, KEY_PIN, KEY_MARK, KEY_FLAG, KEY_HOLD };
 
-/* Parses what follows "NAME/" in a key. A manifest sets all of *id; an object, mark or flag sets its save. */
+/* Parses what follows "NAME/" in a key. A manifest sets all of *id; any other but a pin sets its save. */
 enum key_kind key_classify(const char *rest, struct commit_id *id);
 
 #endif

@@ -59,6 +59,20 @@ static json_t *feature_list(unsigned features)
     return list;
 }
 
+#define NEED_FIELDS "{ss ss sI sI sI}"
+
+static json_t *need_array(const need_list *needs)
+{
+    json_auto_t *list = json_array();
+    FOR_EACH (const struct need, need, *needs)
+        if (json_array_append_new(list, json_pack(NEED_FIELDS, "name", need->name, "save", need->save,
+                                                  "stored_bytes", (json_int_t)need->stored_bytes,
+                                                  "chain_saves", (json_int_t)need->chain_saves, "chain_bytes",
+                                                  (json_int_t)need->chain_bytes)))
+            return NULL;
+    return json_incref(list);
+}
+
 s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out, s3ckpt_error *error)
 {
     const s3ckpt_spread *upload = &manifest->upload_seconds;
@@ -89,6 +103,9 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
         "metadata", metadata);
     // clang-format on
     if (manifest->policy && json_object_set_new(record, "policy", policy_to_json(manifest->policy)) != 0)
+        return fail_memory(error);
+    if (manifest_is_incremental(manifest) &&
+        json_object_set_new(record, "needs", need_array(&manifest->needs)))
         return fail_memory(error);
     buffer_truncate(out, 0);
     bool dumped = record && json_dump_callback(record, append_json, out, JSON_INDENT(2)) == 0;
@@ -179,6 +196,39 @@ static s3ckpt_status read_policy(json_t *record, struct manifest *manifest, s3ck
     return status;
 }
 
+static bool read_need(json_t *record, struct need *need)
+{
+    const char *name, *save;
+    json_int_t stored, saves, bytes;
+    if (json_unpack(record, NEED_FIELDS, "name", &name, "save", &save, "stored_bytes", &stored, "chain_saves",
+                    &saves, "chain_bytes", &bytes) != 0)
+        return false;
+    *need = (struct need){
+        .stored_bytes = (uint64_t)stored, .chain_saves = (uint64_t)saves, .chain_bytes = (uint64_t)bytes};
+    return text_print(need->name, NAME_SIZE, "%s", name) && save_id_valid(save) &&
+           text_print(need->save, SAVE_ID_SIZE, "%s", save) && stored >= 0 && saves >= 1 && bytes >= stored;
+}
+
+static s3ckpt_status read_needs(json_t *list, struct manifest *manifest, s3ckpt_error *error)
+{
+    size_t count = json_array_size(list);
+    if (!json_is_array(list) || count > LIMIT_BASES || !manifest->name_template[0])
+        return fail_malformed(error);
+    manifest->public_needs = allocate(count, sizeof *manifest->public_needs);
+    if (!manifest->public_needs || !array_reserve(&manifest->needs, count))
+        return fail_memory(error);
+    for (int64_t step, before = -1; manifest->needs.count < count; before = step) {
+        size_t i = manifest->needs.count++;
+        struct need *need = &manifest->needs.items[i];
+        if (!read_need(json_array_get(list, i), need) ||
+            !name_to_step(manifest->name_template, need->name, &step) || step <= before ||
+            step >= manifest->step)
+            return fail_malformed(error);
+        manifest->public_needs[i] = (s3ckpt_need){need->name, need->save};
+    }
+    return S3CKPT_OK;
+}
+
 s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *manifest, s3ckpt_error *error)
 {
     *manifest = (struct manifest){0};
@@ -195,6 +245,8 @@ s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *man
     TRY(check_version(record, manifest, error));
     TRY(read_fields(record, manifest, error));
     s3ckpt_status status = read_policy(record, manifest, error);
+    if (!status && manifest_is_incremental(manifest))
+        status = read_needs(json_object_get(record, "needs"), manifest, error);
     if (status)
         manifest_free(manifest);
     return status;
@@ -204,8 +256,29 @@ void manifest_free(struct manifest *manifest)
 {
     free(manifest->metadata);
     free((void *)manifest->policy);
+    free(manifest->needs.items);
+    free(manifest->public_needs);
     manifest->metadata = NULL;
     manifest->policy = NULL;
+    manifest->needs = (need_list){0};
+    manifest->public_needs = NULL;
+}
+
+bool manifest_is_incremental(const struct manifest *manifest)
+{
+    return manifest->features & FEATURE_BIT(FEATURE_INCREMENTAL);
+}
+
+struct need manifest_as_need(const struct manifest *manifest)
+{
+    const need_list *needs = &manifest->needs;
+    struct need need = needs->count ? needs->items[needs->count - 1] : (struct need){0};
+    memcpy(need.name, manifest->name, NAME_SIZE);
+    memcpy(need.save, manifest->id.save, SAVE_ID_SIZE);
+    need.stored_bytes = manifest->stored_bytes;
+    need.chain_saves++;
+    need.chain_bytes += manifest->stored_bytes;
+    return need;
 }
 
 s3ckpt_info manifest_info(const struct manifest *manifest)
@@ -222,6 +295,8 @@ s3ckpt_info manifest_info(const struct manifest *manifest)
         .stored_bytes = manifest->stored_bytes,
         .metadata = manifest->metadata ? manifest->metadata : "{}",
         .upload_seconds = manifest->upload_seconds,
+        .needs = manifest->public_needs,
+        .need_count = manifest->needs.count,
         .policy = manifest->policy,
     };
 }

@@ -2,9 +2,20 @@
 #ifndef FORMAT_MANIFEST_H
 #define FORMAT_MANIFEST_H
 
+#include "base/size.h"
 #include "format/feature.h"
 #include "format/keys.h"
 #include "format/wire.h"
+
+/* A need is an earlier save, of a lower step in the same series, whose data objects a checkpoint refers to.
+ */
+struct need {
+    char name[NAME_SIZE], save[SAVE_ID_SIZE];
+    uint64_t stored_bytes;
+    /* These count that save and all that it needs in turn. */
+    uint64_t chain_saves, chain_bytes;
+};
+typedef ARRAY(struct need) need_list;
 
 struct manifest {
     char name[NAME_SIZE];
@@ -21,6 +32,9 @@ struct manifest {
     /* The save applied this policy, which manifest_parse allocates. One that it cannot read is NULL. */
     const s3ckpt_policy *policy;
     bool has_policy;
+    /* The lowest step comes first. The last needs each of the others, directly or in turn. */
+    need_list needs;
+    s3ckpt_need *public_needs; /* manifest_parse makes these for manifest_info. */
 };
 
 s3ckpt_status metadata_check(const char *metadata, s3ckpt_error *error);
@@ -28,6 +42,10 @@ s3ckpt_status manifest_write(const struct manifest *manifest, struct buffer *out
 /* This can fail with S3CKPT_DAMAGED or S3CKPT_TOO_NEW. */
 s3ckpt_status manifest_parse(const char *text, size_t size, struct manifest *manifest, s3ckpt_error *error);
 void manifest_free(struct manifest *manifest);
+
+bool manifest_is_incremental(const struct manifest *manifest);
+/* Describes the manifest's own save, as a checkpoint that needs it would. */
+struct need manifest_as_need(const struct manifest *manifest);
 
 /* The strings of the result point into the manifest. */
 s3ckpt_info manifest_info(const struct manifest *manifest);

@@ -193,6 +193,12 @@ typedef struct s3ckpt_options {
     bool (*interrupted)(void *user);
 
     s3ckpt_differing_replicas differing_replicas; /* This must be equal on all ranks. */
+    int64_t longest_chain; /* An incremental step and all that it needs are at most so many saves: 2 to 64. */
+    /*
+     * Steps store only what has changed, and need earlier ones, which pruning then keeps. Named and
+     * upload_only saves still stand alone. This must be equal on all ranks.
+     */
+    bool incremental;
 } s3ckpt_options;
 #define S3CKPT_OPTIONS(...) ((s3ckpt_options){.struct_size = sizeof(s3ckpt_options), __VA_ARGS__})
 
@@ -528,6 +534,12 @@ S3CKPT_API const s3ckpt_report *s3ckpt_restore_report(const s3ckpt_root *root);
 
 /* ---- Looking into one checkpoint, on this rank alone ---- */
 
+/* An incremental checkpoint keeps part of its bytes in this earlier save. This struct never grows. */
+typedef struct s3ckpt_need {
+    const char *name;
+    const char *save_id;
+} s3ckpt_need;
+
 typedef struct s3ckpt_info {
     const char *name;
     const char *name_template; /* The template is empty for a named checkpoint. */
@@ -541,6 +553,9 @@ typedef struct s3ckpt_info {
     const char *metadata; /* The metadata is a JSON object. */
     s3ckpt_spread upload_seconds;
     const s3ckpt_policy *policy; /* Its save applied this policy. It is NULL if there was none. */
+    /* A checkpoint that needs no other save stands alone. `stored_bytes` leaves out what its needs hold. */
+    const s3ckpt_need *needs;
+    size_t need_count;
 } s3ckpt_info;
 
 /* An entry that is not a tensor shows as one dimension of S3CKPT_U8. */
@@ -649,8 +664,8 @@ S3CKPT_API s3ckpt_status s3ckpt_prune_as_recorded(s3ckpt_root *root, double grac
 
 /*
  * These take `name` if that is given, else `step`. Pinning is S3CKPT_IN_DOUBT while a deleter that came first
- * has neither finished nor backed off. Removing a pinned checkpoint is S3CKPT_DENIED. Where the name has no
- * checkpoint, its unfinished saves are removed.
+ * has neither finished nor backed off. Removing a checkpoint that is pinned, or that another needs, is
+ * S3CKPT_DENIED. Where the name has no checkpoint, its unfinished saves are removed.
  */
 S3CKPT_API s3ckpt_status s3ckpt_pin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);
 S3CKPT_API s3ckpt_status s3ckpt_unpin(s3ckpt_root *root, int64_t step, const char *name, s3ckpt_error *error);

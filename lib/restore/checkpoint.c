@@ -45,6 +45,12 @@ s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_sta
     error_prepend(call->error,
                   "%s/%s is damaged, since an object is missing: ", checkpoint->series->store->url,
                   checkpoint->name);
+    FOR_EACH (const struct need, need, checkpoint->manifest.needs)
+        error_append(call->error, "%s%s",
+                     need == checkpoint->manifest.needs.items
+                         ? "; it is incremental, and needs the folders of "
+                         : ", ",
+                     need->name);
     if (call->error)
         call->error->status = S3CKPT_DAMAGED;
     return S3CKPT_DAMAGED;

@@ -30,6 +30,7 @@ struct s3ckpt_checkpoint {
     uint64_t bytes;
     atomic_uint_least64_t stored_bytes;
     atomic_uint_least64_t copy_micros;
+    atomic_uint_least64_t flagged_needs; /* This has a bit for each need in which damage has been found. */
 };
 
 /* Opens the checkpoint. It takes over `ahead`, which may be NULL, even if it fails. */
@@ -49,6 +50,14 @@ s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_sta
 
 /* Tells where a writer's index is stored. */
 struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer);
+
+/* Returns the key of an object that a chunk names in this writer's index, which must be loaded. */
+struct key checkpoint_data_key(const s3ckpt_checkpoint *checkpoint, size_t writer, uint32_t base,
+                               uint32_t object);
+/* Flags the save of such a base as damaged, so that no later save builds on it. Base 0 is left to
+ * checkpoint_explain. */
+void checkpoint_flag_base(s3ckpt_checkpoint *checkpoint, size_t writer, uint32_t base,
+                          const struct call *call);
 
 /* This names the record of one entry in one writer's index. */
 struct record_want {

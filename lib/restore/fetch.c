@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "codec/crc32c.h"
+#include "restore/differences.h"
 #include "restore/staging.h"
 #include "series/records.h"
 
@@ -12,14 +13,18 @@
 #define WIDEST_GAP (128 * KIB)
 #define SHORTEST_RUN (4 * MIB)
 #define LONGEST_RUN (32 * MIB)
+/* So many bytes of differences are in memory at a time, or a quarter of the budget if that is less. */
+#define HELD_DIFFERENCES (512 * MIB)
 
 struct chunk_fetch {
     s3ckpt_checkpoint *checkpoint;
     const struct read_plan *plan;
-    bool *damaged;
+    uint8_t *damaged;
     struct fetch_progress *progress;
     /* This holds the number of each run's first read, and then the end of the last run. */
     ARRAY(size_t) runs;
+    size_t first_run; /* The runs from this one on are being fetched, and these are their differences. */
+    struct differences differences;
 };
 
 /* A receiver takes the bytes of one request, and fills the chunks of the reads from `next` up to `end`. */
@@ -27,8 +32,10 @@ struct receiver {
     const struct chunk_fetch *fetch;
     const struct call *call;
     struct scratch *scratch;
+    const struct differences *differences;
     struct staging staging;
     ARRAY(size_t) failed; /* The chunks of these reads did not pass their check. */
+    size_t bad_layer;     /* The last of them failed at this layer. */
 
     size_t next, end;
     uint64_t position;
@@ -47,14 +54,16 @@ static bool is_zeros(const struct read *read)
 static bool same_object(const struct read *a, const struct read *b)
 {
     return is_zeros(a) == is_zeros(b) &&
-           (is_zeros(a) || (a->writer == b->writer && a->chunk.object == b->chunk.object));
+           (is_zeros(a) ||
+            (a->writer == b->writer && a->chunk.base == b->chunk.base && a->chunk.object == b->chunk.object));
 }
 
 static bool same_chunk(const struct read *a, const struct read *b)
 {
     const struct chunk *x = &a->chunk, *y = &b->chunk;
     return same_object(a, b) && x->offset == y->offset && x->stored_size == y->stored_size &&
-           x->raw_size == y->raw_size && x->crc32c == y->crc32c && x->codec == y->codec;
+           x->raw_size == y->raw_size && x->crc32c == y->crc32c && x->codec == y->codec &&
+           digest_compare(&x->digest, &y->digest) == 0;
 }
 
 static int compare_reads(const void *left, const void *right)
@@ -64,8 +73,19 @@ static int compare_reads(const void *left, const void *right)
         return is_zeros(a) ? 1 : -1;
     if (a->writer != b->writer)
         return COMPARE(a->writer, b->writer);
-    return a->chunk.object != b->chunk.object ? COMPARE(a->chunk.object, b->chunk.object)
-                                              : COMPARE(a->chunk.offset, b->chunk.offset);
+    const struct chunk *x = &a->chunk, *y = &b->chunk;
+    if (x->base != y->base)
+        return COMPARE(x->base, y->base);
+    if (x->object != y->object)
+        return COMPARE(x->object, y->object);
+    return x->offset != y->offset ? COMPARE(x->offset, y->offset) : digest_compare(&x->digest, &y->digest);
+}
+
+/* Bytes that are read again at once, to be copied or to get their differences, should stay in the cache. */
+static enum cache_use cache_use_for(const struct receiver *receiver, const struct chunk *chunk)
+{
+    return receiver->raw == receiver->scratch->raw || wire_more(&chunk->differences) ? KEEP_IN_CACHE
+                                                                                     : BYPASS_CACHE;
 }
 
 /* Picks where the raw bytes go: the target itself if they are one run of its host memory, else a buffer. */
@@ -100,14 +120,17 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
     const struct read *reads = fetch->plan->reads.items;
     const struct chunk *chunk = &reads[receiver->next].chunk;
     s3ckpt_status decoded = S3CKPT_OK;
-    if (chunk->codec != CODEC_RAW) {
-        enum cache_use cache = receiver->raw == receiver->scratch->raw ? KEEP_IN_CACHE : BYPASS_CACHE;
+    receiver->bad_layer = 0;
+    if (chunk->codec != CODEC_RAW)
         decoded = codec_decode(receiver->scratch->coder, chunk->codec, receiver->scratch->stored,
-                               chunk->stored_size, receiver->raw, chunk->raw_size, cache, &receiver->crc);
-        if (decoded == S3CKPT_NO_MEMORY)
-            return fail_memory(error);
-    }
-    bool good = !decoded && receiver->crc == chunk->crc32c;
+                               chunk->stored_size, receiver->raw, chunk->raw_size,
+                               cache_use_for(receiver, chunk), &receiver->crc);
+    if (!decoded)
+        decoded = differences_apply(receiver->differences, receiver->scratch->coder, &reads[receiver->next],
+                                    receiver->raw, receiver->crc, &receiver->bad_layer);
+    if (decoded == S3CKPT_NO_MEMORY)
+        return fail_memory(error);
+    bool good = !decoded;
     size_t first = receiver->next;
     for (; receiver->next < receiver->shared_end; receiver->next++) {
         if (!good && !array_push(&receiver->failed, receiver->next))
@@ -130,7 +153,7 @@ static void take_bytes(struct receiver *receiver, const struct chunk *chunk, con
     char *to = (raw ? receiver->raw : receiver->scratch->stored) + receiver->filled;
     if (raw) /* The checksum is cheapest now, while the bytes are in the cache. */
         receiver->crc = crc32c(receiver->crc, bytes, size);
-    if (raw && receiver->raw != receiver->scratch->raw)
+    if (raw && cache_use_for(receiver, chunk) == BYPASS_CACHE)
         transfer_on_host_uncached(
             &(struct transfer){.to = (uintptr_t)to, .from = (uintptr_t)bytes, .run = size});
     else
@@ -167,12 +190,6 @@ static s3ckpt_status receive(void *user, const void *data, size_t size, s3ckpt_e
     return S3CKPT_OK;
 }
 
-static struct key object_of(const s3ckpt_checkpoint *checkpoint, const struct read *read)
-{
-    return key_data(checkpoint->name, checkpoint->manifest.id.save,
-                    checkpoint->catalog.writers.items[read->writer].id, read->chunk.object);
-}
-
 static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end)
 {
     s3ckpt_checkpoint *checkpoint = receiver->fetch->checkpoint;
@@ -184,8 +201,9 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
         struct store *store = checkpoint->reader;
         uint64_t size = last->chunk.offset + last->chunk.stored_size - from->chunk.offset;
         atomic_fetch_add(&checkpoint->stored_bytes, size);
-        TRY(store->ops->get(store, object_of(checkpoint, from).text, from->chunk.offset, size, receive,
-                            receiver, receiver->call));
+        TRY(store->ops->get(
+            store, checkpoint_data_key(checkpoint, from->writer, from->chunk.base, from->chunk.object).text,
+            from->chunk.offset, size, receive, receiver, receiver->call));
         return receiver->next == end
                    ? S3CKPT_OK
                    : fail(receiver->call->error, S3CKPT_IO_ERROR, "the store ended a read early");
@@ -197,6 +215,17 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
     return S3CKPT_OK;
 }
 
+static s3ckpt_status request_with_differences(struct receiver *receiver, size_t number)
+{
+    const struct chunk_fetch *fetch = receiver->fetch;
+    SCOPED(differences_free) struct differences own = {0};
+    TRY(differences_fetch(&own, fetch->checkpoint, &fetch->plan->reads.items[number], 1, receiver->call));
+    receiver->differences = &own;
+    s3ckpt_status status = request(receiver, number, number + 1);
+    receiver->differences = &fetch->differences;
+    return status;
+}
+
 /* The network can flip bits too, so a chunk is damaged only if it fails every time. */
 static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
 {
@@ -205,20 +234,24 @@ static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
     store_forget(fetch->checkpoint->reader);
     for (int attempt = 1; attempt < FETCH_ATTEMPTS; attempt++) {
         atomic_fetch_add(&fetch->checkpoint->traffic.retries, 1);
-        TRY(request(receiver, number, number + 1));
+        TRY(request_with_differences(receiver, number));
         if (receiver->failed.count == failures)
             return S3CKPT_OK;
         receiver->failed.count = failures;
     }
+    const struct read *read = &fetch->plan->reads.items[number];
+    struct layer layer;
+    chunk_layer(&read->chunk, receiver->bad_layer, &layer);
+    checkpoint_flag_base(fetch->checkpoint, read->writer, layer.base, receiver->call);
     if (fetch->damaged) {
-        fetch->damaged[number] = true;
+        fetch->damaged[number] = (uint8_t)(receiver->bad_layer + 1);
         return S3CKPT_OK;
     }
-    const struct read *read = &fetch->plan->reads.items[number];
     error_set(receiver->call->error, S3CKPT_DAMAGED,
               "the chunk of \"%s\" at byte %" PRIu64 " fails its checksum",
-              fetch->plan->origins.items[read->origin].name, read->chunk.offset);
-    return record_blame(fetch->checkpoint->series->store, object_of(fetch->checkpoint, read).text,
+              fetch->plan->origins.items[read->origin].name, layer.offset);
+    return record_blame(fetch->checkpoint->series->store,
+                        checkpoint_data_key(fetch->checkpoint, read->writer, layer.base, layer.object).text,
                         S3CKPT_DAMAGED, receiver->call->error);
 }
 
@@ -226,11 +259,15 @@ static s3ckpt_status fetch_run(void *user, size_t run, const struct call *call)
 {
     const struct chunk_fetch *fetch = user;
     struct engine *engine = fetch->checkpoint->engine;
-    struct receiver receiver = {
-        .fetch = fetch, .call = call, .scratch = scratch_take(&engine->scratches), .staging.engine = engine};
+    struct receiver receiver = {.fetch = fetch,
+                                .call = call,
+                                .differences = &fetch->differences,
+                                .scratch = scratch_take(&engine->scratches),
+                                .staging.engine = engine};
     if (!receiver.scratch)
         return fail_memory(call->error);
-    s3ckpt_status status = request(&receiver, fetch->runs.items[run], fetch->runs.items[run + 1]);
+    const size_t *bounds = &fetch->runs.items[fetch->first_run + run];
+    s3ckpt_status status = request(&receiver, bounds[0], bounds[1]);
     for (size_t i = 0; !status && i < receiver.failed.count; i++)
         status = fetch_again(&receiver, receiver.failed.items[i]);
     s3ckpt_status ended = staging_end(&receiver.staging, status ? NULL : call->error);
@@ -283,16 +320,35 @@ static size_t fetch_width(void *user)
     return engine_connections(checkpoint->engine, checkpoint->series->store, false);
 }
 
-s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
+/* Fetches as many runs at a time as there is room for the differences of. */
+static s3ckpt_status fetch_runs(struct chunk_fetch *fetch, const struct call *call)
+{
+    const struct engine *engine = fetch->checkpoint->engine;
+    const struct read *reads = fetch->plan->reads.items;
+    const size_t *starts = fetch->runs.items;
+    uint64_t room = MIN(engine->options->memory_budget / 4, HELD_DIFFERENCES);
+    for (size_t first = 0, end = 0; first + 1 < fetch->runs.count; first = end) {
+        for (uint64_t held = 0; end + 1 < fetch->runs.count && held < room; end++)
+            for (size_t i = starts[end]; i < starts[end + 1]; i++)
+                held += differences_size(&reads[i]);
+        fetch->first_run = first;
+        differences_free(&fetch->differences);
+        TRY(differences_fetch(&fetch->differences, fetch->checkpoint, reads + starts[first],
+                              starts[end] - starts[first], call));
+        TRY(workers_each_within(engine->network, fetch_width, end - first, fetch_run, fetch, call));
+    }
+    return S3CKPT_OK;
+}
+
+s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
                            struct fetch_progress *progress, const struct call *call)
 {
     struct chunk_fetch fetch = {
         .checkpoint = checkpoint, .plan = plan, .damaged = damaged, .progress = progress};
     sort_items(plan->reads.items, plan->reads.count, sizeof *plan->reads.items, compare_reads);
-    s3ckpt_status status = cut_runs(&fetch, fetch_width(&fetch))
-                               ? workers_each_within(checkpoint->engine->network, fetch_width,
-                                                     fetch.runs.count - 1, fetch_run, &fetch, call)
-                               : fail_memory(call->error);
+    s3ckpt_status status =
+        cut_runs(&fetch, fetch_width(&fetch)) ? fetch_runs(&fetch, call) : fail_memory(call->error);
+    differences_free(&fetch.differences);
     free(fetch.runs.items);
     return checkpoint_explain(checkpoint, status, call);
 }

@@ -14,10 +14,10 @@ struct fetch_progress {
 /*
  * Sorts the plan's reads and fetches them. GPU copies have ended when it returns.
  *
- * If `damaged` is not NULL, it has a flag for each read in the sorted order. A chunk that fails its check
- * then sets its flag, and the rest go on. `progress` may be NULL too.
+ * If `damaged` is not NULL, it has a number for each read in the sorted order. A chunk that fails its check
+ * then sets that to the number of its bad layer plus one, and the rest go on. `progress` may be NULL too.
  */
-s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, bool *damaged,
+s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
                            struct fetch_progress *progress, const struct call *call);
 
 /* Fills the plan's state. Copies to a GPU follow the work that is queued on the stream. */

@@ -1,6 +1,9 @@
 /* This file fetches only those blocks of the writers' indexes that hold the records wanted. */
 
+#include <string.h>
+
 #include "restore/checkpoint.h"
+#include "series/damage.h"
 #include "series/records.h"
 
 struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer)
@@ -8,6 +11,28 @@ struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint,
     const struct catalog_writer *listed = &checkpoint->catalog.writers.items[writer];
     struct key key = key_index(checkpoint->name, checkpoint->manifest.id.save, listed->id);
     return (struct index_source){checkpoint->reader, key, listed->index_size, listed->head, NULL};
+}
+
+struct key checkpoint_data_key(const s3ckpt_checkpoint *checkpoint, size_t writer, uint32_t base,
+                               uint32_t object)
+{
+    if (!base)
+        return key_data(checkpoint->name, checkpoint->manifest.id.save,
+                        checkpoint->catalog.writers.items[writer].id, object);
+    const struct index_base *listed = &checkpoint->indexes[writer].head.bases.items[base - 1];
+    return key_data(listed->name, listed->save, listed->writer, object);
+}
+
+void checkpoint_flag_base(s3ckpt_checkpoint *checkpoint, size_t writer, uint32_t base,
+                          const struct call *call)
+{
+    const need_list *needs = &checkpoint->manifest.needs;
+    for (size_t i = 0; base && i < needs->count; i++) {
+        const struct need *need = &needs->items[i];
+        if (strcmp(need->save, checkpoint->indexes[writer].head.bases.items[base - 1].save) == 0 &&
+            !(atomic_fetch_or(&checkpoint->flagged_needs, UINT64_C(1) << i) >> i & 1))
+            damage_write(checkpoint->series, need->name, need->save, call);
+    }
 }
 
 struct lookup {

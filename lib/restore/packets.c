@@ -1,12 +1,13 @@
 #include "restore/packets.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/random.h"
 #include "codec/crc32c.h"
 #include "restore/fetch.h"
 
-enum { IDENTITY_WORDS = 7 };
+enum { IDENTITY_WORDS = 9 };
 
 struct identity {
     uint64_t words[IDENTITY_WORDS];
@@ -15,8 +16,11 @@ struct identity {
 static struct identity identity_of(const struct read *read)
 {
     const struct chunk *c = &read->chunk;
-    return (struct identity){
-        {read->writer, c->object, c->offset, c->stored_size, c->raw_size, c->crc32c, c->codec}};
+    struct identity identity = {{read->writer, (uint64_t)c->base << 32 | c->object, c->offset, c->stored_size,
+                                 c->raw_size, c->crc32c, c->codec}};
+    /* Chunks that were once alike may have got different differences since. */
+    memcpy(&identity.words[IDENTITY_WORDS - 2], c->digest.bytes, sizeof c->digest.bytes);
+    return identity;
 }
 
 static int compare_chunks(const void *left, const void *right)

@@ -1,3 +1,5 @@
+#include "base/table.h"
+#include "format/limits.h"
 #include "restore/cover.h"
 #include "restore/fetch.h"
 #include "series/damage.h"
@@ -12,8 +14,11 @@ struct verify {
     void (*report)(void *user, const char *key, const char *entry, const char *problem);
     void *user;
     struct folder folder;
+    struct folder needed[LIMIT_BASES]; /* These are the folders of its needs. */
+    bool lacks_need;
     struct fetch_progress progress;
     size_t faults;
+    struct table reported;
     s3ckpt_error first_fault;
 
     /* These describe the writers that are being checked now. */
@@ -37,6 +42,8 @@ static void fault(struct verify *verify, const char *key, const char *entry, con
 static const char *absence(const struct verify *verify, const char *key, uint64_t size)
 {
     const struct folder_object *object = folder_find(&verify->folder, key);
+    for (size_t i = 0; !object && i < verify->checkpoint->manifest.needs.count; i++)
+        object = folder_find(&verify->needed[i], key);
     return !object ? "missing" : object->size != size ? "wrong size" : NULL;
 }
 
@@ -50,11 +57,21 @@ static const char *data_absence(const struct verify *verify, size_t writer, uint
     return absence(verify, key->text, checkpoint->catalog.object_sizes.items[listed->first_object + object]);
 }
 
+static const char *layer_absence(const struct verify *verify, size_t writer, const struct layer *layer,
+                                 struct key *key)
+{
+    if (!layer->base)
+        return data_absence(verify, writer, layer->object, key);
+    const struct index_base *base = &verify->checkpoint->indexes[writer].head.bases.items[layer->base - 1];
+    *key = key_data(base->name, base->save, base->writer, layer->object);
+    return absence(verify, key->text, base->object_sizes[layer->object]);
+}
+
 /* A quick check reads an index only to name the entries in a missing object. */
 static bool needs_index(const struct verify *verify, size_t writer)
 {
     struct key key;
-    bool needed = !verify->quick;
+    bool needed = !verify->quick || verify->lacks_need;
     for (uint32_t i = 0; !needed && i < verify->checkpoint->catalog.writers.items[writer].object_count; i++)
         needed = data_absence(verify, writer, i, &key) != NULL;
     return needed;
@@ -109,29 +126,33 @@ static s3ckpt_status plan_writer(struct verify *verify, size_t writer, s3ckpt_er
     return S3CKPT_OK;
 }
 
-/* Reports each entry once for each object. The reads must come in the order in which they are stored. */
-static void report_read(struct verify *verify, const struct read *read, struct read *last, const char *key,
-                        const char *problem)
+/* Reports each entry once for each object, or more often if memory runs out. */
+static void report_read(struct verify *verify, const struct read *read, const char *key, const char *problem)
 {
-    const struct origin *origins = verify->plan.origins.items;
-    if (!last->chunk.raw_size || last->writer != read->writer || last->chunk.object != read->chunk.object ||
-        origins[last->origin].name != origins[read->origin].name)
-        fault(verify, key, origins[read->origin].name, problem);
-    *last = *read;
+    const char *entry = verify->plan.origins.items[read->origin].name;
+    SCOPED(buffer_free) struct buffer both = {0};
+    buffer_print(&both, "%s/%s", key, entry);
+    if (!both.failed && table_has(&verify->reported, both.data))
+        return;
+    table_add(&verify->reported, buffer_text(&both), NULL);
+    fault(verify, key, entry, problem);
 }
 
 static void drop_absent(struct verify *verify)
 {
     struct read_plan *plan = &verify->plan;
-    struct read last = {0};
     struct key key;
     size_t kept = 0;
     FOR_EACH (const struct read, read, plan->reads) {
-        const char *problem =
-            read->chunk.stored_size ? data_absence(verify, read->writer, read->chunk.object, &key) : NULL;
-        if (problem)
-            report_read(verify, read, &last, key.text, problem);
-        else if (!verify->quick)
+        bool present = true;
+        struct layer layer;
+        for (size_t i = 0; read->chunk.stored_size && chunk_layer(&read->chunk, i, &layer); i++) {
+            const char *problem = layer_absence(verify, read->writer, &layer, &key);
+            if (problem)
+                report_read(verify, read, key.text, problem);
+            present &= !problem;
+        }
+        if (present && !verify->quick)
             plan->reads.items[kept++] = *read;
     }
     plan->reads.count = kept;
@@ -140,7 +161,7 @@ static void drop_absent(struct verify *verify)
 static s3ckpt_status check_chunks(struct verify *verify, const struct call *call)
 {
     struct read_plan *plan = &verify->plan;
-    SCOPED(array_free) bool *damaged = allocate(plan->reads.count, sizeof *damaged);
+    SCOPED(array_free) uint8_t *damaged = allocate(plan->reads.count, sizeof *damaged);
     if (!damaged)
         return fail_memory(call->error);
     /* Every rank's copies are read too, although the manifest's total leaves them out. */
@@ -149,13 +170,13 @@ static s3ckpt_status check_chunks(struct verify *verify, const struct call *call
         reach += plan->reads.items[i].chunk.raw_size;
     verify->progress.total = MAX(verify->progress.total, reach);
     TRY(fetch_chunks(verify->checkpoint, plan, damaged, &verify->progress, call));
-    struct read last = {0};
     for (size_t i = 0; i < plan->reads.count; i++) {
-        struct key key;
-        if (!damaged[i])
-            continue;
-        data_absence(verify, plan->reads.items[i].writer, plan->reads.items[i].chunk.object, &key);
-        report_read(verify, &plan->reads.items[i], &last, key.text, "fails its checksum");
+        const struct read *read = &plan->reads.items[i];
+        struct layer layer;
+        if (damaged[i] && chunk_layer(&read->chunk, damaged[i] - 1U, &layer))
+            report_read(verify, read,
+                        checkpoint_data_key(verify->checkpoint, read->writer, layer.base, layer.object).text,
+                        "fails its checksum");
     }
     return S3CKPT_OK;
 }
@@ -196,14 +217,27 @@ static s3ckpt_status check_layouts(struct verify *verify, s3ckpt_error *error)
     return S3CKPT_OK;
 }
 
+static s3ckpt_status list_need(void *user, size_t index, const struct call *call)
+{
+    struct verify *verify = user;
+    const s3ckpt_checkpoint *checkpoint = verify->checkpoint;
+    return folder_list(checkpoint->series->store, checkpoint->manifest.needs.items[index].name,
+                       &verify->needed[index], call);
+}
+
 static s3ckpt_status check(struct verify *verify, const struct call *call)
 {
     s3ckpt_checkpoint *checkpoint = verify->checkpoint;
     size_t writers = checkpoint->catalog.writers.count;
     TRY(folder_list(checkpoint->series->store, checkpoint->name, &verify->folder, call));
+    const need_list *needs = &checkpoint->manifest.needs;
+    TRY(workers_each(checkpoint->engine->network, needs->count, list_need, verify, call));
+    for (size_t i = 0; i < needs->count; i++)
+        verify->lacks_need |=
+            folder_data_bytes(&verify->needed[i], needs->items[i].save) != needs->items[i].stored_bytes;
     /* A deleter takes the manifest first, so objects that are missing beside one are lost, not pruned. */
-    if (folder_check(&verify->folder, &checkpoint->manifest, &checkpoint->catalog, call->error) !=
-        S3CKPT_OK) {
+    if (verify->lacks_need || folder_check(&verify->folder, &checkpoint->manifest, &checkpoint->catalog,
+                                           call->error) != S3CKPT_OK) {
         s3ckpt_status status = checkpoint_explain(checkpoint, S3CKPT_NOT_FOUND, call);
         if (status != S3CKPT_DAMAGED)
             return status;
@@ -240,5 +274,8 @@ s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint, bool quick
          damage_is_remembered(checkpoint->series, checkpoint->name, save)))
         damage_clear(checkpoint->series, checkpoint->name, save, &call);
     folder_free(&verify.folder);
+    for (size_t i = 0; i < COUNT_OF(verify.needed); i++)
+        folder_free(&verify.needed[i]);
+    table_free(&verify.reported);
     return checkpoint_explain(checkpoint, status, &call);
 }

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/random.h"
+#include "retain/dependents.h"
+#include "retain/inventory.h"
 #include "retain/unmarked.h"
 #include "store/deletion.h"
 
@@ -24,6 +26,7 @@ struct erase_target {
 struct eraser {
     struct series *series;
     summary_list *folders;
+    ARRAY(struct folder_summary *) order; /* Bases come last, from the highest step down. */
     uint32_t nonce;
     ARRAY(const struct folder_summary *) keepers;
     bool store_full; /* The store has refused a mark for lack of room, so each round takes one folder. */
@@ -32,7 +35,9 @@ struct eraser {
     ARRAY(struct erase_target) targets;
     size_t keepers_to_check;
     atomic_bool keeper_lost;
-    bool unmarked; /* The round goes ahead without marks. */
+    bool unmarked;          /* The round goes ahead without marks. */
+    struct inventory later; /* This shows the whole root after the marks, if the round involves bases. */
+    struct save_register standings;
 };
 
 s3ckpt_status mark_was_made_here(struct store *store, const char *key, bool *here, const struct call *call)
@@ -107,7 +112,7 @@ static s3ckpt_status try_deleting(const struct eraser *eraser, const struct call
 
 static bool belongs(const struct folder_object *object, const struct save *save)
 {
-    return object->kind != KEY_FOREIGN && object->kind != KEY_PIN &&
+    return object->kind != KEY_FOREIGN && object->kind != KEY_PIN && object->kind != KEY_HOLD &&
            strcmp(object->id.save, save->id.save) == 0;
 }
 
@@ -121,6 +126,47 @@ static bool still_stands(const struct folder *folder, const struct save *save, i
     return head && commit_id_compare(&head->id, &save->id) == 0 &&
            !folder_has(folder, save->id.save, KEY_FLAG) &&
            folder_fingerprint(folder, save->id.save) == save->fingerprint;
+}
+
+static bool has_needs(const struct save *save)
+{
+    return save && save->manifest && save->manifest->needs.count;
+}
+
+static bool needs_stand(const struct eraser *eraser, const struct save *save)
+{
+    for (size_t i = 0; has_needs(save) && i < save->manifest->needs.count; i++) {
+        const struct need *need = &save->manifest->needs.items[i];
+        struct standing standing = register_standing(&eraser->standings, need);
+        if (standing.marked || need_check(eraser->series, need, &standing, NULL))
+            return false;
+    }
+    return true;
+}
+
+static bool involves_bases(const struct eraser *eraser)
+{
+    FOR_EACH (const struct erase_target, target, eraser->targets)
+        if (dependents_matter(target->summary) || has_needs(summary_head(target->summary)))
+            return true;
+    for (size_t i = 0; i < eraser->keepers_to_check; i++)
+        if (has_needs(summary_head(eraser->keepers.items[i])))
+            return true;
+    return false;
+}
+
+/* A hold goes only once its holder has a manifest, so this must follow the listing that looks for holds. */
+static s3ckpt_status look_for_dependents(struct eraser *eraser, const struct call *call)
+{
+    if (!involves_bases(eraser))
+        return S3CKPT_OK;
+    eraser->standings.saves.count = 0;
+    TRY(inventory_take_later(eraser->series, eraser->folders, &eraser->later, call));
+    TRY(register_make(&eraser->standings, &eraser->later.folders, call->error));
+    for (size_t i = 0; i < eraser->keepers_to_check; i++)
+        if (!needs_stand(eraser, summary_head(eraser->keepers.items[i])))
+            atomic_store(&eraser->keeper_lost, true);
+    return S3CKPT_OK;
 }
 
 /* Lists one folder again. `index` counts the targets first, and then the checkpoints that are kept. */
@@ -182,7 +228,7 @@ static bool may_drop_commits(const struct eraser *eraser, const struct erase_tar
     if (!head)
         return false;
     if (!save_is_dropped(head))
-        return still_stands(&target->folder, head, store->ops->now_ms(store));
+        return still_stands(&target->folder, head, store->ops->now_ms(store)) && needs_stand(eraser, head);
     FOR_EACH (const struct folder_object, object, target->folder.objects) {
         if (object->kind != KEY_MANIFEST)
             continue;
@@ -192,6 +238,16 @@ static bool may_drop_commits(const struct eraser *eraser, const struct erase_tar
             return false;
     }
     return head->verdict != DROP_OLD || !atomic_load(&eraser->keeper_lost);
+}
+
+/* Replaces the summary's holds by those of the second listing, none of which has been found expired. */
+static s3ckpt_status renew_holds(const struct erase_target *target, s3ckpt_error *error)
+{
+    target->summary->holds.count = 0;
+    FOR_EACH (const struct folder_object, object, target->folder.objects)
+        if (object->kind == KEY_HOLD && !summary_add_hold(target->summary, object))
+            return fail_memory(error);
+    return S3CKPT_OK;
 }
 
 static void reconsider(const struct eraser *eraser, const struct erase_target *target)
@@ -236,16 +292,23 @@ static bool goes_at(const struct eraser *eraser, const struct erase_target *targ
             folder_has(&target->folder, save->id.save, KEY_MANIFEST));
 }
 
-static s3ckpt_status delete_wave(const struct eraser *eraser, enum wave wave, const struct call *call)
+static s3ckpt_status delete_wave_of(const struct eraser *eraser, size_t first, size_t end, enum wave wave,
+                                    const struct call *call)
 {
     struct deletion deletion = {0};
-    FOR_EACH (const struct erase_target, target, eraser->targets) {
+    for (size_t i = first; i < end; i++) {
+        const struct erase_target *target = &eraser->targets.items[i];
         const struct folder_object *head = folder_head(&target->folder);
         FOR_EACH (const struct folder_object, object, target->folder.objects)
             if (goes_at(eraser, target, object, head, wave))
                 deletion_add(&deletion, object->key);
     }
     return deletion_run(&deletion, eraser->series->store, call);
+}
+
+static s3ckpt_status delete_wave(const struct eraser *eraser, enum wave wave, const struct call *call)
+{
+    return delete_wave_of(eraser, 0, eraser->targets.count, wave, call);
 }
 
 /*
@@ -291,6 +354,7 @@ static s3ckpt_status mark_and_look(struct eraser *eraser, const struct call *cal
         TRY(status);
     TRY(workers_each(eraser->series->network, eraser->targets.count + eraser->keepers_to_check, look_again,
                      eraser, call));
+    TRY(look_for_dependents(eraser, call));
     /* The call's deadline does not count time that the machine spent suspended. */
     if (store->ops->now_ms(store) - marked_ms(eraser, began_ms) > DELETER_LEASE_MS)
         return fail(call->error, S3CKPT_TIMEOUT,
@@ -319,15 +383,35 @@ static s3ckpt_status delete_late_manifests(void *user, size_t index, const struc
     return S3CKPT_OK;
 }
 
+static bool holds_a_base(const struct folder_summary *summary)
+{
+    FOR_EACH (const struct save, save, summary->saves)
+        if (save->needed_by[0])
+            return true;
+    return false;
+}
+
+/* The folders without a base go together, and then each other one alone. */
+static s3ckpt_status delete_in_order(const struct eraser *eraser, const struct call *call)
+{
+    for (size_t first = 0, end = 1; first < eraser->targets.count; first = end++) {
+        while (end < eraser->targets.count && !holds_a_base(eraser->targets.items[end].summary))
+            end++;
+        TRY(delete_wave_of(eraser, first, end, LOWER_MANIFESTS, call));
+        TRY(delete_wave_of(eraser, first, end, TOP_MANIFESTS, call));
+    }
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status delete_manifests(const struct eraser *eraser, const struct call *call)
 {
-    TRY(delete_wave(eraser, LOWER_MANIFESTS, call));
     const struct erase_target *target = eraser->targets.items;
     struct save *head = eraser->unmarked ? summary_head(target->summary) : NULL;
     if (!head || !needs_mark(head))
-        return delete_wave(eraser, TOP_MANIFESTS, call);
+        return delete_in_order(eraser, call);
 
     bool pinned;
+    TRY(delete_wave(eraser, LOWER_MANIFESTS, call));
     TRY(unmarked_delete_manifest(eraser->series->store, target->summary, &pinned, call));
     target->summary->pinned = pinned;
     for (size_t i = 0; i < target->summary->saves.count && pinned; i++)
@@ -335,11 +419,20 @@ static s3ckpt_status delete_manifests(const struct eraser *eraser, const struct 
     return S3CKPT_OK;
 }
 
+/* Without marks, only the loss of its manifest stops a commit from building on a save. */
+static s3ckpt_status spare_late_bases(struct eraser *eraser, const struct call *call)
+{
+    TRY(look_for_dependents(eraser, call));
+    return dependents_protect(eraser->folders, &eraser->later.folders, call->error);
+}
+
 /* A failure leaves a mark on each save, since a delete that was sent may yet land. */
-static s3ckpt_status delete_saves(const struct eraser *eraser, struct cancel *lease, const struct call *call)
+static s3ckpt_status delete_saves(struct eraser *eraser, struct cancel *lease, const struct call *call)
 {
     struct traffic traffic = {0};
     s3ckpt_status status = delete_manifests(eraser, &(struct call){lease, &traffic, call->error});
+    if (!status && eraser->unmarked)
+        status = spare_late_bases(eraser, &(struct call){call->cancel, &traffic, call->error});
     if (!status)
         status = delete_wave(eraser, OBJECTS, &(struct call){call->cancel, &traffic, call->error});
     traffic_add(call->traffic, &traffic);
@@ -360,8 +453,11 @@ static s3ckpt_status erase_round(struct eraser *eraser, bool *no_room, const str
         withdraw(eraser, false, call->traffic);
         return status;
     }
-    FOR_EACH (const struct erase_target, target, eraser->targets)
+    FOR_EACH (const struct erase_target, target, eraser->targets) {
         reconsider(eraser, target);
+        TRY(renew_holds(target, call->error));
+    }
+    TRY(dependents_protect(eraser->folders, &eraser->later.folders, call->error));
     TRY(delete_saves(eraser, &lease, call));
     FOR_EACH (const struct erase_target, target, eraser->targets)
         FOR_EACH (struct save, save, target->summary->saves)
@@ -379,12 +475,13 @@ static bool is_target(const struct folder_summary *summary)
 }
 
 /* Chooses the next round's targets, starting at the folder *next. */
-static void fill_round(struct eraser *eraser, summary_list *folders, size_t *next)
+static void fill_round(struct eraser *eraser, size_t *next)
 {
     size_t most = eraser->store_full ? 1 : MAX((size_t)ROUND_FOLDERS, eraser->keepers.count), objects = 0;
     eraser->targets.count = eraser->keepers_to_check = 0;
-    for (; *next < folders->count && eraser->targets.count < most && objects < ROUND_OBJECTS; ++*next) {
-        struct folder_summary *summary = &folders->items[*next];
+    for (; *next < eraser->order.count && eraser->targets.count < most && objects < ROUND_OBJECTS; ++*next) {
+        struct folder_summary *summary = eraser->order.items[*next];
+        summary->waiting = false;
         if (!is_target(summary))
             continue;
         eraser->targets.items[eraser->targets.count++] = (struct erase_target){.summary = summary};
@@ -419,13 +516,47 @@ static s3ckpt_status abort_all_uploads(struct eraser *eraser, const struct call 
     return S3CKPT_OK;
 }
 
+static int dependents_first(const void *left, const void *right)
+{
+    const struct folder_summary *a = *(const struct folder_summary *const *)left;
+    const struct folder_summary *b = *(const struct folder_summary *const *)right;
+    int order = COMPARE(holds_a_base(a), holds_a_base(b));
+    if (!order && holds_a_base(a))
+        order = COMPARE(b->step, a->step);
+    return order ? order : COMPARE(a, b);
+}
+
+static s3ckpt_status put_in_order(struct eraser *eraser, s3ckpt_error *error)
+{
+    TRY(dependents_name(eraser->folders, error));
+    FOR_EACH (struct folder_summary, summary, *eraser->folders)
+        if (!array_push(&eraser->order, summary))
+            return fail_memory(error);
+    sort_items(eraser->order.items, eraser->order.count, sizeof(struct folder_summary *), dependents_first);
+    return S3CKPT_OK;
+}
+
+static s3ckpt_status delete_expired_holds(const struct eraser *eraser, const struct call *call)
+{
+    struct deletion deletion = {0};
+    FOR_EACH (const struct folder_summary, summary, *eraser->folders)
+        FOR_EACH (const struct hold, hold, summary->holds)
+            if (hold->expired)
+                deletion_add(&deletion, key_hold(summary->name, hold->save, hold->holder).text);
+    return deletion_run(&deletion, eraser->series->store, call);
+}
+
 static s3ckpt_status erase_rounds(struct eraser *eraser, const struct call *call)
 {
     TRY(random_nonce(&eraser->nonce, call->error));
+    TRY(put_in_order(eraser, call->error));
+    TRY(delete_expired_holds(eraser, call));
     for (size_t next = 0; next < eraser->folders->count;) {
         size_t first = next;
         bool no_room = false;
-        fill_round(eraser, eraser->folders, &next);
+        for (size_t i = next; i < eraser->order.count; i++)
+            eraser->order.items[i]->waiting = true;
+        fill_round(eraser, &next);
         s3ckpt_status status = erase_round(eraser, &no_room, call);
         for (size_t t = 0; t < eraser->targets.count; t++)
             folder_free(&eraser->targets.items[t].folder);
@@ -458,6 +589,9 @@ s3ckpt_status erase_dropped(struct series *series, summary_list *folders, const 
     }
     s3ckpt_status status = room ? erase_rounds(&eraser, &(struct call){call->cancel, call->traffic, &error})
                                 : fail_memory(&error);
+    inventory_free(&eraser.later);
+    register_free(&eraser.standings);
+    free(eraser.order.items);
     free(eraser.keepers.items);
     free(eraser.targets.items);
     return status ? error_copy(call->error, &error) : S3CKPT_OK;

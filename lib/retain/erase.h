@@ -7,7 +7,11 @@
  * deletes the replaced manifests, then the highest, then the objects, and then the marks. A spared save loses
  * only our own mark, and stale ones.
  *
- * A pin and a commit also write first and then list, so of two that race, at least one sees the other.
+ * Where a save may be the base of an incremental checkpoint, the second step looks at the whole root, and
+ * also spares what is now held or needed. In the third, a base loses its manifests after its dependents.
+ *
+ * A pin, a hold and a commit also write first and then list, so of two that race, at least one sees the
+ * other.
  *
  * In a store that is too full for even an empty mark, the eraser takes one folder at a time, and tries the
  * marks anew for each. Where they are still refused, it goes on as retain/unmarked.h describes.

@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/limits.h"
+#include "retain/dependents.h"
 #include "retain/erase.h"
 #include "retain/inventory.h"
 #include "series/damage.h"
@@ -14,6 +16,7 @@ struct examiner {
     struct store *store;
     const struct examination *examination;
     struct folder_summary **folders;
+    const struct save_register *known;
 };
 
 /* Parses `text` if it is given, and otherwise fetches the manifest. */
@@ -91,6 +94,24 @@ static s3ckpt_status check_objects(struct store *store, const struct folder_summ
     return expected == save->fingerprint ? S3CKPT_OK : S3CKPT_DAMAGED;
 }
 
+/* The first check goes by the inventory, and a later one lists the folders of the needs again. */
+static s3ckpt_status check_needs(const struct examiner *examiner, struct save *save, bool again,
+                                 const struct call *call)
+{
+    const need_list *needs = &save->manifest->needs;
+    struct standing standings[LIMIT_BASES];
+    if (again && needs->count)
+        TRY(needs_list(examiner->series, needs->items, needs->count,
+                       examiner->store->ops->now_ms(examiner->store) - MARK_LIFETIME_MS, standings, call));
+    for (size_t i = 0; i < needs->count; i++) {
+        if (!again)
+            standings[i] = register_standing(examiner->known, &needs->items[i]);
+        TRY(need_check(examiner->series, &needs->items[i], &standings[i], call->error));
+        save->base_marked |= standings[i].marked;
+    }
+    return S3CKPT_OK;
+}
+
 /* True if this is the checkpoint that was just committed, and its objects are as the commit found them. */
 static bool is_published(const struct published *published, const struct save *save)
 {
@@ -110,9 +131,9 @@ static s3ckpt_status examine_head(const struct examiner *examiner, struct folder
     TRY(read_manifest(examiner->store, summary, head, known ? &published->manifest : NULL, call));
     if (examiner->examination->metric)
         TRY(read_score(head, examiner->examination->metric, call->error));
-    return examiner->examination->quick || known
-               ? S3CKPT_OK
-               : check_objects(examiner->store, summary, head, folder, call);
+    if (!examiner->examination->quick && !known)
+        TRY(check_objects(examiner->store, summary, head, folder, call));
+    return check_needs(examiner, head, folder != NULL, call);
 }
 
 /*
@@ -192,6 +213,28 @@ s3ckpt_status inventory_examine(struct series *series, struct inventory *invento
             return fail_memory(call->error);
     if (count)
         *count = folders.count;
-    struct examiner examiner = {series, series->store, examination, folders.items};
+    SCOPED(register_free) struct save_register known = {0};
+    if (folders.count)
+        TRY(register_make(&known, &inventory->folders, call->error));
+    struct examiner examiner = {series, series->store, examination, folders.items, &known};
     return workers_each(series->network, folders.count, examine_folder, &examiner, call);
+}
+
+static bool is_known(const struct folder_summary *summary, const struct save_register *known)
+{
+    FOR_EACH (const struct save, save, summary->saves)
+        if (save->soundness != SAVE_UNFINISHED && !register_has_examined(known, summary->name, save->id.save))
+            return false;
+    return true;
+}
+
+s3ckpt_status inventory_take_later(struct series *series, const summary_list *earlier,
+                                   struct inventory *later, const struct call *call)
+{
+    SCOPED(register_free) struct save_register known = {0};
+    TRY(register_make(&known, earlier, call->error));
+    TRY(inventory_take(series, &(struct scope){.series = true, .others = true}, later, NULL, call));
+    FOR_EACH (struct folder_summary, summary, later->folders)
+        summary->examined = is_known(summary, &known);
+    return inventory_examine(series, later, &(struct examination){.quick = true}, NULL, call);
 }

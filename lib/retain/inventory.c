@@ -81,7 +81,7 @@ static s3ckpt_status see_upload(void *user, const struct store_item *item, s3ckp
     struct commit_id id;
     struct folder_summary *summary;
     enum key_kind kind = slash ? key_classify(slash + 1, &id) : KEY_FOREIGN;
-    if (kind == KEY_PIN || kind == KEY_MARK || kind == KEY_FLAG || key_is_note(item->key))
+    if (kind == KEY_PIN || kind == KEY_MARK || kind == KEY_FLAG || kind == KEY_HOLD || key_is_note(item->key))
         return uploads_add(&scan->inventory->orphans, item, "", error);
     if (kind == KEY_FOREIGN)
         return S3CKPT_OK;

@@ -57,6 +57,10 @@ s3ckpt_status inventory_examine(struct series *series, struct inventory *invento
 /* Scores the checkpoints whose manifests have been read by this metric, in place of any other. */
 s3ckpt_status inventory_score(struct inventory *inventory, const char *metric, s3ckpt_error *error);
 
+/* Takes another inventory of the whole root, and reads the manifests that `earlier` has not examined. */
+s3ckpt_status inventory_take_later(struct series *series, const summary_list *earlier,
+                                   struct inventory *later, const struct call *call);
+
 /* True if the key is one of a launch's notes, which start with NOTES_FOLDER and the run id. */
 bool key_is_note(const char *key);
 

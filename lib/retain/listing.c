@@ -1,5 +1,6 @@
 #include "retain/listing.h"
 
+#include "retain/dependents.h"
 #include "root.h"
 #include <inttypes.h>
 #include <stdlib.h>
@@ -30,6 +31,7 @@ static const char *const plain_reasons[DROP_ASKED + 1] = {
     [KEEP_OTHER_SERIES] = "of another series",
     [KEEP_FALLBACK] = "replaced by a save that cannot be relied on",
     [KEEP_COVER] = "replaces a save by a newer s3ckpt",
+    [KEEP_HELD] = "a save in flight builds on it",
     [KEEP_ACTIVE] = "unfinished, and may still be in flight",
     [KEEP_COPIED_IN] = "unfinished, and copied from elsewhere",
     [KEEP_CONTESTED] = "the root changed meanwhile; left for the next prune",
@@ -43,6 +45,9 @@ static const char *const plain_reasons[DROP_ASKED + 1] = {
 /* Returns the verdict to show for a save when no policy has been applied. */
 static enum verdict plain_verdict(const struct folder_summary *summary, const struct save *save)
 {
+    bool unsound_head = save == summary_head(summary) && save->soundness != SAVE_WHOLE;
+    if (save->needed_by[0] && !unsound_head && !save->marked)
+        return KEEP_NEEDED;
     if (save->half_deleted)
         return DROP_HALF_DELETED;
     if (save->soundness == SAVE_UNFINISHED)
@@ -64,6 +69,8 @@ static void explain(struct buffer *to, const struct folder_summary *summary, con
         buffer_print(to, "a pin without a checkpoint");
     else if (verdict == KEEP_UNSOUND)
         buffer_print(to, "%s", save->problem);
+    else if (verdict == KEEP_NEEDED)
+        buffer_print(to, "needed by %s", save->needed_by);
     else if (verdict == KEEP_COPY)
         buffer_print(to, "a copy of %s", save->manifest->name);
     else if (plain_reasons[verdict])
@@ -230,5 +237,6 @@ s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listin
     struct scope scope = {.series = true, .others = true, .uploads = !quick};
     TRY(inventory_take(series, &scope, &inventory, &warnings, &call));
     TRY(inventory_examine(series, &inventory, &(struct examination){.quick = quick}, NULL, &call));
+    TRY(dependents_name(&inventory.folders, error));
     return listing_make(listing, series->name_template, &inventory, &warnings, &(struct outcome){0}, error);
 }

@@ -1,10 +1,30 @@
 #include "retain/inventory.h"
 #include "root.h"
 #include "series/choose.h"
+#include "series/needs.h"
+#include "series/records.h"
 #include "store/deletion.h"
 
 #define DELETER_WAIT_SECONDS 10.0
 #define POLL_SECONDS 0.2
+
+/* A deleter that has marked a base may not have seen this checkpoint, if that was committed after a long
+ * stall. */
+static s3ckpt_status base_is_safe(struct series *series, const struct head *head, bool *safe,
+                                  const struct call *call)
+{
+    struct store *store = series->store;
+    SCOPED(manifest_free) struct manifest manifest = {0};
+    s3ckpt_status status = manifest_load(store, head->name, &head->id, &manifest, call);
+    if (status || !manifest.needs.count)
+        return status == S3CKPT_DAMAGED || status == S3CKPT_TOO_NEW || status == S3CKPT_NOT_FOUND ? S3CKPT_OK
+                                                                                                  : status;
+    struct standing standing;
+    TRY(need_look_for_deleters(series, &manifest.needs.items[manifest.needs.count - 1],
+                               store->ops->now_ms(store) - MARK_LIFETIME_MS, &standing, call));
+    *safe = !standing.marked;
+    return S3CKPT_OK;
+}
 
 /*
  * Checks once whether the pin holds. A listing is not a snapshot, and could show the manifest from before a
@@ -20,7 +40,7 @@ static s3ckpt_status pin_holds(struct series *series, const char *name, bool *ho
     TRY(series_head(series, name, &now, call));
     const struct save *head = summary_head(&summary);
     *holds = head && !head->marked && commit_id_compare(&head->id, &now.id) == 0;
-    return S3CKPT_OK;
+    return *holds ? base_is_safe(series, &now, holds, call) : S3CKPT_OK;
 }
 
 /*

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "retain/dependents.h"
+
 static int64_t to_ms(double seconds)
 {
     return (int64_t)ceil(fmin(seconds * 1000, 0x1p60));
@@ -91,9 +93,10 @@ static void keep_first(member_list *members, int (*order)(const void *, const vo
         struct save *save = members->items[i].save;
         if (reason == KEEP_BEST && !save->has_score)
             break;
-        keep(save, save->marked ? KEEP_MARKED : reason);
-        save->relied_on |= !save->marked;
-        places -= !save->marked;
+        bool counts = !save_is_threatened(save);
+        keep(save, counts ? reason : KEEP_MARKED);
+        save->relied_on |= counts;
+        places -= counts;
     }
 }
 
@@ -144,11 +147,16 @@ static enum verdict judge_replaced(const struct folder_summary *summary, const s
         return KEEP_UNSOUND;
     if (head->verdict == DROP_OLD)
         return DROP_REPLACED;
-    return head->soundness == SAVE_WHOLE && !head->marked && head->verdict != KEEP_COPY ? DROP_REPLACED
-                                                                                        : KEEP_FALLBACK;
+    return head->soundness == SAVE_WHOLE && !save_is_threatened(head) && head->verdict != KEEP_COPY
+               ? DROP_REPLACED
+               : KEEP_FALLBACK;
 }
 
-/* A run commits its saves in order, so those of ours up to `own_latest` have ended. */
+bool plan_is_own_and_alive(const struct rules *rules, const char *save, const char *own_latest)
+{
+    return rules->own_run && same_run(save, rules->own_run) && strcmp(save, own_latest) > 0;
+}
+
 static enum verdict judge_unfinished(const struct save *save, const struct rules *rules,
                                      const char *own_latest)
 {
@@ -160,7 +168,7 @@ static enum verdict judge_unfinished(const struct save *save, const struct rules
         return save->flagged && !save->objects && !save->uploads && plan_is_idle(rules, save->changed_ms)
                    ? DROP_DEAD /* A release that knows nothing of flags has deleted the rest. */
                    : KEEP_COPIED_IN;
-    if (rules->own_run && same_run(save->id.save, rules->own_run) && strcmp(save->id.save, own_latest) > 0)
+    if (plan_is_own_and_alive(rules, save->id.save, own_latest))
         return KEEP_ACTIVE;
     return plan_is_idle(rules, save->changed_ms) ? DROP_DEAD : KEEP_ACTIVE;
 }
@@ -202,7 +210,9 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
     judge_series(&members, rules);
     FOR_EACH (struct folder_summary, summary, *folders)
         judge_rest(summary, rules, own_latest);
-    return S3CKPT_OK;
+    FOR_EACH (struct folder_summary, summary, *folders)
+        dependents_judge_holds(summary, folders, rules, own_latest);
+    return dependents_protect(folders, NULL, error);
 }
 
 void plan_removal(struct folder_summary *summary)

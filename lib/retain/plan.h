@@ -25,6 +25,9 @@ s3ckpt_status plan_make(summary_list *folders, const struct rules *rules, s3ckpt
 void plan_removal(struct folder_summary *summary);
 
 int64_t policy_grace_ms(const s3ckpt_policy *policy);
+/* A run commits its saves in order, so those of ours up to `own_latest` have ended, and the others have not.
+ */
+bool plan_is_own_and_alive(const struct rules *rules, const char *save, const char *own_latest);
 /* True if something that last changed at this time may be swept. A time of 0 means that it is unknown. */
 bool plan_is_idle(const struct rules *rules, int64_t changed_ms);
 

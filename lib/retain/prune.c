@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "format/policy.h"
+#include "retain/dependents.h"
 #include "retain/erase.h"
 #include "retain/listing.h"
 #include "retain/orphans.h"
@@ -46,6 +47,14 @@ static s3ckpt_status take_inventory(struct pruning *pruning, const struct scope 
     return S3CKPT_OK;
 }
 
+static bool may_drop_a_base(const summary_list *folders)
+{
+    FOR_EACH (const struct folder_summary, summary, *folders)
+        if (summary->examined && dependents_matter(summary))
+            return true;
+    return false;
+}
+
 /* Plans, examines the wanted folders and plans again, until no wanted folder is left unexamined. */
 static s3ckpt_status settle_plan(struct pruning *pruning,
                                  bool (*wanted)(const struct folder_summary *summary),
@@ -57,6 +66,8 @@ static s3ckpt_status settle_plan(struct pruning *pruning,
                                       .wanted = wanted};
     for (size_t examined = 1; examined;) {
         TRY(plan_make(&pruning->inventory.folders, &pruning->rules, call->error));
+        if (may_drop_a_base(&pruning->inventory.folders))
+            examination.wanted = NULL;
         TRY(inventory_examine(pruning->series, &pruning->inventory, &examination, &examined, call));
     }
     return S3CKPT_OK;

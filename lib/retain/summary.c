@@ -26,6 +26,11 @@ bool save_is_copy(const struct folder_summary *summary, const struct save *save)
     return save->manifest && strcmp(save->manifest->name, summary->name) != 0;
 }
 
+bool save_is_threatened(const struct save *save)
+{
+    return save->marked || save->base_marked;
+}
+
 bool save_is_dropped(const struct save *save)
 {
     return save->verdict >= DROP_OLD;
@@ -53,13 +58,14 @@ static void clear_saves(struct folder_summary *summary)
         free(save->manifest);
         free(save->problem);
     }
-    summary->saves.count = 0;
+    summary->saves.count = summary->holds.count = 0;
 }
 
 void summary_free(struct folder_summary *summary)
 {
     clear_saves(summary);
     free(summary->saves.items);
+    free(summary->holds.items);
     uploads_free(&summary->uploads);
     *summary = (struct folder_summary){0};
 }
@@ -92,12 +98,21 @@ static void add_object(struct save *save, const struct folder_object *object,
     save->bytes += object->size;
     if (object->kind == KEY_OBJECT) {
         save->objects++;
+        save->data_bytes += folder_object_is_data(object) ? object->size : 0;
         save->fingerprint += object_fingerprint(object->key, object->size);
     } else if (save->soundness == SAVE_UNFINISHED || object == head) {
         save->soundness = SAVE_WHOLE;
         save->id = object->id;
         save->manifest_ms = object->modified_ms;
     }
+}
+
+bool summary_add_hold(struct folder_summary *summary, const struct folder_object *object)
+{
+    struct hold hold = {.modified_ms = object->modified_ms};
+    memcpy(hold.save, object->id.save, SAVE_ID_SIZE);
+    memcpy(hold.holder, key_holder(object->key), SAVE_ID_SIZE);
+    return array_push(&summary->holds, hold);
 }
 
 static bool add_saves(struct folder_summary *summary, const struct folder *folder, struct table *ids,
@@ -109,6 +124,9 @@ static bool add_saves(struct folder_summary *summary, const struct folder *folde
     FOR_EACH (const struct folder_object, object, folder->objects) {
         if (object->kind == KEY_PIN) {
             summary->pinned = true;
+        } else if (object->kind == KEY_HOLD) {
+            if (!summary_add_hold(summary, object))
+                return false;
         } else if (object->kind == KEY_FOREIGN) {
             summary->foreign +=
                 object->key[strlen(object->key) - 1] != '/'; /* Some tools write folders as keys. */

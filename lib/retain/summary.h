@@ -35,6 +35,8 @@ enum verdict {
     KEEP_UNSOUND,
     KEEP_FALLBACK, /* The save that replaced it cannot be relied on. */
     KEEP_COVER,    /* Deleting it would uncover a save that is too new to delete. */
+    KEEP_NEEDED,   /* A checkpoint that stays needs it, or a save that it replaced. */
+    KEEP_HELD,     /* A save in flight will need it. */
     KEEP_ACTIVE,
     KEEP_COPIED_IN,
     KEEP_CONTESTED, /* Its folder changed between the plan and the deletion. */
@@ -55,7 +57,7 @@ struct save {
     enum soundness soundness;
     bool native;             /* It was written under this root and name, rather than copied in. */
     size_t objects, uploads; /* These counts leave out manifests, marks and flags. */
-    uint64_t bytes;
+    uint64_t bytes, data_bytes;
     uint64_t fingerprint; /* This is the sum of object_fingerprint over its objects. */
     int64_t changed_ms;   /* This is the time of its newest object or upload, or 0 if unknown. */
     int64_t manifest_ms;
@@ -66,6 +68,7 @@ struct save {
     struct manifest *manifest; /* This is NULL if the manifest was not read, or could not be. */
     char *problem;
     bool half_deleted; /* It has no manifest, and has a mark that was made here. */
+    bool base_marked;  /* A deleter has marked a save that it needs. */
     bool has_score;
     double score;
 
@@ -74,6 +77,13 @@ struct save {
     bool relied_on;      /* Old checkpoints may go only while this one stays. */
     bool orphan_uploads; /* Its uploads are to be aborted, although the save stays. */
     bool erased;
+    char needed_by[NAME_SIZE]; /* The checkpoint of this name needs it. The name may be empty. */
+};
+
+struct hold {
+    char save[SAVE_ID_SIZE], holder[SAVE_ID_SIZE];
+    int64_t modified_ms;
+    bool expired; /* The plan has found that its holder is no longer in flight. */
 };
 
 /* It is empty when zeroed. */
@@ -85,18 +95,24 @@ struct folder_summary {
     size_t foreign;           /* This many of its objects were not written by s3ckpt. */
     ARRAY(struct save) saves; /* Those with a manifest come first, from the highest down. */
     upload_list uploads;
+    ARRAY(struct hold) holds;
+    bool waiting; /* The eraser has yet to come to it. */
 };
 typedef ARRAY(struct folder_summary) summary_list;
 
 /* Replaces the summary's saves by those in the folder's listing and the summary's own uploads. */
 s3ckpt_status summary_fill(struct folder_summary *summary, const struct folder *folder, const char *root_url,
                            int64_t now_ms, s3ckpt_error *error);
+/* Returns false if memory runs out. */
+bool summary_add_hold(struct folder_summary *summary, const struct folder_object *object);
 void summary_free(struct folder_summary *summary);
 
 /* Returns the save that is the folder's checkpoint, or NULL. */
 struct save *summary_head(const struct folder_summary *summary);
 /* True if the manifest has been read, and was written under another name. */
 bool save_is_copy(const struct folder_summary *summary, const struct save *save);
+/* True if a deleter has marked the save, or one that it needs. */
+bool save_is_threatened(const struct save *save);
 bool save_is_dropped(const struct save *save);
 /* Returns when the save was committed. Until its manifest has been read, that is an estimate or 0. */
 int64_t save_committed_ms(const struct save *save);

@@ -1,6 +1,10 @@
 #include "save/encode.h"
 
+#include <string.h>
+
+#include "codec/crc32c.h"
 #include "codec/crc64.h"
+#include "codec/delta.h"
 #include "format/feature.h"
 
 /*
@@ -27,22 +31,79 @@ static unsigned allowed_codecs(const s3ckpt_job *job)
     }
 }
 
-static void encode_slice(const struct batch *batch, struct slice *slice, struct coder *coder, unsigned codecs)
+/* A restore fetches every difference, so together they may take only two fifths of what they are applied to.
+ */
+static size_t room_for_difference(const struct chunk *old)
+{
+    struct wire differences = old->differences;
+    size_t room = (size_t)old->stored_size * 2 / 5;
+    for (struct layer layer; index_next_difference(&differences, &layer);)
+        room -= MIN(room, layer.stored_size);
+    return room;
+}
+
+/* The shadow's digest shows which stored chunk it is a copy of, whatever became of the save that made it. */
+static void encode_difference(const s3ckpt_job *job, struct slice *slice, struct scratch *scratch)
+{
+    struct chunk *chunk = &slice->chunk;
+    const struct shadow *shadow = slice->shadow;
+    const struct chunk *old =
+        shadow->bytes ? reuse_find(&job->reuse, &shadow->digest, chunk->raw_size) : NULL;
+    size_t size = old ? delta_encode(scratch->coder, slice->source->item.form.dtype, shadow->bytes,
+                                     slice->bytes, chunk->raw_size, scratch->stored, &chunk->crc32c)
+                      : 0;
+    if (size && size <= room_for_difference(old)) {
+        slice->reused = old;
+        chunk->stored_size = (uint32_t)size;
+    }
+}
+
+/* Makes the slice refer to an earlier chunk if it can. Returns false if it could not be digested. */
+static bool encode_incrementally(const s3ckpt_job *job, struct slice *slice, struct scratch *scratch,
+                                 char *to)
+{
+    struct chunk *chunk = &slice->chunk;
+    if (!chunk_digest(slice->bytes, chunk->raw_size, &chunk->digest))
+        return false;
+    const struct chunk *same = reuse_find(&job->reuse, &chunk->digest, chunk->raw_size);
+    if (same && (chunk->crc32c = crc32c(0, slice->bytes, chunk->raw_size)) == same->crc32c)
+        slice->reused = same;
+    if (!slice->shadow)
+        return true;
+    bool sparse = shadow_sample(slice->shadow, slice->bytes, slice->source->item.view.item_size);
+    if (sparse && scratch && !slice->reused)
+        encode_difference(job, slice, scratch);
+    shadow_set(&job->saver->shadows, slice->shadow, sparse ? slice->bytes : NULL, &chunk->digest);
+    if (scratch && chunk->stored_size) {
+        slice->bytes = memcpy(to, scratch->stored, chunk->stored_size);
+        slice->stored_crc32c = crc32c(0, to, chunk->stored_size);
+    }
+    return true;
+}
+
+static bool encode_slice(const struct batch *batch, struct slice *slice, struct scratch *scratch,
+                         unsigned codecs)
 {
     struct chunk *chunk = &slice->chunk;
     if (slice->probe || slice->source->role.digesting == DIGESTS_CHUNKS)
         slice->crc64 = crc64(0, slice->bytes, chunk->raw_size);
     if (slice->probe)
-        return;
+        return true;
     char *to = batch->block + slice->block_offset;
+    if (batch->job->commit.incremental && !encode_incrementally(batch->job, slice, scratch, to))
+        return false;
+    if (slice->reused)
+        return true;
     struct encoded_chunk encoded =
-        codec_encode(coder, codecs, slice->source->item.form.dtype, slice->bytes, chunk->raw_size, to);
+        codec_encode(scratch ? scratch->coder : NULL, codecs, slice->source->item.form.dtype, slice->bytes,
+                     chunk->raw_size, to);
     chunk->codec = encoded.codec;
     chunk->crc32c = encoded.raw_crc32c;
     chunk->stored_size = encoded.stored_size;
     slice->stored_crc32c = encoded.stored_crc32c;
     if (encoded.codec != CODEC_RAW)
         slice->bytes = to;
+    return true;
 }
 
 static void encode(struct task *task)
@@ -53,12 +114,18 @@ static void encode(struct task *task)
     pthread_mutex_lock(&job->lock);
     unsigned codecs = allowed_codecs(job), features = 0;
     pthread_mutex_unlock(&job->lock);
-    struct scratch *scratch = going && codecs ? scratch_take(&job->engine->scratches) : NULL;
+    struct scratch *scratch =
+        going && (codecs || job->commit.incremental) ? scratch_take(&job->engine->scratches) : NULL;
     for (size_t i = 0; going && i < batch->plan->slice_count; i++) {
+        struct slice *slice = &batch->slices[i];
         watchdog_enter(&job->engine->watchdog, WATCHED_MEMORY);
-        encode_slice(batch, &batch->slices[i], scratch ? scratch->coder : NULL, codecs);
+        going = encode_slice(batch, slice, scratch, codecs);
         watchdog_leave(&job->engine->watchdog, WATCHED_MEMORY);
-        if (batch->slices[i].chunk.codec == CODEC_EXPONENTS)
+        if (!going)
+            job_fail(job, &(s3ckpt_error){.status = S3CKPT_NO_MEMORY,
+                                          .rank = -1,
+                                          .message = "OpenSSL could not digest a chunk"});
+        if ((slice->reused ? slice->reused : &slice->chunk)->codec == CODEC_EXPONENTS)
             features = FEATURE_BIT(FEATURE_EXPONENT_CODEC);
     }
     scratch_give(&job->engine->scratches, scratch);

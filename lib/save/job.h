@@ -122,6 +122,8 @@ struct s3ckpt_job {
     ARRAY(struct receipt) receipts; /* The caller passed these, if this job commits for other ranks. */
     struct receipt receipt;
     struct key receipt_text;
+    struct reuse reuse;       /* The encoders read this once the save is admitted. */
+    uint64_t shadow_budget;   /* Staging leaves so much of the memory budget. */
     double uploaded, decided; /* These are times by clock_now, or 0. */
 
     /* The lock guards the rest. */

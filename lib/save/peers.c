@@ -9,6 +9,8 @@
 #define KIND "save-"
 #define DONE "done-"
 #define FAILED "failed-"
+/* A rank waits no longer for the coordinator to begin a save, since its trainer may be waiting meanwhile. */
+#define FOOTING_SECONDS 60.0
 
 static struct key folder_key(const struct peers *peers)
 {
@@ -240,6 +242,43 @@ static s3ckpt_status follow(struct peers *peers, const struct receipt *receipt, 
         status = withdraw(peers, call);
     heartbeat_start(ranks->heartbeat);
     return status;
+}
+
+static s3ckpt_status hear_footing(struct peers *peers, const char *key, const struct call *call)
+{
+    struct ranks *ranks = peers->ranks;
+    struct commit *commit = peers->commit;
+    struct footing *footing = &commit->footing;
+    SCOPED(note_free) struct note note = {0};
+    double give_up = clock_now() + MIN(FOOTING_SECONDS, commit->series->timeout_seconds / 2);
+    TRY(note_read(ranks, key, &note, call));
+    for (double pause = 0; !note.found && clock_now() < give_up;) {
+        if (pause > CANCEL_POLL_SECONDS)
+            TRY(hear_outcome(peers, false, call));
+        TRY(notes_pause(ranks, &pause, call));
+        TRY(note_read(ranks, key, &note, call));
+    }
+    if (note.found && note.data.size == sizeof *footing)
+        memcpy(footing, note.data.data, sizeof *footing);
+    else
+        log_warn(
+            ranks->log, &commit->warnings,
+            "rank %d writes its part of %s whole, since the coordinator named no base in time; every rank "
+            "must have the same incremental option",
+            ranks->rank, commit->name);
+    footing->previous.name[NAME_SIZE - 1] = footing->previous.id.save[SAVE_ID_SIZE - 1] = '\0';
+    return S3CKPT_OK;
+}
+
+s3ckpt_status peers_share_footing(struct peers *peers, const struct call *call)
+{
+    struct ranks *ranks = peers->ranks;
+    struct key key = note_key(ranks, KIND "%08" PRIx32 "/footing", peers->round);
+    if (ranks->world_size == 1)
+        return S3CKPT_OK;
+    return is_coordinator(ranks) ? note_post(ranks, key.text, NULL, &peers->commit->footing,
+                                             sizeof peers->commit->footing, call)
+                                 : hear_footing(peers, key.text, call);
 }
 
 s3ckpt_status peers_poll(struct peers *peers, const struct call *call)

@@ -152,13 +152,18 @@ static bool pack_probe(struct save_plan *plan, const struct source *source, size
     return batch && add_slice(plan, batch, (struct slice){.source = source, .probe = true}, size);
 }
 
-/* Cuts the source's piece into chunks, so that each staging block is filled. */
+/*
+ * Cuts the source's piece into chunks, so that each staging block is filled. An incremental save leaves room
+ * unused instead, since its chunks must not move when another entry changes its size.
+ */
 static bool pack_chunks(struct save_plan *plan, const struct source *source, size_t block_size)
 {
     size_t item_size = source->item.view.item_size;
     uint64_t bytes = (uint64_t)box_elements(source->item.view.ndim, &source->role.piece) * item_size;
     for (uint64_t done = 0, size; done < bytes; done += size) {
-        struct batch_plan *batch = batch_with_room(plan, source, item_size, block_size);
+        size_t least =
+            plan->features & FEATURE_BIT(FEATURE_INCREMENTAL) ? MIN(bytes - done, CHUNK_MAX) : item_size;
+        struct batch_plan *batch = batch_with_room(plan, source, least, block_size);
         if (!batch)
             return false;
         size = MIN(MIN(bytes - done, CHUNK_MAX), (block_size - batch->size) / item_size * item_size);
@@ -215,11 +220,12 @@ static bool pack_phase(struct save_plan *plan, bool first, enum phase phase, int
 }
 
 s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, const struct engine *engine,
-                             int spare_device, s3ckpt_error *error)
+                             int spare_device, bool incremental, s3ckpt_error *error)
 {
     *plan = (struct save_plan){0};
     TRY(state_check(state, error));
-    plan->features = state->features;
+    plan->features = state->features & ~FEATURE_BIT(FEATURE_INCREMENTAL);
+    plan->features |= incremental ? FEATURE_BIT(FEATURE_INCREMENTAL) : 0;
     TRY(make_sources(plan, state, engine, error));
     TRY(tie_sources(plan, error));
     FOR_EACH (struct source, source, plan->sources) {

@@ -7,6 +7,7 @@
 #define SAVE_PLAN_H
 
 #include "engine/engine.h"
+#include "save/reuse.h"
 #include "save/role.h"
 #include "state/scalar.h"
 
@@ -40,6 +41,10 @@ struct slice {
     const char *bytes;
     uint32_t stored_crc32c;
     uint64_t crc64; /* This is the checksum of the raw bytes, if the role needs it. */
+    /* If this is set, the chunk builds on that earlier one, and its own stored bytes, if any, are a
+     * difference. */
+    const struct chunk *reused;
+    struct shadow *shadow;
 };
 
 /* A scan checksums part of a box in host memory where it lies, and so takes no staging memory. */
@@ -72,11 +77,12 @@ struct save_plan {
 
 /* `spare_device` is the GPU that lends spare memory, or DEVICE_HOST. Free the plan whatever happens. */
 s3ckpt_status save_plan_make(struct save_plan *plan, const s3ckpt_state *state, const struct engine *engine,
-                             int spare_device, s3ckpt_error *error);
+                             int spare_device, bool incremental, s3ckpt_error *error);
 void save_plan_free(struct save_plan *plan);
 
 /* Writes the rank's index. Call it once every slice has been encoded and placed, and every scan has ended. */
-s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct index_summary *summary,
-                                    struct buffer *out, struct frame *head, s3ckpt_error *error);
+s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct reuse *reuse,
+                                    struct index_summary summary, struct buffer *out, struct frame *head,
+                                    s3ckpt_error *error);
 
 #endif

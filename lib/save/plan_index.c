@@ -48,13 +48,18 @@ static struct claim claim_of(const struct save_plan *plan, const struct source *
     return claim;
 }
 
-static s3ckpt_status add_source(const struct save_plan *plan, size_t number, struct index_builder *builder,
-                                s3ckpt_error *error)
+static s3ckpt_status add_source(const struct save_plan *plan, size_t number, const struct reuse *reuse,
+                                struct used_bases *used, struct index_builder *builder, s3ckpt_error *error)
 {
     const struct source *own = &plan->sources.items[number], *source = own->tied_to ? own->tied_to : own;
     const struct item *item = &own->item;
-    for (size_t i = 0; i < source->chunk_count; i++)
-        index_add_chunk(builder, &plan->slices.items[source->first_chunk + i].chunk);
+    for (size_t i = 0; i < source->chunk_count; i++) {
+        const struct slice *slice = &plan->slices.items[source->first_chunk + i];
+        if (slice->reused)
+            reuse_add_chunk(reuse, slice->reused, &slice->chunk, used, builder);
+        else
+            index_add_chunk(builder, &slice->chunk);
+    }
     if (source->role.storing == STORES_PIECE)
         index_add_piece(builder, item->view.ndim, &source->role.piece);
     if (source->role.claims) {
@@ -68,11 +73,16 @@ static s3ckpt_status add_source(const struct save_plan *plan, size_t number, str
     return index_add_record(builder, item->name, &item->form, flags, error);
 }
 
-s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct index_summary *summary,
-                                    struct buffer *out, struct frame *head, s3ckpt_error *error)
+s3ckpt_status save_plan_write_index(const struct save_plan *plan, const struct reuse *reuse,
+                                    struct index_summary summary, struct buffer *out, struct frame *head,
+                                    s3ckpt_error *error)
 {
-    SCOPED(index_builder_free) struct index_builder builder = {0};
+    SCOPED(index_builder_free)
+    struct index_builder builder = {.incremental = summary.features & FEATURE_BIT(FEATURE_INCREMENTAL)};
+    struct used_bases used = {0};
     for (size_t i = 0; i < plan->sources.count; i++)
-        TRY(add_source(plan, i, &builder, error));
-    return index_finish(&builder, summary, out, head, error);
+        TRY(add_source(plan, i, reuse, &used, &builder, error));
+    summary.bases = used.items;
+    summary.base_count = used.count;
+    return index_finish(&builder, &summary, out, head, error);
 }

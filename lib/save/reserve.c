@@ -47,7 +47,7 @@ s3ckpt_status s3ckpt_reserve_ahead(s3ckpt_root *root, const s3ckpt_state *state,
     struct cancel cancel;
     TRY(root_enter(root, &cancel, error));
     SCOPED(save_plan_free) struct save_plan plan = {0};
-    TRY(save_plan_make(&plan, state, &root->engine, DEVICE_HOST, error));
+    TRY(save_plan_make(&plan, state, &root->engine, DEVICE_HOST, root->options.incremental, error));
     return reserve_ahead(&root->engine, &plan, more_bytes, error);
 }
 
@@ -64,7 +64,9 @@ void root_expect_saves(s3ckpt_root *root, const s3ckpt_state *state)
     SCOPED(save_plan_free) struct save_plan plan = {0};
     s3ckpt_error ignored;
     if (device_may_be_in_use() &&
-        save_plan_make(&plan, state, &root->engine, DEVICE_HOST, &ignored) == S3CKPT_OK && plan.devices)
+        save_plan_make(&plan, state, &root->engine, DEVICE_HOST, root->options.incremental, &ignored) ==
+            S3CKPT_OK &&
+        plan.devices)
         reserve_ahead(&root->engine, &plan, 0, &ignored);
 }
 
@@ -93,7 +95,7 @@ s3ckpt_status s3ckpt_spare_size(s3ckpt_root *root, const s3ckpt_state *state, in
                     DEVICE_LIMIT - 1);
     SCOPED(save_plan_free) struct save_plan plan = {0};
     size_t first;
-    TRY(save_plan_make(&plan, state, &root->engine, device, error));
+    TRY(save_plan_make(&plan, state, &root->engine, device, root->options.incremental, error));
     *size = fit_batches(&plan, pool_block_size(root->engine.pool), UINT64_MAX, &first);
     return S3CKPT_OK;
 }

@@ -32,6 +32,20 @@ static s3ckpt_status job_status(s3ckpt_job *job, s3ckpt_error *error)
     return job->error.status ? error_copy(error, &job->error) : S3CKPT_OK;
 }
 
+static s3ckpt_status find_footing(s3ckpt_job *job, const struct call *call)
+{
+    struct commit *commit = &job->commit;
+    struct saver *saver = job->saver;
+    if (commit->publishes)
+        commit_choose_bases(commit, &saver->last.head, &saver->last.manifest, call);
+    TRY(peers_share_footing(&job->peers, call));
+    if (reuse_load(&job->reuse, commit, &saver->last, call) && job_going(job))
+        log_warn(commit->series->log, &commit->warnings, "rank %d writes its part of %s whole: %s",
+                 job->peers.ranks->rank, commit->name, call->error->message);
+    shadows_assign(&saver->shadows, &job->plan, job->shadow_budget);
+    return S3CKPT_OK;
+}
+
 static s3ckpt_status admit(s3ckpt_job *job, const struct call *call)
 {
     if (job->rewind_asked_ms)
@@ -39,7 +53,8 @@ static s3ckpt_status admit(s3ckpt_job *job, const struct call *call)
     TRY(job_status(job, call->error));
     if (job->among_peers)
         TRY(peers_begin(&job->peers, call->error));
-    return commit_admit(&job->commit, call);
+    TRY(commit_admit(&job->commit, call));
+    return job->commit.incremental ? find_footing(job, call) : S3CKPT_OK;
 }
 
 static s3ckpt_status await_uploads(s3ckpt_job *job, const struct call *call)
@@ -70,7 +85,7 @@ static s3ckpt_status write_index(s3ckpt_job *job, s3ckpt_error *error)
     job->receipt.writer = commit->writer;
     memcpy(job->receipt.save, commit->save, SAVE_ID_SIZE);
     s3ckpt_status status =
-        save_plan_write_index(&job->plan, &summary, &commit->index, &job->receipt.head, error);
+        save_plan_write_index(&job->plan, &job->reuse, summary, &commit->index, &job->receipt.head, error);
     job->receipt.index_size = commit->index.size;
     free(sizes);
     return status;
@@ -98,7 +113,7 @@ static s3ckpt_status store_index(s3ckpt_job *job, const struct call *call)
     job->uploaded = clock_now();
     TRY(side_finish(&catalog, side_finish(&index, status, call->error), call->error));
 
-    /* Chunks of zeros are in no part, so no upload has counted them. */
+    /* Chunks of zeros and unchanged ones are in no part, so no upload has counted them. */
     if (job->bytes_done < job->plan.bytes)
         log_progress(&job->engine->log, &job->bytes_done, job->plan.bytes - job->bytes_done, job->plan.bytes);
     if (job->upload_only)
@@ -126,6 +141,7 @@ static s3ckpt_status prune(s3ckpt_job *job, const struct call *call)
         atomic_store(&series->rewind_asked_ms, 0);
     }
     log_print(series->log, S3CKPT_LOG_INFO, "committed %s/%s", series->store->url, commit->name);
+    commit_release_hold(commit, call->traffic);
     bool sweep = false;
     if (commit->publishes && retain_after_commit(series, commit->name, &commit->published, &sweep,
                                                  &commit->warnings, call) != S3CKPT_OK)
@@ -134,6 +150,8 @@ static s3ckpt_status prune(s3ckpt_job *job, const struct call *call)
                  call->error->message);
     if (sweep && !job->urgent)
         saver_start_sweep(job->saver, series);
+    if (commit->incremental)
+        last_commit_take(&job->saver->last, commit, &job->receipt);
     return S3CKPT_OK;
 }
 
@@ -184,8 +202,10 @@ static s3ckpt_status clean_up(s3ckpt_job *job, const struct call *call)
     }
     capture_end(job);
     stream_end(job);
-    if (!job->commit.exposed)
+    if (!job->commit.exposed) {
         discard(job);
+        commit_release_hold(&job->commit, NULL);
+    }
     if (store_is_full(failure))
         make_room(job, failure);
     return S3CKPT_OK;
@@ -247,6 +267,7 @@ void job_run(struct task *task)
     stream_end(job);
     peers_end(&job->peers);
     commit_end(&job->commit);
+    reuse_free(&job->reuse);
     if (!job->detached)
         job_free_plan(job);
     job->state = JOB_ENDED;

@@ -63,6 +63,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     commit->replace = options->if_exists == S3CKPT_REPLACE;
     commit->named = options->name != NULL;
     commit->step = step;
+    commit->incremental = job->engine->options->incremental && job->among_peers && !commit->named;
+    commit->longest_chain = (size_t)job->engine->options->longest_chain;
     TRY(series_folder_name(series, step, options->name, commit->name, error));
     if (commit->named && name_to_step(series->name_template, commit->name, &lookalike))
         return fail(error, S3CKPT_INVALID,
@@ -88,8 +90,9 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
 static s3ckpt_status prepare(s3ckpt_job *job, const s3ckpt_state *state, void *stream, s3ckpt_error *error)
 {
     struct save_plan *plan = &job->plan;
-    TRY(save_plan_make(plan, state, job->engine, job->spare.device, error));
+    TRY(save_plan_make(plan, state, job->engine, job->spare.device, job->commit.incremental, error));
     TRY(reserve_blocks(job, error));
+    job->shadow_budget = pool_spare_budget(job->engine->pool);
     job->stream.part_size = stream_part_size(job->engine, plan->bytes);
     job->batches = calloc(plan->batches.count + 1, sizeof *job->batches);
     if (!job->batches)

@@ -31,6 +31,8 @@ void saver_free(struct saver *saver)
     workers_free(saver->capture);
     workers_free(saver->gpu_wait);
     workers_free(saver->copiers);
+    last_commit_free(&saver->last);
+    shadows_free(&saver->shadows);
     free(saver);
 }
 

@@ -2,7 +2,8 @@
 #ifndef SAVE_SAVER_H
 #define SAVE_SAVER_H
 
-#include "series/series.h"
+#include "save/reuse.h"
+#include "save/shadows.h"
 
 struct saver {
     /* Each of these is one thread, and so takes the saves in order. */
@@ -12,6 +13,10 @@ struct saver {
     double due; /* The last save had to end by this time, from clock_now. It is 0 if there was no hurry. */
     _Atomic double starved_seconds; /* The capture thread has waited this long for uploads to free blocks. */
     bool warned_of_waiting;
+
+    /* These belong to the incremental save that has the commit thread. */
+    struct last_commit last;
+    struct shadows shadows;
 
     /* The commit thread starts a sweep, which then runs on its own. */
     struct task sweep_task;

@@ -51,6 +51,9 @@ static bool may_encode(const s3ckpt_job *job)
     const struct encoding *encoding = &job->encoding;
     if (encoding->next == job->batch_count || job->batches[encoding->next].state != BATCH_CAPTURED)
         return false;
+    /* Only once it is admitted does an incremental save know what it may leave out. */
+    if (job->commit.incremental && job->state != JOB_UPLOADING)
+        return false;
     /* While the trainer waits for host copies, they get the processors, unless they need blocks back. */
     if (!job->blocking && !job_may_return(job) && !job->capture.pool_exhausted)
         return false;

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "series/folder.h"
+#include "format/limits.h"
+#include "series/needs.h"
 #include "store/deletion.h"
 
 /* A request about a flag may delay the reader's own result by this long. */
@@ -56,6 +57,16 @@ void damage_write(struct series *series, const char *name, const char *save, con
     set_remembered(series, &key, failed);
 }
 
+static bool lacks_a_need(struct series *series, const need_list *needs, const struct call *call)
+{
+    struct standing standings[LIMIT_BASES];
+    size_t listed = needs_list(series, needs->items, needs->count, 0, standings, call) ? 0 : needs->count;
+    for (size_t i = 0; i < listed; i++)
+        if (need_check(series, &needs->items[i], &standings[i], NULL) == S3CKPT_NOT_FOUND)
+            return true;
+    return false;
+}
+
 void damage_flag(struct series *series, const char *name, const struct manifest *manifest,
                  const struct catalog *catalog, const struct call *call)
 {
@@ -63,7 +74,9 @@ void damage_flag(struct series *series, const char *name, const struct manifest 
     SCOPED(folder_free) struct folder folder = {0};
     const char *save = manifest->id.save;
     if (folder_list(series->store, name, &folder, brief) != S3CKPT_OK ||
-        (!folder_has(&folder, save, KEY_FLAG) && folder_check(&folder, manifest, catalog, NULL) == S3CKPT_OK))
+        (!folder_has(&folder, save, KEY_FLAG) &&
+         folder_check(&folder, manifest, catalog, NULL) == S3CKPT_OK &&
+         !lacks_a_need(series, &manifest->needs, brief)))
         damage_write(series, name, save, call);
 }
 

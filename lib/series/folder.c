@@ -71,6 +71,20 @@ const struct folder_object *folder_head(const struct folder *folder)
     return head;
 }
 
+bool folder_object_is_data(const struct folder_object *object)
+{
+    return object->kind == KEY_OBJECT && key_data_number(object->key) >= 0;
+}
+
+uint64_t folder_data_bytes(const struct folder *folder, const char *save)
+{
+    uint64_t bytes = 0;
+    FOR_EACH (const struct folder_object, object, folder->objects)
+        if (folder_object_is_data(object) && strcmp(object->id.save, save) == 0)
+            bytes += object->size;
+    return bytes;
+}
+
 bool folder_is_pinned(const struct folder *folder)
 {
     return folder_find(folder, key_pin(folder->name).text) != NULL;

@@ -36,6 +36,8 @@ void folder_free(struct folder *folder);
 /* Returns the manifest that is the folder's checkpoint, or NULL. No other code decides which one that is. */
 const struct folder_object *folder_head(const struct folder *folder);
 const struct folder_object *folder_find(const struct folder *folder, const char *key);
+bool folder_object_is_data(const struct folder_object *object);
+uint64_t folder_data_bytes(const struct folder *folder, const char *save);
 bool folder_is_pinned(const struct folder *folder);
 /* True if the save has a key of this kind here, such as a deleter's mark. */
 bool folder_has(const struct folder *folder, const char *save, enum key_kind kind);

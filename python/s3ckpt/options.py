@@ -81,6 +81,8 @@ class RootOptions(TypedDict, total=False):
     threads: int | None
     compression: Literal["auto", "on", "off", "compatible"]
     differing_replicas: Literal["fail", "first"]
+    incremental: bool
+    longest_chain: int | None
 
 
 class Collective(Protocol):

@@ -105,6 +105,8 @@ class Info:
     upload_seconds: Spread
     #: Its save applied this policy.
     policy: Policy | None = field(default=None, kw_only=True)
+    #: An incremental checkpoint keeps part of its bytes in the folders of these names.
+    needs: tuple[str, ...] = field(default=(), kw_only=True)
 
     @staticmethod
     def from_c(info: Any) -> "Info":
@@ -117,6 +119,7 @@ class Info:
             metadata=_metadata(text(info.metadata)),
             upload_seconds=_copy(Spread, info.upload_seconds),
             policy=Policy.from_c(info.policy) if info.policy else None,
+            needs=tuple(text(info.needs[i].name) for i in range(info.need_count)),
         )
 
 

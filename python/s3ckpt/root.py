@@ -135,6 +135,8 @@ class Root:
         threads: int | None = None,
         compression: Literal["auto", "on", "off", "compatible"] = "auto",
         differing_replicas: Literal["fail", "first"] = "fail",
+        incremental: bool = False,
+        longest_chain: int | None = None,
         collective: Collective | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -170,6 +172,8 @@ class Root:
                 compatible=lib.S3CKPT_COMPRESS_COMPATIBLE,
             ),
             interrupted=interrupted,
+            incremental=incremental,
+            longest_chain=longest_chain,
             differing_replicas=choice(
                 "differing_replicas",
                 differing_replicas,

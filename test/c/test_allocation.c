@@ -60,6 +60,8 @@ struct trial {
     s3ckpt_checkpoint *checkpoint;
     s3ckpt_listing *listing;
     int32_t weights[ROWS][COLUMNS];
+    float drifting[ROWS][COLUMNS]; /* Only incremental trials have this. */
+    bool incremental;
     int64_t stamp;
     s3ckpt_error error;
 };
@@ -71,7 +73,8 @@ static s3ckpt_status open_ranks(struct trial *t, int ranks)
     for (int rank = 0; rank < ranks; rank++) {
         TRY(s3ckpt_open(&t->roots[rank], t->url.text,
                         &S3CKPT_OPTIONS(.keep = 2, .rank = rank, .world_size = ranks, .run_id = run_id,
-                                        .timeout_seconds = 2, .compression = S3CKPT_COMPRESS_ON),
+                                        .timeout_seconds = 2, .compression = S3CKPT_COMPRESS_ON,
+                                        .incremental = t->incremental),
                         &t->error));
         if (s3ckpt_state_new(&t->states[rank]))
             return fail_memory(&t->error);
@@ -79,6 +82,11 @@ static s3ckpt_status open_ranks(struct trial *t, int ranks)
                           &S3CKPT_TENSOR(.data = t->weights[rank], .dtype = S3CKPT_I32, .ndim = 2,
                                          .shape = {ROWS, COLUMNS}, .offset = S3CKPT_DIMS(rank, 0),
                                          .extent = S3CKPT_DIMS(ROWS / ranks, COLUMNS)));
+        if (t->incremental)
+            s3ckpt_add_tensor(t->states[rank], "drifting",
+                              &S3CKPT_TENSOR(.data = t->drifting[rank], .dtype = S3CKPT_F32, .ndim = 2,
+                                             .shape = {ROWS, COLUMNS}, .offset = S3CKPT_DIMS(rank, 0),
+                                             .extent = S3CKPT_DIMS(ROWS / ranks, COLUMNS)));
         s3ckpt_add_int(t->states[rank], "stamp", &t->stamp);
     }
     return S3CKPT_OK;
@@ -100,16 +108,27 @@ static s3ckpt_status close_all(struct trial *t, s3ckpt_status status)
     return status;
 }
 
+static void drift(float (*floats)[COLUMNS], int64_t step)
+{
+    fill_noise(floats, ROWS * sizeof *floats, 1);
+    floats[0][step % COLUMNS] = 1;
+}
+
 static s3ckpt_status restore(struct trial *t)
 {
     int64_t step;
     memset(t->weights, 0, sizeof t->weights);
+    memset(t->drifting, 0, sizeof t->drifting);
     TRY(open_ranks(t, 1));
     TRY(s3ckpt_restore(t->roots[0], S3CKPT_LATEST, t->states[0], NULL,
                        &S3CKPT_RESTORE_OPTIONS(.fallback = true), &step, &t->error));
     assert_int_equal(t->stamp, step);
     for (int i = 0; i < ROWS * COLUMNS; i++)
         assert_int_equal(t->weights[i / COLUMNS][i % COLUMNS], step + i / 100);
+    static float expected[ROWS][COLUMNS];
+    drift(expected, step);
+    if (t->incremental)
+        assert_memory_equal(t->drifting, expected, sizeof expected);
     return S3CKPT_OK;
 }
 
@@ -120,12 +139,12 @@ static s3ckpt_status restore_the_last(struct trial *t)
     return S3CKPT_OK;
 }
 
-static s3ckpt_status save_on(struct trial *t, int ranks)
+static s3ckpt_status save_next(struct trial *t, int ranks)
 {
     t->stamp = ++t->step;
     for (int i = 0; i < ROWS * COLUMNS; i++)
         t->weights[i / COLUMNS][i % COLUMNS] = (int32_t)t->step + i / 100;
-    TRY(open_ranks(t, ranks));
+    drift(t->drifting, t->step);
     s3ckpt_status status = S3CKPT_OK;
     for (int rank = 0; rank < ranks; rank++) {
         s3ckpt_status own = s3ckpt_save(t->roots[rank], t->step, t->states[rank], NULL,
@@ -133,6 +152,14 @@ static s3ckpt_status save_on(struct trial *t, int ranks)
         status = status ? status : own;
     }
     return status;
+}
+
+/* Only a root's second save has differences. */
+static s3ckpt_status save_on(struct trial *t, int ranks)
+{
+    TRY(open_ranks(t, ranks));
+    TRY(save_next(t, ranks));
+    return t->incremental ? save_next(t, ranks) : S3CKPT_OK;
 }
 
 static s3ckpt_status save(struct trial *t)
@@ -171,7 +198,8 @@ static s3ckpt_status export(struct trial *t)
                       &S3CKPT_EXPORT_OPTIONS(.overwrite = true, .no_sync = true), &t->error));
     struct stat file;
     assert_int_equal(stat(key_format("%s/model.safetensors", t->folder.text).text, &file), 0);
-    assert_in_range(file.st_size, sizeof t->weights, sizeof t->weights + 200);
+    size_t size = sizeof t->weights + (t->incremental ? sizeof t->drifting : 0);
+    assert_in_range(file.st_size, size, size + 200 + 100 * t->incremental);
     return S3CKPT_OK;
 }
 
@@ -207,10 +235,11 @@ static void sweep(struct trial *t, s3ckpt_status (*operation)(struct trial *), l
     assert_true(failures > 0);
 }
 
-static void sweep_all(const struct scene *scene, struct key url, long stride)
+static void sweep_all(const struct scene *scene, struct key url, bool incremental, long stride)
 {
     static struct trial trial;
-    trial = (struct trial){.url = url, .folder = key_format("%s/files", scene->folder)};
+    trial = (struct trial){
+        .url = url, .incremental = incremental, .folder = key_format("%s/files", scene->folder)};
     assert_status(close_all(&trial, save(&trial)), S3CKPT_OK, &trial.error);
     s3ckpt_status (*const operations[])(struct trial *) = {restore_the_last, export,     import, save,
                                                            manage,           save_on_two};
@@ -221,7 +250,13 @@ static void sweep_all(const struct scene *scene, struct key url, long stride)
 static void in_a_directory(void **state)
 {
     const struct scene *scene = *state;
-    sweep_all(scene, key_format("%s/root", scene->folder), testing_in_full() ? 1 : 7);
+    sweep_all(scene, key_format("%s/root", scene->folder), false, testing_in_full() ? 1 : 7);
+}
+
+static void incrementally(void **state)
+{
+    const struct scene *scene = *state;
+    sweep_all(scene, key_format("%s/root", scene->folder), true, testing_in_full() ? 1 : 37);
 }
 
 static void in_s3(void **state)
@@ -230,12 +265,14 @@ static void in_s3(void **state)
     const char *bucket = getenv("S3CKPT_TEST_S3");
     if (!bucket)
         skip();
-    sweep_all(scene, key_format("%s%s", bucket, strrchr(scene->folder, '/')), testing_in_full() ? 7 : 61);
+    sweep_all(scene, key_format("%s%s", bucket, strrchr(scene->folder, '/')), false,
+              testing_in_full() ? 7 : 61);
 }
 
 int main(void)
 {
     json_set_alloc_funcs(__wrap_malloc, free);
-    const struct CMUnitTest tests[] = {scene_test(in_a_directory), scene_test(in_s3)};
+    const struct CMUnitTest tests[] = {scene_test(in_a_directory), scene_test(incrementally),
+                                       scene_test(in_s3)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -40,7 +40,8 @@ struct script {
     int ranks;
     s3ckpt_policy policy; /* `keep` is 0 for none */
     bool large;           /* its data is uploaded in parts */
-    bool avoids_pins;     /* it passes over pinned steps, which cannot be saved over */
+    bool incremental;
+    bool avoids_pins; /* it passes over pinned steps, which cannot be saved over */
     int move_count;
     struct move moves[MOST_MOVES];
 };

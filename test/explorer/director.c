@@ -28,6 +28,7 @@ static struct script *run_steady_trainer(int saves, int64_t keep)
     struct script *script = NEW(struct script);
     *script = (struct script){
         .ranks = 1, .policy = S3CKPT_POLICY(.keep = keep), .avoids_pins = true, .move_count = 1 + saves};
+    script->incremental = dice_chance(history.conditions.incremental);
     script->moves[0] = (struct move){.kind = MOVE_RESUME, .fallback = true};
     for (int i = 1; i <= saves; i++)
         script->moves[i] = (struct move){
@@ -78,7 +79,8 @@ static int count_prunable(void)
     int count = 0;
     for (size_t i = 0; i < ledger.saves.count; i++) {
         const struct save *save = ledger.saves.items[i];
-        count += save->stands && !save->rotten && save->place.timeline && !ledger_is_pinned(save->name);
+        count += save->stands && !save->rotten && save->place.timeline && !ledger_is_pinned(save->name) &&
+                 !ledger_may_be_needed(save->name);
     }
     return count;
 }
@@ -92,7 +94,10 @@ static void check_tidy(void)
         const struct object *object = bucket.objects.items[i];
         const struct save *save = object->save;
         if (object->present && save && !ledger_is_pinned(save->name) &&
-            (ledger_role(object->key) == ROLE_MARK || !save->manifest || !save->manifest->present))
+            (ledger_role(object->key) == ROLE_MARK ||
+             ((!save->manifest || !save->manifest->present) && !ledger_may_be_needed(save->name))))
+            history_fail("a prune catches up", "%s is left", object->key);
+        if (object->present && ledger_role(object->key) == ROLE_HOLD)
             history_fail("a prune catches up", "%s is left", object->key);
     }
     for (size_t i = 0; i < bucket.uploads.count; i++) {
@@ -130,7 +135,8 @@ static void *direct(void *unused)
                                     .latency = drawn.latency,
                                     .pace = drawn.pace,
                                     .coarse_times = drawn.coarse_times,
-                                    .silent_clock = drawn.silent_clock};
+                                    .silent_clock = drawn.silent_clock,
+                                    .incremental = drawn.incremental};
     history.conditions = calm;
     run_steady_trainer(dice_below(6), 0);
     history.conditions = drawn;

@@ -60,6 +60,9 @@ void eras_restored(struct lineage *lineage, struct era *rewind, const struct rea
         lineage->era = rewind;
         lineage->least_timeline++;
     } else if (!lineage->era || restored->landed_at > lineage->era->began) {
+        if (lineage->era &&
+            lineage->era->rewinds) /* Its rewinding save has ended, though it may have failed. */
+            settle(lineage->era);
         /* It may have joined the timeline of a rewind that was made at any time up to now. */
         lineage->era = NEW(struct era);
         *lineage->era = (struct era){.began = scheduler_now(), .settled = scheduler_now()};

@@ -34,7 +34,7 @@ void history_begin(uint64_t seed, enum detail detail)
     drawn->kill = sometimes(0.4, 0.001, 0.01);
     drawn->interrupt = sometimes(0.4, 0.001, 0.01);
     drawn->weak_spot =
-        DICE_PICK(char *const, "/manifest-", "/manifest-", "/deleting-", "/pin", "/data/", "none");
+        DICE_PICK(char *const, "/manifest-", "/manifest-", "/deleting-", "/pin", "/data/", "/hold-", "none");
     drawn->pace = dice_scale(0.02, 5);
     drawn->longest_stall = DICE_PICK(double, 5 * drawn->pace, 30 * drawn->pace, 1800);
     drawn->latency = dice_scale(0.002, 0.03);
@@ -43,6 +43,7 @@ void history_begin(uint64_t seed, enum detail detail)
     drawn->wrong_clocks = dice_chance(0.4);
     drawn->silent_clock = dice_chance(0.2);
     drawn->rewinding = DICE_PICK(double, 0, 0.2, 0.7);
+    drawn->incremental = DICE_PICK(double, 0, 0, 0.7, 1);
 }
 
 bool history_clocks_agree(void)

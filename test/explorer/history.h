@@ -16,13 +16,14 @@ struct conditions {
     double failure, denial, garbling, stall, repeat, freeze, kill, interrupt;
     const char *weak_spot; /* requests whose key holds this text meet them far more often */
     double longest_stall;
-    double latency;    /* of a usual request, at most */
-    double pace;       /* the usual time between an actor's calls */
-    bool paged;        /* a listing may take several requests, and so be no snapshot */
-    bool coarse_times; /* listings give whole seconds */
-    bool wrong_clocks; /* of the processes */
-    bool silent_clock; /* the store never tells its time, so each process must believe its own */
-    double rewinding;  /* the chance that a launch goes back */
+    double latency;     /* of a usual request, at most */
+    double pace;        /* the usual time between an actor's calls */
+    bool paged;         /* a listing may take several requests, and so be no snapshot */
+    bool coarse_times;  /* listings give whole seconds */
+    bool wrong_clocks;  /* of the processes */
+    bool silent_clock;  /* the store never tells its time, so each process must believe its own */
+    double rewinding;   /* the chance that a launch goes back */
+    double incremental; /* the chance that a launch saves incrementally */
 };
 
 struct history {

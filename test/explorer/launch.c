@@ -11,6 +11,8 @@
 
 /* Any number of ranks divides the tensor. Element i of save n holds n * ELEMENTS + i. */
 enum { ELEMENTS = 6 };
+/* Two more tensors seldom change. A drift changes one float for each element. */
+enum { FLOATS = 128 };
 
 /* ---- Scripts ---- */
 
@@ -48,6 +50,7 @@ struct script *script_of_trainer(void)
     double rewinding = history.conditions.rewinding;
     script->ranks = DICE_PICK(int, 1, 1, 1, 1, 2, 2, 3);
     script->large = dice_chance(0.005);
+    script->incremental = dice_chance(history.conditions.incremental);
     if (dice_chance(0.7))
         script->policy = actor_draw_policy();
     if (dice_chance(0.85))
@@ -80,8 +83,14 @@ struct launch {
     struct script *script;
     char run_id[S3CKPT_RUN_ID_SIZE];
     double timeout_seconds;
+    int longest_chain;
     struct lineage lineage;
     struct process *processes[MOST_RANKS];
+};
+
+struct contents {
+    int64_t values[ELEMENTS], frozen[ELEMENTS];
+    float drifting[ELEMENTS][FLOATS];
 };
 
 struct rank {
@@ -89,7 +98,8 @@ struct rank {
     int number;
     s3ckpt_root *root;
     int64_t step;
-    int64_t values[ELEMENTS];
+    struct contents contents;
+    const struct attempt *parent; /* Its next save trains on from this one. */
     int first, count;             /* its share of the elements */
     s3ckpt_job *jobs[MOST_MOVES]; /* by move, until the model has been told how they ended */
 
@@ -99,10 +109,32 @@ struct rank {
 
 static void add_share(struct rank *rank, s3ckpt_state *state)
 {
-    s3ckpt_add_tensor(state, "w",
-                      &S3CKPT_TENSOR(.data = rank->values, .dtype = S3CKPT_I64, .ndim = 1,
-                                     .shape = {ELEMENTS}, .offset = S3CKPT_DIMS(rank->first),
-                                     .extent = S3CKPT_DIMS(rank->count)));
+    s3ckpt_tensor share = S3CKPT_TENSOR(.data = rank->contents.values, .dtype = S3CKPT_I64, .ndim = 1,
+                                        .shape = {ELEMENTS, FLOATS}, .offset = S3CKPT_DIMS(rank->first, 0),
+                                        .extent = S3CKPT_DIMS(rank->count, FLOATS));
+    s3ckpt_add_tensor(state, "w", &share);
+    if (!(history.conditions.incremental > 0))
+        return;
+    share.data = rank->contents.frozen;
+    s3ckpt_add_tensor(state, "frozen", &share);
+    share.data = rank->contents.drifting;
+    share.dtype = S3CKPT_F32;
+    share.ndim = 2;
+    s3ckpt_add_tensor(state, "drifting", &share);
+}
+
+static void fill_contents(const struct rank *rank, const struct attempt *attempt, struct contents *contents)
+{
+    memset(contents, 0, sizeof *contents);
+    for (int i = 0; i < rank->count; i++) {
+        int element = rank->first + i;
+        contents->values[i] = attempt->number * ELEMENTS + element;
+        if (!(history.conditions.incremental > 0))
+            continue;
+        contents->frozen[i] = -1 - attempt->thaws * ELEMENTS - element;
+        for (int j = 0; j < FLOATS; j++)
+            contents->drifting[i][j] = (float)(1 + element * FLOATS + j + (j < attempt->drifts));
+    }
 }
 
 static int count_faults(const struct launch *launch)
@@ -156,10 +188,10 @@ static s3ckpt_status prepare(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_s
 
 static bool holds_values_of(const struct rank *rank, const struct attempt *attempt)
 {
-    for (int i = 0; attempt && i < rank->count; i++)
-        if (rank->values[i] != attempt->number * ELEMENTS + rank->first + i)
-            return false;
-    return attempt != NULL;
+    struct contents expected;
+    if (attempt)
+        fill_contents(rank, attempt, &expected);
+    return attempt && memcmp((const char *)&expected, (const char *)&rank->contents, sizeof expected) == 0;
 }
 
 /* Returns whether the rank can go on. */
@@ -174,7 +206,7 @@ static bool restore(struct rank *rank, struct move *move)
     s3ckpt_error error;
     int64_t step = -1;
     int faults = count_faults(launch);
-    memset(rank->values, 0, sizeof rank->values);
+    memset(&rank->contents, 0, sizeof rank->contents);
     rank->first_tried = rank->last_tried = NULL;
     struct era *era = eras_rewind();
     /* The coordinator chooses the checkpoint, and may do so before another rank has made the call. */
@@ -205,8 +237,10 @@ static bool restore(struct rank *rank, struct move *move)
         return status == S3CKPT_NOT_FOUND || launch->script->ranks == 1;
     if (!rank->number)
         eras_restored(&launch->lineage, move->rewind || fell_back ? era : NULL, reading, found->save);
-    if (move->kind != MOVE_SIDE_LOAD)
+    if (move->kind != MOVE_SIDE_LOAD) {
         rank->step = step;
+        rank->parent = found;
+    }
     return true;
 }
 
@@ -222,6 +256,8 @@ static void decide_save(const struct rank *rank, struct move *move)
     }
     move->attempt = model_save_begins(move->options.name ? move->options.name : name, move->step,
                                       move->options.if_exists == S3CKPT_REPLACE);
+    move->attempt->thaws = (rank->parent ? rank->parent->thaws : 0) + dice_chance(0.15);
+    move->attempt->drifts = (rank->parent ? rank->parent->drifts : 0) + dice_chance(0.5);
     move->decided = true;
 }
 
@@ -235,17 +271,18 @@ static void save(struct rank *rank, struct move *move, s3ckpt_job **job)
     if (!rank->number)
         eras_save_begins(&launch->lineage, attempt, move->rewind);
     rank->step = move->step;
-    for (int i = 0; i < rank->count; i++)
-        rank->values[i] = attempt->number * ELEMENTS + rank->first + i;
+    rank->parent = attempt;
+    fill_contents(rank, attempt, &rank->contents);
 
     char metadata[64];
     s3ckpt_save_options options = move->options;
     text_print(metadata, sizeof metadata, "{\"attempt\": %d, \"loss\": %d}", attempt->number, attempt->loss);
     options.metadata = metadata;
     options.rewind = move->rewind;
-    story("begins save %d of %s%s%s%s%s", attempt->number, attempt->name,
-          options.rewind ? ", with rewind" : "", attempt->replaces ? ", replacing" : "",
-          options.urgent ? ", urgent" : "", options.deadline_seconds > 0 ? ", with a deadline" : "");
+    story("begins save %d of %s%s%s%s%s%s", attempt->number, attempt->name,
+          launch->script->incremental ? ", incrementally" : "", options.rewind ? ", with rewind" : "",
+          attempt->replaces ? ", replacing" : "", options.urgent ? ", urgent" : "",
+          options.deadline_seconds > 0 ? ", with a deadline" : "");
     s3ckpt_state *state;
     s3ckpt_error error;
     if (s3ckpt_state_new(&state) != S3CKPT_OK)
@@ -268,9 +305,10 @@ static void *run_rank(void *argument)
     fiber_process()->intent = (struct intent){ERRAND_PRUNE, script->policy, "", scheduler_now()};
     if (policy && !rank->number)
         actor_tell_policy("starts", policy);
-    rank->root =
-        actor_open(S3CKPT_OPTIONS(.rank = rank->number, .world_size = script->ranks, .policy = policy,
-                                  .run_id = launch->run_id, .timeout_seconds = launch->timeout_seconds));
+    rank->root = actor_open(
+        S3CKPT_OPTIONS(.rank = rank->number, .world_size = script->ranks, .policy = policy,
+                       .run_id = launch->run_id, .timeout_seconds = launch->timeout_seconds,
+                       .incremental = script->incremental, .longest_chain = launch->longest_chain));
     bool going = true;
     for (int i = 0; going && i < script->move_count; i++) {
         if (script->moves[i].kind == MOVE_SAVE)
@@ -295,6 +333,7 @@ static void *make_run_id(void *launch)
 void launch_run(const char *kind, struct script *script)
 {
     struct launch launch = {.script = script, .timeout_seconds = DICE_PICK(double, 30, 600)};
+    launch.longest_chain = DICE_PICK(int, 2, 3, 16);
     struct rank ranks[MOST_RANKS];
     struct fiber *fibers[MOST_RANKS];
     int count = script->ranks, share = ELEMENTS / count;

@@ -13,7 +13,7 @@
 /* A listing's times, and a client's idea of the store's clock, may each be out by a second. */
 #define CLOCK_SLACK_SECONDS 3.0
 /* Deleters that cannot delete must not pile marks on a save. Those that run at once may each add one. */
-enum { MOST_MARKS = 8 };
+enum { MOST_MARKS = 10 };
 
 static ARRAY(struct attempt *) attempts;
 static ARRAY(struct reading *) readings;
@@ -177,6 +177,30 @@ static void release_pin(const struct object *pin)
     }
 }
 
+/*
+ * Whatever a deleter was told, it must leave what another checkpoint needs. Where it cannot write marks, it
+ * may notice that only once the base's manifest is gone.
+ */
+static void check_dependents(const struct object *object, const struct sender *sender, bool marked)
+{
+    const struct save *base = object->save;
+    if (!strstr(object->key, "/data/") && !(ledger_role(object->key) == ROLE_MANIFEST && marked))
+        return;
+    for (size_t i = 0; i < ledger.saves.count; i++) {
+        struct save *save = ledger.saves.items[i];
+        /* A manifest that is sent twice may come back after its deletion. */
+        if (!ledger_needs(save, base) || (save->manifest_was_deleted && !save->pinned) || base->own.missing)
+            continue;
+        /* What a damaged manifest needs can only be guessed, and only from the base's manifest. */
+        if (save->manifest->damage && (base->manifest->damage || object == base->manifest))
+            continue;
+        if (save->attempt->succeeded)
+            history_fail("a base outlives its dependents", "%s deleted %s, which %s needs",
+                         sender->process->name, object->key, save->name);
+        save->swept_by = sender->process->name;
+    }
+}
+
 void model_deleted(struct object *object, const struct sender *sender)
 {
     enum role role = ledger_role(object->key);
@@ -184,6 +208,10 @@ void model_deleted(struct object *object, const struct sender *sender)
     const char *deleter = sender->process->name;
     bool stood = save && save->stands;
     tell_change("deletes", object, sender);
+    if (save)
+        check_dependents(object, sender, save->marks);
+    if (save && role == ROLE_MANIFEST)
+        save->manifest_was_deleted = true;
     take_in(object);
     if (role == ROLE_PIN)
         release_pin(object);
@@ -233,6 +261,14 @@ struct attempt *model_attempt(int64_t number)
     return number >= 1 && (size_t)number <= attempts.count ? attempts.items[number - 1] : NULL;
 }
 
+static bool is_being_deleted(const struct save *save)
+{
+    bool marked = save->marks;
+    for (int i = 0; i < save->need_count; i++)
+        marked |= save->needs[i]->marks || !save->needs[i]->manifest->present;
+    return marked;
+}
+
 void model_save_ended(struct attempt *attempt, s3ckpt_status status, const s3ckpt_report *report)
 {
     const struct save *save = attempt->save;
@@ -240,7 +276,7 @@ void model_save_ended(struct attempt *attempt, s3ckpt_status status, const s3ckp
     if (status == S3CKPT_IN_DOUBT || status == S3CKPT_EXISTS || (!status && report->skipped))
         return;
     *(status ? &attempt->failed : &attempt->succeeded) = true;
-    if (status && save && save->stands && !save->marks)
+    if (status && save && save->stands && !is_being_deleted(save))
         history_fail("failure is true", "save %d of %s failed with \"%s\", but is committed", attempt->number,
                      attempt->name, s3ckpt_status_name(status));
     if (!status && (!save || (!save->stood_until && !save->rotten)))

@@ -29,6 +29,7 @@ struct attempt {
     char name[32];
     int64_t step;
     bool replaces;
+    int thaws, drifts; /* how often the state's frozen and drifting tensors have changed */
     double began;
     struct lineage lineage; /* as it was then */
     struct save *save;      /* once its manifest has landed */

@@ -55,6 +55,7 @@ def test_every_actor_and_fault_takes_part(explore):
             "is denied",
             "is garbled",
         ),
+        *("/hold-", "is written whole", "needs its data", "incrementally"),
         *("the store is full", "deletes are denied", "flips a bit", "shortens", "loses"),
     ]
     assert [text for text in expected if text not in story] == []

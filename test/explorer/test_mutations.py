@@ -26,8 +26,8 @@ MUTATIONS = {
         "status = confirm(commit, call);", "status = S3CKPT_OK;", "success is true"
     ),
     "a commit ignores marks after its manifest": Mutation(
-        "if (!folder_has(folder, commit->save, KEY_MARK)) return S3CKPT_OK;",
-        "return S3CKPT_OK;",
+        "!folder_has(folder, commit->save, KEY_MARK) && !base.marked",
+        "!base.marked",
         "success is true|pruning keeps enough",
     ),
     "a pin ignores marks": Mutation("head && !head->marked && commit_id", "head && commit_id", "a pin holds"),

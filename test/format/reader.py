@@ -13,7 +13,7 @@ Form = namedtuple("Form", "kind dtype shape")
 Entry = namedtuple("Entry", "form per_rank writers difference")
 Writer = namedtuple("Writer", "name head")
 SEAL = 27
-FEATURES = {"differing-copies", "exponent-codec", "python-trees"}
+FEATURES = {"differing-copies", "exponent-codec", "incremental", "python-trees"}
 ALIKE, ALL_KEPT, ONE_KEPT = range(3)
 TENSOR = 3
 
@@ -95,15 +95,17 @@ class Checkpoint:
         self.manifest = json.loads(text)
         assert self.manifest["format"] == 1
         assert set(self.manifest["requires"]) <= FEATURES
-        self.folder = folder / self.manifest["save"]
+        self.root, self.folder = folder.parent, folder / self.manifest["save"]
         about = self.manifest["catalog"]
         catalog = unframe((self.folder / f"catalog-{about['nonce']:08x}").read_bytes(), about["crc32c"])
 
         self.writers = []
+        #: For each incremental index that has been read, how the keys of its bases' objects begin.
+        self.bases = {}
         for _ in range(catalog.uint()):
             rank, nonce, _index_size, *head = catalog.uints(5)
             catalog.uints(catalog.uint())
-            self.writers.append(Writer(f"{rank:05}-{nonce:08x}", head))
+            self.writers.append(Writer(f"{rank:05}-{nonce:08x}", tuple(head)))
         layouts = [(catalog.uint(), catalog.bytes().data) for _ in range(catalog.uint())]
         self.entries = {}
         for _ in range(catalog.uint()):
@@ -151,6 +153,9 @@ class Checkpoint:
         head.uint()
         head.uints(head.uint())
         blocks = [(head.string(), index.take(head.uint()), head.uint()) for _ in range(head.uint())]
+        while head:
+            if head.string() == b"incremental":
+                self.bases[writer] = [self._base(head) for _ in range(head.uint())]
         place = max((at for at, (first, _, _) in enumerate(blocks) if first <= name), default=0)
         self.seen[f"block {place}"] += 1
         block = unframe(*blocks[place][1:])
@@ -162,6 +167,18 @@ class Checkpoint:
                 return form, copies, [(box, (number, chunks)) for box, chunks in pieces.pieces(form)]
         return None
 
+    def _base(self, head):
+        name, save, (rank, nonce) = head.string().decode(), head.string().decode(), head.uints(2)
+        head.uints(head.uint())
+        assert (name, save) in [(need["name"], need["save"]) for need in self.manifest["needs"]]
+        return self.root / name / save / "data" / f"{rank:05}-{nonce:08x}"
+
+    def _stored(self, writer, base, number, offset, size):
+        start = self.bases[writer][base - 1] if base else self.folder / "data" / writer.name
+        with open(f"{start}-{number}", "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
     def _chunks(self, writer, chunks):
         parts, end = [], 0
         while chunks:
@@ -169,13 +186,22 @@ class Checkpoint:
             size, raw_size, crc32c = chunks.uints(3)
             end = offset + size
             self.seen[f"codec {codec}"] += 1
+            base, differences = 0, None
+            if writer in self.bases:
+                base, _digest, differences = chunks.uint(), chunks.bytes(), chunks.bytes()
+                self.seen["reused"] += base > 0
             if codec == 1:
                 raw = bytes(raw_size)
             else:
-                stored = (self.folder / "data" / f"{writer.name}-{number}").read_bytes()[offset:end]
+                stored = self._stored(writer, base, number, offset, size)
                 raw = self._planes(Cursor(stored), raw_size) if codec == 3 else stored
                 raw = unzstd(raw, raw_size) if codec == 2 else raw
                 raw = self._exponents(Cursor(stored), raw_size) if codec == 4 else raw
+            while differences:
+                *place, crc32c_before = differences.uints(5)
+                assert google_crc32c.value(raw) == crc32c_before
+                raw = apply_difference(self._stored(writer, *place), raw)
+                self.seen["differences"] += 1
             assert (len(raw), google_crc32c.value(raw)) == (raw_size, crc32c)
             parts.append(raw)
         return b"".join(parts)
@@ -222,6 +248,38 @@ class Checkpoint:
         assert escapes.sum() == counts[1]
         symbols[escapes] = self._symbols(stored, levels[1:], counts[1:])
         return symbols[: counts[0]]
+
+
+class Bits:
+    def __init__(self, data):
+        self.rest = iter(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist())
+
+    def number(self, count):
+        return sum(next(self.rest) << place for place in range(count))
+
+    def numbers(self, count):
+        order = self.number(5) if count else 0
+        widths = [order + len(list(iter(self.rest.__next__, 1))) for _ in range(count)]
+        return [2**width + self.number(width) - 2**order for width in widths]
+
+    def members(self):
+        return np.cumsum(np.array(self.numbers(self.number(19)), np.int64) + 1) - 1
+
+
+def apply_difference(stored, base):
+    width, limits, bits = stored[0], stored[1:4], Bits(stored[4:])
+    elements = np.frombuffer(base, f"<u{width}").astype(np.int64)
+    keys = elements << 1 >> 8 * (width - 1) & 0xFF
+    classes = sum((keys > limit).astype(int) for limit in limits)
+    for number in range(4):
+        changed = np.flatnonzero(classes == number)[bits.members()]
+        signs = np.array([-1 if bits.number(1) else 1 for _ in changed], np.int64)
+        sizes, large = np.ones(len(changed), np.int64), bits.members()
+        sizes[large] = np.array(bits.numbers(len(large)), np.int64) + 2
+        elements[changed] += signs * sizes
+    padding = list(bits.rest)
+    assert len(padding) < 8 and not any(padding)
+    return elements.astype(f"<u{width}").tobytes()
 
 
 def from_planes(stored, groups, bits):

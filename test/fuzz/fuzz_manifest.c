@@ -28,6 +28,11 @@ void fuzz_seeds(void)
     manifest.id.timeline = manifest.id.generation = 2;
     manifest.metadata = "{\"loss\": 2.5e-3, \"tags\": [\"a\\u00e9\", null, true, {\"b\": [[1]]}]}";
     seed_manifest(&manifest);
+    struct need needs[] = {{"run-5steps", "", 100, 1, 100}, {"run-70steps", "", 3, 2, 103}};
+    for (size_t i = 0; i < COUNT_OF(needs); i++)
+        memcpy(needs[i].save, manifest.id.save, SAVE_ID_SIZE);
+    manifest.needs = (need_list){needs, COUNT_OF(needs), 0};
+    seed_manifest(&manifest);
     fuzz_seed_text(manifest.metadata);
     fuzz_seed_text("{\"format\": 1, \"requires\": [\"feature\"]");
     fuzz_seed_text("{\"$float\": \"-inf\"}");
@@ -42,7 +47,9 @@ static void check_rewrite(const struct manifest *manifest)
     REQUIRE(manifest_parse(text.data, text.size, &again, NULL) == S3CKPT_OK);
     REQUIRE(!strcmp(again.name, manifest->name) && !strcmp(again.metadata, manifest->metadata));
     REQUIRE(!commit_id_compare(&again.id, &manifest->id) && again.step == manifest->step);
-    REQUIRE(again.features == manifest->features);
+    REQUIRE(again.features == manifest->features && again.needs.count == manifest->needs.count);
+    FOR_EACH (const struct need, need, again.needs)
+        REQUIRE(name_check(need->name, NULL) == S3CKPT_OK && strcmp(need->name, again.name) != 0);
     manifest_free(&again);
     buffer_free(&text);
 }

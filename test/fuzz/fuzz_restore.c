@@ -16,10 +16,19 @@
 
 #define DIVIDER "\n=\xff=\n"
 #define NAME "1steps"
+#define BASE_NAME "0steps"
 #define RANKS 2
 #define MOST_BYTES (16 * KIB) /* that are read of one entry */
 
-enum { MANIFEST_KEY, MANIFEST, NOTE, FIRST_DATA, FIRST_FRAME = FIRST_DATA + RANKS, MOST_SECTIONS = 32 };
+enum {
+    MANIFEST_KEY,
+    MANIFEST,
+    NOTE,
+    FIRST_DATA,
+    FIRST_BASE_DATA = FIRST_DATA + RANKS,
+    FIRST_FRAME = FIRST_BASE_DATA + RANKS,
+    MOST_SECTIONS = 32
+};
 
 static struct buffer sections[MOST_SECTIONS];
 static atomic_uint next_frame = FIRST_FRAME;
@@ -81,13 +90,15 @@ static void clear_sections(void)
 
 /* ---- Seeds: real saves ---- */
 
-static s3ckpt_state *describe(int rank, bool ragged)
+static s3ckpt_state *describe(int rank, bool ragged, int step)
 {
     static float floats[512];
     static char zeros[64], words[300] = "words";
     static int64_t tokens = 12345;
     for (size_t i = 0; i < COUNT_OF(floats); i++)
         floats[i] = i < 256 ? 1 / (float)(i + 1000) : (float)(i % 7);
+    floats[100] *= 1 + (float)step / 1e6F;
+    floats[300] += (float)step;
     s3ckpt_state *state;
     REQUIRE(s3ckpt_state_new(&state) == S3CKPT_OK);
     s3ckpt_add_tensor(state, "grid",
@@ -109,19 +120,26 @@ static s3ckpt_state *describe(int rank, bool ragged)
     return state;
 }
 
-static void save(const char *folder, bool ragged)
+static void save(const char *folder, bool ragged, bool incremental)
 {
     char run_id[S3CKPT_RUN_ID_SIZE];
     s3ckpt_root *roots[RANKS];
     REQUIRE(s3ckpt_new_run_id(run_id, NULL) == S3CKPT_OK);
-    for (int rank = 0; rank < RANKS; rank++) {
-        s3ckpt_state *state = describe(rank, ragged);
-        REQUIRE(!s3ckpt_open(&roots[rank], folder,
-                             &S3CKPT_OPTIONS(.rank = rank, .world_size = RANKS, .run_id = run_id,
-                                             .compression = S3CKPT_COMPRESS_ON),
-                             NULL));
-        REQUIRE(s3ckpt_save(roots[rank], 1, state, NULL, NULL, NULL, NULL) == S3CKPT_OK);
-        s3ckpt_state_free(state);
+    for (int rank = 0; rank < RANKS; rank++)
+        REQUIRE(!s3ckpt_open(
+            &roots[rank], folder,
+            &S3CKPT_OPTIONS(.rank = rank, .world_size = RANKS, .run_id = run_id,
+                            .compression = incremental ? S3CKPT_COMPRESS_OFF : S3CKPT_COMPRESS_ON,
+                            .incremental = incremental),
+            NULL));
+    for (int step = !incremental; step <= 1; step++) {
+        for (int rank = 0; rank < RANKS; rank++) {
+            s3ckpt_state *state = describe(rank, ragged, step);
+            REQUIRE(s3ckpt_save(roots[rank], step, state, NULL, NULL, NULL, NULL) == S3CKPT_OK);
+            s3ckpt_state_free(state);
+        }
+        for (int rank = 0; rank < RANKS; rank++)
+            REQUIRE(s3ckpt_flush(roots[rank], NULL) == S3CKPT_OK);
     }
     REQUIRE(note_post(&roots[0]->ranks, "note", NULL, "data", 4, &(struct call){0}) == S3CKPT_OK);
     for (int rank = 0; rank < RANKS; rank++)
@@ -141,14 +159,16 @@ static void take_file(size_t section, const char *folder, const char *pattern)
 
 static bool restore(void);
 
-static void seed(bool ragged)
+static void seed(bool ragged, bool incremental)
 {
     char *folder = temp_folder_new();
-    save(folder, ragged);
+    save(folder, ragged, incremental);
     take_file(MANIFEST, folder, NAME "/manifest-*");
     take_file(NOTE, folder, "note");
     for (size_t rank = 0; rank < RANKS; rank++)
         take_file(FIRST_DATA + rank, folder, key_format(NAME "/*/data/%05zu-*", rank).text);
+    for (size_t rank = 0; incremental && rank < RANKS; rank++)
+        take_file(FIRST_BASE_DATA + rank, folder, key_format(BASE_NAME "/*/data/%05zu-*", rank).text);
     temp_folder_free(folder);
     REQUIRE(restore());
 
@@ -164,8 +184,9 @@ static void seed(bool ragged)
 
 void fuzz_seeds(void)
 {
-    seed(false);
-    seed(true);
+    seed(false, false);
+    seed(true, false);
+    seed(true, true);
 }
 
 /* ---- A store that serves the sections ---- */
@@ -179,7 +200,8 @@ static s3ckpt_status get(struct store *store, const char *key, uint64_t offset, 
     size_t length = sizeof frames;
     if (data) {
         const struct buffer *section =
-            &sections[FIRST_DATA + strtoul(data + strlen("/data/"), NULL, 10) % RANKS];
+            &sections[(strncmp(key, NAME, strlen(NAME)) ? FIRST_BASE_DATA : FIRST_DATA) +
+                      strtoul(data + strlen("/data/"), NULL, 10) % RANKS];
         bytes = section->data, length = section->size;
     }
     REQUIRE(size > 0);
@@ -211,9 +233,17 @@ static s3ckpt_status list(struct store *store, const char *prefix, bool shallow,
     return visit(user, &(struct store_item){.key = key.text, .size = sections[MANIFEST].size}, call->error);
 }
 
+static s3ckpt_status put(struct store *store, const char *key, const struct store_body *body,
+                         const struct call *call)
+{
+    (void)store, (void)body, (void)call;
+    REQUIRE(strstr(key, "/damaged-") && key[0] != '.');
+    return S3CKPT_OK;
+}
+
 static s3ckpt_root *the_root(void)
 {
-    static const struct store_ops ops = {.get = get, .load = load, .list = list};
+    static const struct store_ops ops = {.get = get, .load = load, .list = list, .put = put};
     static struct store store = {.ops = &ops, .url = "/fuzz"};
     static s3ckpt_root *root;
     if (!root) {

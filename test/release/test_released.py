@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import differing
+import increments
 import pytest
 import s3ckpt
 import specimens
@@ -144,6 +145,31 @@ def test_it_asks_for_an_upgrade_and_deletes_nothing_that_we_need(released, cli, 
     assert sorted(path.parent.name for path in root.glob("*/manifest-*")) == ["2steps", "4steps"]
     assert files_in(root / "2steps") == ours
     cli("verify", root / "2steps")
+
+
+@pytest.mark.parametrize("place", ["directory", "bucket"])
+def test_it_does_no_harm_to_an_incremental_root(released, cli, minio, bucket, monkeypatch, tmp_path, place):
+    root = tmp_path / "root" if place == "directory" else f"s3://{bucket}/run"
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    increments.save(root, compression="compatible")
+    old = released.cli
+    for step in increments.STEPS:
+        assert (
+            'requires the feature "incremental"' in old("rm", root, "--step", step, "--yes", status=1).stderr
+        )
+    (tmp_path / "file").write_text("data")
+    # Our own save over a base leaves that below a manifest which the release can read.
+    cli("save", tmp_path / "file", root, "--step", 1, "--overwrite", "--compress", "compatible")
+    old("save", tmp_path / "file", root, "--step", 2, "--overwrite")
+    for step in (5, 6):
+        old("save", tmp_path / "file", root, "--step", step, "--keep", 1, "--grace", 0)
+    old("prune", root, "--keep", 1, "--grace", 0)
+    for step in (1, 2):
+        old("rm", root, "--step", step, "--yes", status=1)
+    assert "5steps" not in cli("ls", root).stdout
+    for step in (3, 4):
+        increments.assert_holds(root, step)
 
 
 def test_a_released_program_on_our_library_sizes_and_gets_its_own_copies(released, build, tmp_path):
