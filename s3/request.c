@@ -24,6 +24,7 @@ struct attempts {
     struct keys keys;
     struct route route;
     struct retries retries;
+    double began; /* The last attempt got its turn at this time. */
     unsigned stalls;
     bool straggled; /* An attempt was dropped for being slow, which happens only once. */
     char last_failure[S3_MAX_KEY + 640];
@@ -246,6 +247,12 @@ static s3ckpt_status attempt(struct attempts *run)
     return request->final_status != S3CKPT_OK ? request->final_status : status;
 }
 
+static void count_throttled(const struct request *request, double since)
+{
+    if (request->bulk && request->call->traffic)
+        request->call->traffic->throttled_micros += (uint64_t)((clock_now() - since) * 1e6);
+}
+
 static s3ckpt_status attempt_in_turn(struct attempts *run)
 {
     struct request *request = run->request;
@@ -256,10 +263,13 @@ static s3ckpt_status attempt_in_turn(struct attempts *run)
     request->progressed = false;
     request->fault = FAULT_TRANSIENT;
     unsigned round = 0;
+    double queued = clock_now();
     if (!is_read(request))
         TRY(throttle_write(throttle, request->bulk, request->call));
     if (request->bulk)
         TRY(throttle_enter(throttle, &round, request->call));
+    count_throttled(request, queued);
+    run->began = clock_now();
     s3ckpt_status status = runtime_enter(request->call->error);
     if (status == S3CKPT_OK) {
         status = attempt(run);
@@ -332,6 +342,8 @@ static s3ckpt_status repeat(struct attempts *run)
             return run->without_keys ? S3CKPT_DENIED : request_explain(request, clock_now() - start);
         note_retry(run, delay);
         TRY(cancel_sleep(call->cancel, delay, call->error));
+        if (request->fault == FAULT_SLOW_DOWN)
+            count_throttled(request, run->began);
     }
 }
 

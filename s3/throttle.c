@@ -53,6 +53,8 @@ s3ckpt_status throttle_pace(struct throttle *throttle, size_t bytes, const struc
         MAX(throttle->paid_until, now - BURST_SECONDS) + (double)bytes / throttle->bytes_per_second;
     double wait = throttle->paid_until - now;
     pthread_mutex_unlock(&throttle->lock);
+    if (call->traffic && wait > 0)
+        call->traffic->capped_micros += (uint64_t)(wait * 1e6);
     return cancel_sleep(call->cancel, wait, call->error);
 }
 

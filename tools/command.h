@@ -45,6 +45,7 @@ struct command_line {
     uint64_t max_shard_size;
     bool fallback, no_sync;
 
+    const char *prometheus;
     bool quick, dry_run, recursive, yes, norms, boxes;
     uint64_t size;
     int64_t runs;

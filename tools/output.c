@@ -242,11 +242,31 @@ const char *condition_name(s3ckpt_condition condition)
     return condition == S3CKPT_IS_INCOMPLETE ? "incomplete" : "damaged";
 }
 
+double progress_fraction(const s3ckpt_progress *progress)
+{
+    return progress->bytes_total ? (double)progress->bytes_done / (double)progress->bytes_total : 1;
+}
+
+static json_t *progress_json(const s3ckpt_progress *progress)
+{
+    json_t *json = json_object();
+    put_count(json, "bytes_done", progress->bytes_done);
+    put_count(json, "bytes_total", progress->bytes_total);
+    put_count(json, "world_size", progress->world_size);
+    put_count(json, "ranks_counted", progress->ranks_counted);
+    put_count(json, "slowest_rank", progress->slowest_rank);
+    put(json, "slowest_fraction", real_json(progress->slowest_fraction));
+    put(json, "silent_rank", progress->silent_rank < 0 ? json_null() : json_integer(progress->silent_rank));
+    put(json, "age_seconds", real_json(progress->age_seconds));
+    return json;
+}
+
 json_t *item_json(const s3ckpt_item *item)
 {
     json_t *json = info_json(item->info);
     put(json, "state", json_string(condition_name(item->condition)));
     put(json, "pinned", json_boolean(item->pinned));
     put(json, "reason", text_json(item->reason));
+    put(json, "progress", item->progress ? progress_json(item->progress) : json_null());
     return json;
 }

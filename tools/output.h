@@ -47,6 +47,7 @@ void push(json_t *array, json_t *value);
 void print_json(json_t *value);
 #define put_count(object, key, count) put(object, key, json_integer((json_int_t)(count)))
 
+double progress_fraction(const s3ckpt_progress *progress);
 const char *condition_name(s3ckpt_condition condition);
 
 #endif

@@ -3,7 +3,7 @@
 
 #include "output.h"
 #include "quantity.h"
-#include "session.h"
+#include "runs.h"
 
 /* Where several series are pruned in turn, each pass shows its own rows, and the last also those of none. */
 struct pass {
@@ -41,8 +41,12 @@ static void print_table(const s3ckpt_listing *listing, const struct pass *pass)
     say("keep %zu, delete %zu, free %s", count - deleted, deleted, format_size((double)freed).text);
 }
 
-static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listing, const struct pass *pass)
+static void add_rows(struct runs *runs, const char *url, const s3ckpt_listing *listing,
+                     const struct pass *pass)
 {
+    bool dry_run = runs->session.settings->dry_run;
+    if (listing)
+        metrics_add_run(&runs->metrics, url, !dry_run);
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
         if (!is_shown(pass, item))
@@ -51,13 +55,14 @@ static void add_rows(json_t *rows, const char *url, const s3ckpt_listing *listin
         put(row, "root", text_json(url));
         put(row, "deleted", json_boolean(item->deleted));
         put_count(row, "freed_bytes", item->freed_bytes);
-        push(rows, row);
+        push(runs->rows, row);
+        metrics_add_item(&runs->metrics, url, item, item->deleted && !dry_run);
     }
 }
 
-static s3ckpt_status prune_series(struct session *session, const char *url, const struct pass *pass,
-                                  json_t *rows)
+static s3ckpt_status prune_series(struct runs *runs, const char *url, const struct pass *pass)
 {
+    struct session *session = &runs->session;
     const struct command_line *settings = session->settings;
     const s3ckpt_policy *policy = &session->policy;
     s3ckpt_listing *listing = NULL;
@@ -65,9 +70,8 @@ static s3ckpt_status prune_series(struct session *session, const char *url, cons
         policy->keep ? s3ckpt_prune(session->root, policy, settings->dry_run, &listing, &session->error)
                      : s3ckpt_prune_as_recorded(session->root, policy->grace_seconds, settings->dry_run,
                                                 &listing, &session->error);
-    if (settings->json) {
-        add_rows(rows, url, listing, pass);
-    } else if (s3ckpt_listing_count(listing) > 0 && (!settings->quiet || settings->dry_run)) {
+    add_rows(runs, url, listing, pass);
+    if (runs->prints_tables && s3ckpt_listing_count(listing) > 0 && (!settings->quiet || settings->dry_run)) {
         if (settings->recursive)
             say("%s:", url);
         print_table(listing, pass);
@@ -76,84 +80,46 @@ static s3ckpt_status prune_series(struct session *session, const char *url, cons
     return status;
 }
 
-static void note_text(void *user, const char *text)
-{
-    push(user, json_string_nocheck(text));
-}
-
 /* Each series has its own policy, so the user need not choose one. */
-static s3ckpt_status prune_each_series(struct session *session, const char *url, json_t *rows)
+static s3ckpt_status prune_each_series(struct runs *runs, const char *url)
 {
+    struct session *session = &runs->session;
     json_auto_t *templates = need(json_array());
-    session->options.name_template = NULL;
     s3ckpt_status status = session_open(session, url);
     if (status == S3CKPT_OK)
         status = s3ckpt_find_series(session->root, note_text, templates, &session->error);
     size_t count = json_array_size(templates);
     if (status == S3CKPT_OK && count == 0)
-        return prune_series(session, url, &(struct pass){0}, rows);
+        return prune_series(runs, url, &(struct pass){0});
     for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
         const char *series = session->options.name_template = json_string_value(json_array_get(templates, i));
         status = session_open(session, url);
         if (status == S3CKPT_OK)
-            status =
-                prune_series(session, url, &(struct pass){count > 1 ? series : NULL, i + 1 == count}, rows);
+            status = prune_series(runs, url, &(struct pass){count > 1 ? series : NULL, i + 1 == count});
     }
     session->options.name_template = NULL;
     return status;
 }
 
-static s3ckpt_status prune_root(struct session *session, const char *url, json_t *rows)
+static s3ckpt_status prune_run(struct runs *runs, const char *url)
 {
+    struct session *session = &runs->session;
     if (!session->policy.keep && !session->settings->name_template)
-        return prune_each_series(session, url, rows);
+        return prune_each_series(runs, url);
     s3ckpt_status status = session_open_series(session, url);
-    return status == S3CKPT_OK ? prune_series(session, url, &(struct pass){0}, rows) : status;
-}
-
-/* One run that cannot be pruned does not hold up the others. */
-static s3ckpt_status prune_all(struct session *session, json_t *rows)
-{
-    const char *top = session->settings->operands[0];
-    json_t *roots = need(json_array());
-    size_t failures = 0;
-    s3ckpt_status status = session_open(session, top);
-    if (status == S3CKPT_OK)
-        status = s3ckpt_find_roots(session->root, note_text, roots, &session->error);
-    size_t count = json_array_size(roots);
-    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
-        s3ckpt_status pruned = prune_root(session, json_string_value(json_array_get(roots, i)), rows);
-        if (pruned == S3CKPT_CANCELLED)
-            status = pruned;
-        else
-            failures += report(pruned, &session->error) != EXIT_DONE;
-    }
-    json_decref(roots);
-    if (status == S3CKPT_OK && count == 0)
-        complain("warning: there are no checkpoints under %s; check the URL", top);
-    if (status == S3CKPT_OK && failures)
-        return session_fail(session, S3CKPT_IO_ERROR, "%zu of %zu runs under %s were not pruned", failures,
-                            count, top);
-    return status;
+    return status == S3CKPT_OK ? prune_series(runs, url, &(struct pass){0}) : status;
 }
 
 static int run(const struct command_line *settings)
 {
-    struct session session;
-    session_init(&session, settings);
-    int usage = session_take_policy(&session);
+    struct runs runs;
+    int usage = runs_init(&runs, settings);
     if (usage != EXIT_DONE)
         return usage;
-
-    json_t *rows = need(json_array());
-    s3ckpt_status status =
-        settings->recursive ? prune_all(&session, rows) : prune_root(&session, settings->operands[0], rows);
-    if (settings->json && (status == S3CKPT_OK || json_array_size(rows) > 0))
-        print_json(json_incref(rows));
+    s3ckpt_status status = runs_visit(&runs, prune_run, "pruned");
     if (status == S3CKPT_OK && settings->dry_run && !settings->quiet)
         complain("this was a dry run; nothing was deleted");
-    json_decref(rows);
-    return session_end(&session, status);
+    return runs_end(&runs, status);
 }
 
 static const struct option options[] = {
@@ -173,6 +139,6 @@ const struct command prune_command = {
     .examples = "  s3ckpt prune s3://bucket --recursive --dry-run\n"
                 "  s3ckpt prune s3://bucket/run --keep 3 --keep-best 2 --metric loss\n"
                 "  s3ckpt prune s3://bucket/run --keep 2 --keep-within 7d\n",
-    .options = {policy_options, options},
+    .options = {policy_options, options, metrics_options},
     .run = run,
 };

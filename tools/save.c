@@ -40,6 +40,16 @@ static int make_metadata(const struct command_line *settings, char **text)
     return status;
 }
 
+/* A quicker save is not worth tuning. */
+#define ADVICE_SECONDS 5.0
+
+static json_t *limits_json(const s3ckpt_limits *limits)
+{
+    return json_pack("{sf sf sf sf sf sf sf}", "copy", limits->copy, "processors", limits->processors,
+                     "network", limits->network, "throttling", limits->throttling, "cap", limits->cap,
+                     "earlier_saves", limits->earlier_saves, "commit", limits->commit);
+}
+
 static void print_result(const struct command_line *settings, const s3ckpt_report *saved)
 {
     if (settings->json) {
@@ -52,6 +62,9 @@ static void print_result(const struct command_line *settings, const s3ckpt_repor
         put(json, "seconds", real_json(saved->seconds));
         put_count(json, "requests", saved->requests);
         put_count(json, "retries", saved->retries);
+        put(json, "limited_by", *saved->limited_by ? json_string(saved->limited_by) : json_null());
+        put(json, "advice", *saved->advice ? json_string(saved->advice) : json_null());
+        put(json, "limits", limits_json(&saved->limits));
         print_json(json);
     } else if (!settings->quiet && saved->skipped) {
         say("skipped %s, which is already in %s", saved->name, settings->operands[1]);
@@ -59,6 +72,8 @@ static void print_result(const struct command_line *settings, const s3ckpt_repor
         say("saved %s to %s: %s, stored as %s, in %s", saved->name, settings->operands[1],
             format_size((double)saved->bytes).text, format_size((double)saved->stored_bytes).text,
             format_duration(saved->seconds).text);
+        if (saved->seconds >= ADVICE_SECONDS || settings->verbose)
+            say("limited by %s: %s", saved->limited_by, saved->advice);
     }
 }
 

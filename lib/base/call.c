@@ -7,6 +7,8 @@ void traffic_add(struct traffic *to, const struct traffic *from)
     if (to) {
         atomic_fetch_add(&to->requests, from->requests);
         atomic_fetch_add(&to->retries, from->retries);
+        atomic_fetch_add(&to->capped_micros, from->capped_micros);
+        atomic_fetch_add(&to->throttled_micros, from->throttled_micros);
     }
 }
 

@@ -25,6 +25,8 @@ struct cancel {
 
 struct traffic {
     atomic_uint_least64_t requests, retries;
+    /* Bulk data waited this long for the user's cap, and for the store's limits on requests. */
+    atomic_uint_least64_t capped_micros, throttled_micros;
 };
 
 /* Each member may be NULL. */

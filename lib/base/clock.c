@@ -2,11 +2,21 @@
 
 #include <time.h>
 
-double clock_now(void)
+static double read_seconds(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+double clock_now(void)
+{
+    return read_seconds(CLOCK_MONOTONIC);
+}
+
+double clock_thread_cpu(void)
+{
+    return read_seconds(CLOCK_THREAD_CPUTIME_ID);
 }
 
 int64_t clock_wall_ms(void)

@@ -7,6 +7,8 @@
 
 /* Returns seconds on the monotonic clock. */
 double clock_now(void);
+/* Returns the seconds of processor time that this thread has used. */
+double clock_thread_cpu(void);
 /* Returns milliseconds since 1970, by this machine's clock. */
 int64_t clock_wall_ms(void);
 void clock_sleep(double seconds);

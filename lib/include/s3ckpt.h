@@ -380,6 +380,28 @@ typedef struct s3ckpt_spread {
     int slowest_rank;
 } s3ckpt_spread;
 
+/* These split a save's time by what it was waiting for, so they add up to about its `seconds`. */
+typedef struct s3ckpt_limits {
+    double copy;          /* This is reading the state from a GPU, from memory or from files. */
+    double processors;    /* This is checksumming, compressing, and sending with no processor to spare. */
+    double network;       /* This is the link and the store, or the disk of a directory. */
+    double throttling;    /* The store asked to slow down, or the rank kept to its share of the writes. */
+    double cap;           /* This is max_bytes_per_second. */
+    double earlier_saves; /* The root's earlier saves were still in flight. */
+    double commit;        /* This is round trips to the store, waiting for other ranks, and pruning. */
+} s3ckpt_limits;
+
+/* This tells how much of a save has reached the store, in bytes before compression. */
+typedef struct s3ckpt_progress {
+    uint64_t bytes_done, bytes_total; /* These add up the ranks that are counted. */
+    int world_size;
+    int ranks_counted;
+    int slowest_rank; /* Of those counted, this rank has sent the smallest fraction of its bytes. */
+    int silent_rank;  /* This is the lowest rank that should have been heard from and has not, or -1. */
+    double slowest_fraction;
+    double age_seconds; /* The oldest of the ranks' figures is this old. */
+} s3ckpt_progress;
+
 /* A report describes one save or restore on this rank. The phases overlap, so their times do not add up. */
 typedef struct s3ckpt_report {
     const char *name;
@@ -401,6 +423,11 @@ typedef struct s3ckpt_report {
     double store_wait_seconds; /* Of blocked_seconds, so many passed while uploads held all the staging
                                   memory. */
     uint64_t spare_bytes;      /* The save used so much of the spare GPU memory that it was lent. */
+    bool failed;
+    /* A save that succeeded names the largest of its `limits`, and says what to change. Others have "". */
+    const char *limited_by;
+    const char *advice;
+    s3ckpt_limits limits;
 } s3ckpt_report;
 
 /* ---- Saving ---- */
@@ -488,6 +515,11 @@ S3CKPT_API bool s3ckpt_job_done(s3ckpt_job *job);
 S3CKPT_API bool s3ckpt_job_captured(s3ckpt_job *job);
 /* Asks the save to stop, on all ranks. It may still commit, which s3ckpt_job_wait tells. */
 S3CKPT_API void s3ckpt_job_cancel(s3ckpt_job *job);
+/*
+ * Tells how far the save is, without a request. The coordinator's job counts the other ranks too, once the
+ * save has run for some seconds. Any other job counts only its own rank.
+ */
+S3CKPT_API s3ckpt_progress s3ckpt_job_progress(s3ckpt_job *job);
 /* Returns NULL until the save has ended. */
 S3CKPT_API const s3ckpt_report *s3ckpt_job_report(s3ckpt_job *job);
 /* Frees the job without stopping its save. A job may outlive its root. */
@@ -631,6 +663,7 @@ typedef struct s3ckpt_item {
     bool deleted;       /* This prune or removal deleted it, or in a dry run would have. */
     const char *reason; /* This says why it is kept, deleted or damaged. It may be empty. */
     uint64_t freed_bytes;
+    const s3ckpt_progress *progress; /* s3ckpt_list sets this for an unfinished save that has told any. */
 } s3ckpt_item;
 
 /*

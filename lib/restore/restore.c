@@ -313,6 +313,8 @@ static void record_success(struct restore *restore)
         .ranks = spread_of(restore->times, (size_t)root->options.world_size),
         .warnings = buffer_text(&root->restored_warnings),
         .receipt = "",
+        .limited_by = "",
+        .advice = "",
     };
 }
 

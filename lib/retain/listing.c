@@ -1,10 +1,12 @@
 #include "retain/listing.h"
 
-#include "retain/dependents.h"
-#include "root.h"
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "retain/dependents.h"
+#include "root.h"
+#include "series/progress.h"
 
 struct row {
     s3ckpt_item item;
@@ -120,6 +122,7 @@ static bool add_row(s3ckpt_listing *listing, const struct folder_summary *summar
         row.series = row.info.name_template;
     }
     row.item.pinned = summary->pinned;
+    row.item.progress = save->progress.ranks_counted ? &save->progress : NULL;
     bool dropped = outcome->policy && save_is_dropped(save);
     row.item.deleted = dropped && (save->erased || outcome->dry_run);
     row.item.freed_bytes = row.item.deleted && !outcome->keeps_versions ? save->bytes : 0;
@@ -223,6 +226,25 @@ void s3ckpt_listing_free(s3ckpt_listing *listing)
     free(listing);
 }
 
+struct progress_search {
+    struct store *store;
+    const summary_list *folders;
+};
+
+/* Credentials that may not list the notes still get the rest of the listing. */
+static s3ckpt_status read_progress(void *user, size_t index, const struct call *call)
+{
+    const struct progress_search *search = user;
+    FOR_EACH (struct save, save, search->folders->items[index].saves) {
+        if (save->soundness != SAVE_UNFINISHED || !save->native || save->half_deleted)
+            continue;
+        s3ckpt_status status = progress_read(search->store, save->id.save, -1, &save->progress, call);
+        if (status && status != S3CKPT_DENIED)
+            return status;
+    }
+    return S3CKPT_OK;
+}
+
 s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listing, s3ckpt_error *error)
 {
     struct cancel cancel;
@@ -238,5 +260,7 @@ s3ckpt_status s3ckpt_list(s3ckpt_root *root, bool quick, s3ckpt_listing **listin
     TRY(inventory_take(series, &scope, &inventory, &warnings, &call));
     TRY(inventory_examine(series, &inventory, &(struct examination){.quick = quick}, NULL, &call));
     TRY(dependents_name(&inventory.folders, error));
+    TRY(workers_each(series->network, inventory.folders.count, read_progress,
+                     &(struct progress_search){series->store, &inventory.folders}, &call));
     return listing_make(listing, series->name_template, &inventory, &warnings, &(struct outcome){0}, error);
 }

@@ -71,6 +71,7 @@ struct save {
     bool base_marked;  /* A deleter has marked a save that it needs. */
     bool has_score;
     double score;
+    s3ckpt_progress progress; /* Only s3ckpt_list reads this, for unfinished saves. */
 
     /* These come from the plan and the eraser. */
     enum verdict verdict;

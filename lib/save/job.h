@@ -13,6 +13,8 @@
 #define SAVE_JOB_H
 
 #include "engine/engine.h"
+#include "save/herald.h"
+#include "save/limits.h"
 #include "save/peers.h"
 #include "save/plan.h"
 #include "save/saver.h"
@@ -138,6 +140,8 @@ struct s3ckpt_job {
     struct capture capture;
     struct encoding encoding;
     struct stream stream;
+    struct herald herald;
+    struct limit_clock limit_clock;
     s3ckpt_report report;
 };
 

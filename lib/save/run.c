@@ -239,6 +239,8 @@ static void write_result(s3ckpt_job *job, const s3ckpt_error *failure)
     report->ranks = job->commit.upload_seconds;
     report->warnings = buffer_text(&job->commit.warnings);
     report->receipt = job->receipt_text.text;
+    report->failed = failure && !skipped;
+    limits_report(job, !failure);
 }
 
 void job_run(struct task *task)
@@ -251,6 +253,7 @@ void job_run(struct task *task)
     s3ckpt_status status = S3CKPT_OK;
     bool failed = false;
     heartbeat_start(job->peers.ranks->heartbeat);
+    herald_start(job);
     pthread_mutex_lock(&job->lock);
     for (enum job_state state; (state = job_next_state(job, status)) != JOB_ENDED;) {
         job->state = state;
@@ -263,6 +266,7 @@ void job_run(struct task *task)
         pthread_mutex_lock(&job->lock);
     }
     heartbeat_stop(job->peers.ranks->heartbeat);
+    herald_stop(job);
     write_result(job, failed ? &error : NULL);
     stream_end(job);
     peers_end(&job->peers);

@@ -72,12 +72,15 @@ static void send_part(struct task *task)
     s3ckpt_job *job = part->job;
     struct store_body body = {part->spans.items, part->spans.count, part->size, part->crc32c, true};
     s3ckpt_error error;
+    double began = clock_now(), cpu_before = clock_thread_cpu();
     if (cancel_check(&job->stop, &error) || upload_send(part->upload, part->number, part->last, &body,
                                                         &(struct call){&job->stop, &job->traffic, &error}))
         job_fail(job, &error);
     else
         log_progress(&job->engine->log, &job->bytes_done, part->raw_size, job->plan.bytes);
     pthread_mutex_lock(&job->lock);
+    job->limit_clock.sending_seconds += clock_now() - began;
+    job->limit_clock.sending_cpu_seconds += clock_thread_cpu() - cpu_before;
     for (size_t i = 0; i < part->batches.count; i++)
         batch_release(part->batches.items[i]);
     job->stream.parts_running--;

@@ -24,7 +24,7 @@ from .errors import (
 from .folders import restore_folder, save_folder
 from .job import Job
 from .options import Collective, Policy, S3Options
-from .records import Entry, Info, Item, Report, Spread
+from .records import Entry, Info, Item, Limits, Progress, Report, Spread
 from .root import Root, new_run_id
 from .state import Flags, State
 
@@ -47,10 +47,12 @@ __all__ = [
     "InvalidError",
     "Item",
     "Job",
+    "Limits",
     "MismatchError",
     "NoMemoryError",
     "NotFoundError",
     "Policy",
+    "Progress",
     "PrunedError",
     "Report",
     "Root",

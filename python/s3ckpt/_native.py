@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,14 @@ def callback(signature: str, function: Any, failure: Any = None) -> Any:
     return ffi.callback(signature, function, error=failure, onerror=_keep)
 
 
-# Entering any Python function runs the pending signal handlers, so Ctrl-C raises in this one.
-interrupted = callback("bool(void *)", lambda _user: _raised.exception is not None, True)
+def while_waiting(function: Callable[[], object]) -> Any:
+    """An `interrupted` callback that calls `function`. Signal handlers run in it, so Ctrl-C raises."""
+
+    def ask(_user: Any) -> bool:
+        function()
+        return _raised.exception is not None
+
+    return callback("bool(void *)", ask, True)
 
 
 def call(function: Any, *arguments: Any) -> None:

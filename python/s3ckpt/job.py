@@ -1,18 +1,30 @@
 """A save in flight."""
 
 import logging
+import threading
+import time
 from typing import Any
 
 from ._native import Owner, call, ffi, lib
-from .records import Report
+from .options import ReportCallback
+from .records import Progress, Report
 
 log = logging.getLogger("s3ckpt")
 
+#: A save's progress is logged at most this often.
+PROGRESS_SECONDS = 10.0
 
-def log_report(verb: str, report: Report) -> None:
+
+def announce(operation: str, report: Report, on_report: ReportCallback | None) -> None:
+    """Logs the report of a "save" or "restore", and offers it to the callback, which cannot fail it."""
     for warning in report.warnings:
         log.warning("%s", warning)
-    log.info("%s %s", verb, report)
+    log.info("%s of %s", operation, report)
+    try:
+        if on_report is not None:
+            on_report(report.as_dict(f"{operation}/"))
+    except Exception:
+        log.exception("on_report failed for the %s of %s", operation, report.name)
 
 
 class Job:
@@ -21,11 +33,14 @@ class Job:
     In a forked child, every method raises InvalidError.
     """
 
-    def __init__(self, handle: Any, owners: list[object]) -> None:
+    def __init__(self, handle: Any, owners: list[object], on_report: ReportCallback | None = None) -> None:
         self._handle = ffi.gc(handle, lib.s3ckpt_job_free)
         self._process = Owner("this save was started before a fork; only the parent can follow it")
         self._owners = owners
         self._report: Report | None = None
+        self._on_report = on_report
+        self._announced = threading.Lock()
+        self._started = self._logged = time.monotonic()
 
     def done(self) -> bool:
         """Whether the save has ended, well or not. This also lets go of memory that it has captured."""
@@ -35,8 +50,23 @@ class Job:
             self._owners = []
         if ended and self._report is None:
             self._report = Report.from_c(lib.s3ckpt_job_report(self._handle))
-            log_report("save of", self._report)
+            if self._announced.acquire(blocking=False):
+                announce("save", self._report, self._on_report)
+        self.log_progress()
         return ended
+
+    @property
+    def progress(self) -> Progress:
+        """How far the save is. After some seconds the coordinator's job counts the other ranks too."""
+        self._process.check()
+        return Progress.from_c(lib.s3ckpt_job_progress(self._handle))
+
+    def log_progress(self) -> None:
+        """Logs the progress of a save in flight, unless that was done a moment ago."""
+        now = time.monotonic()
+        if self._report is None and now - self._logged >= PROGRESS_SECONDS:
+            self._logged = now
+            log.info("saving for %.0f s: %s", now - self._started, self.progress)
 
     def wait(self, timeout: float | None = None) -> Report:
         """Returns once the save is committed, or raises its failure.

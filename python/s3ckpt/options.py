@@ -1,11 +1,14 @@
 """Settings of a root. None means the C library's default, which s3ckpt.h gives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypedDict
 
 from ._native import Struct, choice, lib, text
 
 IfExists = Literal["refuse", "skip", "replace"]
+#: It gets the numbers of each save and restore, under names such as "save/seconds".
+ReportCallback = Callable[[dict[str, float]], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +86,7 @@ class RootOptions(TypedDict, total=False):
     differing_replicas: Literal["fail", "first"]
     incremental: bool
     longest_chain: int | None
+    on_report: ReportCallback | None
 
 
 class Collective(Protocol):

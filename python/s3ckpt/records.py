@@ -42,6 +42,51 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """A save's seconds, split by what it was waiting for."""
+
+    copy: float = 0
+    processors: float = 0
+    network: float = 0
+    throttling: float = 0
+    cap: float = 0
+    earlier_saves: float = 0
+    commit: float = 0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How much of a save has reached the store, in bytes before compression, on the ranks counted."""
+
+    bytes_done: int
+    bytes_total: int
+    world_size: int
+    ranks_counted: int
+    slowest_rank: int
+    slowest_fraction: float
+    #: This is the lowest rank that should have been heard from, and has not.
+    silent_rank: int | None
+    #: The oldest of the ranks' figures is this old.
+    age_seconds: float
+
+    @staticmethod
+    def from_c(progress: Any) -> "Progress":
+        return _copy(
+            Progress, progress, silent_rank=progress.silent_rank if progress.silent_rank >= 0 else None
+        )
+
+    @property
+    def fraction(self) -> float:
+        return self.bytes_done / self.bytes_total if self.bytes_total else self.slowest_fraction
+
+    def __str__(self) -> str:
+        words = f"{self.fraction:.0%} of {self.bytes_total / 1e6:,.1f} MB sent"
+        if self.ranks_counted > 1:
+            words += f"; rank {self.slowest_rank} is the slowest, at {self.slowest_fraction:.0%}"
+        return words if self.silent_rank is None else f"{words}; no word from rank {self.silent_rank}"
+
+
+@dataclass(frozen=True)
 class Report:
     """One save or restore, on this rank. The stages overlap, so their times do not add up."""
 
@@ -61,22 +106,43 @@ class Report:
     ranks: Spread
     warnings: tuple[str, ...]
     receipt: str
+    failed: bool = False
+    #: For a save that succeeded, this names the largest of `limits`, and `advice` says what to change.
+    limited_by: str = ""
+    advice: str = ""
+    limits: Limits = Limits()
 
     @staticmethod
     def from_c(report: Any) -> "Report":
         warnings = tuple(text(report.warnings).splitlines())
         ranks = _copy(Spread, report.ranks)
-        return _copy(Report, report, step=_step(report.step), ranks=ranks, warnings=warnings)
+        limits = _copy(Limits, report.limits)
+        return _copy(Report, report, step=_step(report.step), ranks=ranks, warnings=warnings, limits=limits)
+
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Every number in it, under names such as "seconds" and "limits/network"."""
+        figures = {**vars(self), "warnings": len(self.warnings)}
+        for group in ("ranks", "limits") if self.limited_by else ("ranks",):
+            figures |= {f"{group}/{name}": value for name, value in vars(figures[group]).items()}
+        if self.seconds:
+            figures["bytes_per_second"] = self.bytes / self.seconds
+        return {
+            prefix + name: int(value) if isinstance(value, bool) else value
+            for name, value in figures.items()
+            if isinstance(value, int | float)
+        }
 
     def __str__(self) -> str:
         if self.skipped:
             return f"{self.name}: skipped, since it exists"
+        if self.failed:
+            return f"{self.name}: failed after {self.seconds:.2f} s"
         return (
             f"{self.name}: {self.bytes / 1e6:,.1f} MB ({self.stored_bytes / 1e6:,.1f} MB stored) in "
             f"{self.seconds:.2f} s; blocked {self.blocked_seconds:.2f} s, copy {self.copy_seconds:.2f} s, "
             f"transfer {self.transfer_seconds:.2f} s, commit {self.commit_seconds:.2f} s; "
             f"{self.requests} requests, {self.retries} retries; slowest rank {self.ranks.slowest_rank}"
-        )
+        ) + (f"; limited by {self.limited_by}: {self.advice}" if self.limited_by else "")
 
 
 def _metadata(stored: str) -> dict[str, Any]:
@@ -132,11 +198,14 @@ class Item(Info):
     deleted: bool
     reason: str
     freed_bytes: int
+    #: An unfinished save has this, once it has run for some seconds.
+    progress: Progress | None = None
 
     @staticmethod
     def from_c(item: Any) -> "Item":
         state = ("committed", "incomplete", "damaged")[item.condition]
-        return _copy(Item, item, state=state, **vars(Info.from_c(item.info)))
+        progress = Progress.from_c(item.progress) if item.progress else None
+        return _copy(Item, item, state=state, progress=progress, **vars(Info.from_c(item.info)))
 
 
 @dataclass(frozen=True)

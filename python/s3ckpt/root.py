@@ -18,15 +18,15 @@ from ._native import (
     choice,
     describe,
     ffi,
-    interrupted,
     lib,
     string,
     text,
+    while_waiting,
 )
 from .checkpoint import Checkpoint
 from .errors import Error, InvalidError
-from .job import Job, log, log_report
-from .options import Collective, IfExists, Policy, S3Options
+from .job import Job, announce, log
+from .options import Collective, IfExists, Policy, ReportCallback, S3Options
 from .records import Item, Report
 from .state import State
 
@@ -85,15 +85,17 @@ def _collective(collective: Collective) -> Struct:
 class _Open:
     """What must be wound up. It is apart from Root, so that a finalizer can hold it."""
 
-    def __init__(self, handle: Any, options: Struct) -> None:
+    def __init__(self, handle: Any, options: Struct, jobs: list[Job]) -> None:
         self.handle = handle
         self.options = options
         self.owner = Owner("this root was opened before a fork; open another in the child")
-        self.jobs: list[Job] = []
+        self.jobs = jobs
         self.checkpoints: list[Checkpoint] = []
 
     def reap(self) -> None:
-        self.jobs = [job for job in self.jobs if not job.done()]
+        # A report's callback may start another save, so the list can change meanwhile.
+        ended = [job for job in tuple(self.jobs) if job.done()]
+        self.jobs[:] = [job for job in self.jobs if job not in ended]
 
     def close(self) -> None:
         handle, self.handle = self.handle, None
@@ -137,6 +139,7 @@ class Root:
         differing_replicas: Literal["fail", "first"] = "fail",
         incremental: bool = False,
         longest_chain: int | None = None,
+        on_report: ReportCallback | None = None,
         collective: Collective | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -145,7 +148,11 @@ class Root:
     ) -> None:
         if keep == 0:
             raise InvalidError("keep is at least 1. To keep every checkpoint, leave it out")
+        if on_report is not None and not callable(on_report):
+            raise InvalidError(f"on_report is a function that takes a dict, not {on_report!r}")
         self.url = os.fspath(url)
+        self._on_report = on_report
+        jobs: list[Job] = []
         self.rank, self.world_size = (collective.rank, collective.size) if collective else (rank, world_size)
         options = Struct(
             "options",
@@ -171,9 +178,9 @@ class Root:
                 off=lib.S3CKPT_COMPRESS_OFF,
                 compatible=lib.S3CKPT_COMPRESS_COMPATIBLE,
             ),
-            interrupted=interrupted,
             incremental=incremental,
             longest_chain=longest_chain,
+            interrupted=while_waiting(lambda: [job.log_progress() for job in jobs]),
             differing_replicas=choice(
                 "differing_replicas",
                 differing_replicas,
@@ -183,7 +190,7 @@ class Root:
         )
         opened = ffi.new("s3ckpt_root **")
         call(lib.s3ckpt_open, opened, string(url), options.pointer)
-        self._open = _Open(opened[0], options)
+        self._open = _Open(opened[0], options, jobs)
         self._owner = self._open.owner
         weakref.finalize(self, self._open.abandon)
 
@@ -224,7 +231,7 @@ class Root:
                 call(start, self._handle, started)
             finally:
                 if started[0]:
-                    job = Job(started[0], list(owners))
+                    job = Job(started[0], list(owners), self._on_report)
                     self._open.jobs.append(job)
                     self._open.reap()
         return job
@@ -388,7 +395,7 @@ class Root:
                     raise failures[0] from failures[0].__cause__
                 raise
             report = Report.from_c(lib.s3ckpt_restore_report(self._handle))
-        log_report("restore of", report)
+        announce("restore", report, self._on_report)
         return report
 
     def open(self, which: Which = None) -> Checkpoint:

@@ -12,7 +12,7 @@ from build_native import HEADER, declarations
 
 RECORD = Path(__file__).with_name("interface.txt")
 # Callers allocate or embed these, and they have no size field.
-FIXED_STRUCTS = ("s3ckpt_error", "s3ckpt_norms", "s3ckpt_spread")
+FIXED_STRUCTS = ("s3ckpt_error", "s3ckpt_limits", "s3ckpt_norms", "s3ckpt_progress", "s3ckpt_spread")
 UNFROZEN_MACROS = ("S3CKPT_H", "S3CKPT_API", "S3CKPT_VERSION")
 
 
