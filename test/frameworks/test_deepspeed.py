@@ -1,4 +1,7 @@
+import gc
 import logging
+import os
+import sys
 
 import deepspeed
 import pytest
@@ -86,6 +89,34 @@ def test_zero_resumes_exactly_and_on_another_world_size_and_stage(course, config
     assert writers_of(course.root, *moments) == {0, 1}
     for world, other in others:
         course.resized(world, final, run, other)
+
+
+def offloaded(root, stage):
+    """DeepSpeed chooses its own Adam for this, which has a part in C++."""
+    config = zero_config(stage, "bf16", offload_optimizer={"device": "cpu"}) | SCHEDULER
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01}}
+    first, second = (
+        deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+        for model in (llama(0), llama(1))
+    )
+    assert type(first.basic_optimizer).__name__ == "DeepSpeedCPUAdam"
+    train_step(first, 1)
+    with Checkpointer(root) as checkpoints:
+        checkpoints.save(stage, {"model": first})
+        checkpoints.restore({"model": second}, stage)
+    del checkpoints
+    gc.collect()
+    for step in (2, 3):
+        assert train_step(second, step) == train_step(first, step)
+    assert_equal(whole_state(second), whole_state(first))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_offloaded_optimizer_goes_on_after_a_save_and_a_restore(course, build, monkeypatch, stage):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(build / "deepspeed"))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # It has ninja.
+    deepspeed.ops.op_builder.CPUAdamBuilder().load()  # The first time, this compiles for a minute.
+    course.on(2, offloaded, course.root, stage)
 
 
 class Odd(torch.nn.Module):

@@ -184,6 +184,13 @@ class _Group(dict[str, Any]):
             self._real[key] = value
 
 
+@functools.cache
+def _twin_class(kind: type) -> type:
+    """The finalizer of an offloaded optimizer frees its part in C++, which a twin only borrows."""
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), names | {"__del__": lambda _twin: None})
+
+
 def _with_masters(outer: Any, masters: list[_Master], key: Key) -> torch.optim.Optimizer:
     """A twin of the inner optimizer with the same state. Between steps, ZeRO-3's own lists no parameters."""
     inner = outer.optimizer
@@ -196,7 +203,7 @@ def _with_masters(outer: Any, masters: list[_Master], key: Key) -> torch.optim.O
                     "belongs to no parameter. Let the engine write a folder, and save that with "
                     "s3ckpt.save_folder"
                 )
-    twin: Any = object.__new__(type(inner))
+    twin: Any = object.__new__(_twin_class(type(inner)))
     vars(twin).update(vars(inner))
     twin._optimizer_load_state_dict_post_hooks = inner._optimizer_load_state_dict_post_hooks.copy()
     twin.param_groups = [

@@ -323,7 +323,10 @@ class Module(Item):
 
     def _is_in_place(self, name: str, value: Any) -> bool:
         """Anything else reaches the module only if load_state_dict takes it."""
-        return value is getattr(self.children.get(name), "value", None) and self._is_own_memory(name)
+        child = self.children.get(name)
+        if isinstance(child, Tensor) and child.value is None:
+            return True  # It lies in a flat partition, and the module shows only a placeholder.
+        return value is getattr(child, "value", None) and self._is_own_memory(name)
 
 
 def _hooked(module: torch.nn.Module) -> Iterator[str]:
