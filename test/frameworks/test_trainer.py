@@ -23,7 +23,14 @@ from courses import (
 )
 from peft import LoraConfig, PeftModel, get_peft_model
 from s3ckpt.transformers import TrainerCheckpoints
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 DATA = [{"input_ids": row, "labels": row} for row in tokens(0, 16)]
 
@@ -193,6 +200,37 @@ def test_the_best_model_is_kept_and_loaded_and_a_subclass_keeps_its_files(course
     course.on(1, best_and_rollback, course.root)
 
 
+def scoring(best_step, **changes):
+    changes |= {"eval_strategy": "steps", "eval_steps": EVERY, "metric_for_best_model": "score"}
+    trainer = Trainer(
+        llama(), TrainingArguments(**settings(**changes)), train_dataset=DATA, eval_dataset=DATA[:2]
+    )
+    trainer.compute_metrics = lambda _: {"score": trainer.state.global_step == best_step}
+    return trainer
+
+
+def best_elsewhere(root):
+    trainer = scoring(2, save_total_limit=1)
+    trainer.data_collator = DataCollatorWithPadding(tokenizer())
+    checkpoints = TrainerCheckpoints(trainer, root)
+    trainer.train()
+    assert (steps_in(root), trainer.state.best_model_checkpoint) == ([2, LAST], f"{root}/2steps")
+    checkpoints.checkpointer.export("exported")
+    assert "tokenizer.json" in os.listdir("exported")
+
+    scoring(2, max_steps=2).train()
+    best = AutoModelForCausalLM.from_pretrained("out/checkpoint-2").state_dict()
+    for steps in (4, 6):
+        trainer = scoring(2, max_steps=steps, load_best_model_at_end=True)
+        checkpoints = TrainerCheckpoints(trainer, f"{root}-moved")
+        trainer.train(resume_from_checkpoint=checkpoints.fetch() or "out/checkpoint-2")
+        assert_equal(trainer.model.state_dict(), best)
+
+
+def test_the_best_model_is_kept_without_loading_it_and_loaded_from_before_a_move(course):
+    course.on(1, best_elsewhere, course.root)
+
+
 def moved_over(root):
     def new_trainer(**changes):
         return Trainer(llama(), TrainingArguments(**settings(**changes)), train_dataset=DATA)
@@ -207,6 +245,9 @@ def moved_over(root):
         TrainerCheckpoints(new_trainer(save_strategy="no"), root)
     with pytest.raises(s3ckpt.InvalidError, match="already has"):
         TrainerCheckpoints(trainer, root)
+    TrainerCheckpoints(trainer := new_trainer(), root)
+    with pytest.raises(s3ckpt.UnsupportedError, match="outside the Trainer's own loop"):
+        trainer._save_checkpoint(trainer.model, None)
 
 
 def test_a_run_moves_over_from_the_trainers_own_folder(course):

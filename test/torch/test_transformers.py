@@ -84,6 +84,14 @@ def test_the_best_checkpoint_is_kept_and_fetched(root, tmp_path):
     assert sorted(os.listdir(tmp_path / "second")) == ["checkpoint-20", "checkpoint-60"]
 
 
+def test_the_best_checkpoint_is_kept_even_if_it_is_not_to_be_loaded(root, tmp_path):
+    best = {"metric_for_best_model": "loss", "greater_is_better": True, "learning_rate": 0.01}
+    args = arguments(tmp_path, max_steps=40, eval_strategy="steps", eval_steps=20, save_steps=20, **best)
+    uploads = CheckpointCallback(root, keep=1)
+    Trainer(Model(), args, train_dataset=DATA, eval_dataset=DATA, callbacks=[uploads]).train()
+    assert steps_in(root) == [20, 40]
+
+
 def test_the_best_saved_is_fetched_when_a_better_one_was_only_evaluated(root, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "greater_is_better": False}
     best |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2}

@@ -128,7 +128,7 @@ class TrainerCheckpoints:
     ) -> None:
         _check(trainer)
         options.setdefault("keep", trainer.args.save_total_limit or None)
-        if trainer.args.load_best_model_at_end:
+        if trainer.args.metric_for_best_model:
             options["keep"] = keeping_best(options["keep"])
         #: For `list`, `export`, `pin` and the rest.
         self.checkpointer = Checkpointer(root, allow_pickle=allow_pickle, **options)
@@ -189,7 +189,8 @@ class TrainerCheckpoints:
 
             self._model = adapter_of(self._model)
         if trainer.is_world_process_zero():
-            self._files = read_files([each for each in [trainer.processing_class] if each is not None])
+            tokenizers = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
+            self._files = read_files(next((each for each in tokenizers if each is not None), None))
             if generation := getattr(trainer.model, "generation_config", None):
                 self._files["generation_config.json"] = generation.to_json_string().encode()
         if resumes:
@@ -200,20 +201,24 @@ class TrainerCheckpoints:
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         trainer, step = self._trainer, self._trainer.state.global_step
+        if self._model is None:
+            raise UnsupportedError(
+                f"{type(trainer).__name__} saves outside the Trainer's own loop. Use CheckpointCallback"
+            )
         with tempfile.TemporaryDirectory(dir=self._temporary.name) as self._writing_to:
             try:
                 yield
                 files = read_files(Path(self._writing_to, f"checkpoint-{step}"))
             finally:
                 self._writing_to = None
-        # The Trainer takes this for a folder on the disk, and `_end` does its work.
-        trainer.state.best_model_checkpoint = None
+        # Until then, the best of a run that has moved over is a folder on the disk, which the Trainer loads.
         if trainer.state.best_global_step == step:
-            self._best = step
+            self._best, trainer.state.best_model_checkpoint = step, None
         own = {name: files.pop(name) for name in list(files) if name.startswith("rng_state")}
         state = self._state(whole=not trainer.args.save_only_model) | {"random": PerRank(own)}
         if trainer.is_world_process_zero():
-            progress = json.loads(files[_STATE_FILE]) | {"best_model_checkpoint": None}
+            progress = json.loads(files[_STATE_FILE])
+            progress["best_model_checkpoint"] = trainer.state.best_model_checkpoint
             state["trainer"] = {
                 "files": files | {_STATE_FILE: json.dumps(progress).encode()},
                 "best": self._best,
@@ -223,7 +228,7 @@ class TrainerCheckpoints:
             state,
             files=self._files,
             metrics={BEST: step if self._best == step else -1}
-            if trainer.args.load_best_model_at_end
+            if trainer.args.metric_for_best_model
             else None,
             if_exists="replace" if step == self._last else "refuse",
         )
@@ -232,7 +237,9 @@ class TrainerCheckpoints:
     def _end(self) -> str | None:
         """Returns where the best checkpoint is."""
         self.checkpointer.wait()
-        if self._best is None or not self._trainer.args.load_best_model_at_end:
+        if self._best is None:
             return None
-        restored = self.checkpointer.restore(self._state(whole=False), self._best)
-        return f"{self._url}/{restored.info.name}" if restored else None
+        if self._trainer.args.load_best_model_at_end:
+            self.checkpointer.restore(self._state(whole=False), self._best)
+        stored = (item for item in self.checkpointer.list() if item.step == self._best)
+        return next((f"{self._url}/{item.name}" for item in stored), None)

@@ -145,7 +145,7 @@ class CheckpointCallback(TrainerCallback):
     def _upload(self, args: TrainingArguments, state: TrainerState, step: int) -> None:
         """The files have been read when it returns, so the Trainer may delete them."""
         options, metrics = self._options.copy(), {}
-        if args.load_best_model_at_end:
+        if args.metric_for_best_model:
             metrics[BEST] = step if state.best_global_step == step else -1
             options["keep"] = keeping_best(options.get("keep"))
         self._root = self._root or Root(self._url, **options)
