@@ -108,6 +108,18 @@ def test_whatever_else_training_changes_is_stored_too(root):
     assert_equal(fresh.state_dict(), model.state_dict())
 
 
+def test_what_is_thawed_later_is_stored_from_then_on(root):
+    model, fresh = tuned(lora(), 1), tuned(lora(), 2)
+    state, norm = {"model": adapter_of(model)}, model.base_model.model.model.norm
+    with Checkpointer(root) as checkpoints:
+        checkpoints.save(1, state)
+        for step in (2, 3):
+            norm.weight.requires_grad_(step == 2).data += 1
+            checkpoints.save(step, state)
+        checkpoints.resume({"model": adapter_of(fresh)})
+    assert_equal(fresh.state_dict(), model.state_dict())
+
+
 def test_what_is_no_stored_adapter_is_refused():
     with pytest.raises(s3ckpt.InvalidError, match="takes a PeftModel, not a LlamaForCausalLM"):
         adapter_of(llama())

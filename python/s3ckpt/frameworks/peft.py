@@ -63,7 +63,7 @@ def adapter_of(model: torch.nn.Module, *, embeddings: bool | Literal["auto"] = "
     submodules = list(module.named_modules(remove_duplicate=False))
     canonical = namer(submodules)
     # PEFT picks and renames stand-ins, so that nothing is gathered.
-    stand_ins, trained = {}, {}
+    stand_ins, trained, frozen = {}, {}, {}
     for prefix, holder in submodules:
         flattened = {name: value for name, value in vars(holder).items() if isinstance(value, torch.Tensor)}
         for attribute, tensor in (
@@ -74,6 +74,8 @@ def adapter_of(model: torch.nn.Module, *, embeddings: bool | Literal["auto"] = "
                 stand_ins[name] = torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
                 if tensor.requires_grad or getattr(holder, "track_running_stats", False):
                     trained[name] = id(tensor)
+                elif isinstance(tensor, torch.nn.Parameter):
+                    frozen[name] = tensor
     own = {id(tensor): name for name, tensor in stand_ins.items()}
     copies = {
         each: canonical(f"{at}.x")[:-1]
@@ -87,4 +89,11 @@ def adapter_of(model: torch.nn.Module, *, embeddings: bool | Literal["auto"] = "
     names = {own[id(tensor)]: name for name, tensor in picked.items()}
     taken = {trained.get(name) for name in names}
     kept = {*names.values(), *(name for name, identity in trained.items() if identity not in taken)}
-    return View(model, lambda name: names.get(name, name), kept.__contains__, _config(found, adapter))
+
+    def keeps(name: str) -> bool:
+        """A parameter may be thawed later, as when another adapter takes its turn."""
+        if name in frozen and frozen[name].requires_grad:
+            kept.add(name)
+        return name in kept
+
+    return View(model, lambda name: names.get(name, name), keeps, _config(found, adapter))
