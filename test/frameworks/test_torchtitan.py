@@ -166,6 +166,9 @@ def settings(root):
         initial_load_model_only=False,
     )
     assert_equal(moved.state(), final)
+    assert_equal(job("checkpoint").state(), final)
+    train(job("checkpoint", load_step=LAST), last=LAST + 1)
+    assert job("checkpoint").progress.step == LAST + 1
 
     assert job(f"{root}-5", 7, last_save_model_only=True).manager.save(0, last_step=True)
     assert torch.equal(job(f"{root}-5").state()["layers.0.bias"], stage([0], 7)["layers"]["0"].bias)

@@ -107,6 +107,9 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         try:
             found = self.checkpointer.restore({}, None if step == -1 else step)
         except NotFoundError:
+            if self._has_titans_own(step):
+                self._rewinds = step != -1
+                return bool(super().load(step))
             if step != -1:
                 raise
             return self._load_initial()
@@ -115,6 +118,13 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         self._rewinds, self._to_pin = step != -1, None if self.load_only else found.step
         log.info("resumed from %s in %s", found.info.name, self.folder)
         return True
+
+    def _has_titans_own(self, step: int) -> bool:
+        """Whether torchtitan's own manager left that step, or with -1 any, in a folder on the disk."""
+        if "://" in self.folder:
+            return False
+        step = self._find_load_step() if step == -1 else step
+        return bool(self._is_resumable_checkpoint(self._create_checkpoint_id(step)))
 
     def _load_initial(self) -> bool:
         """An s3:// path is s3ckpt's. torchtitan loads any other, from DCP's or Hugging Face's files."""
