@@ -202,6 +202,8 @@ def refusals(root):
     assert model.global_step == 0
     with pytest.raises(s3ckpt.UnsupportedError, match="a hook has changed the checkpoint's state_dict"):
         new_trainer("parallel", [CheckpointIO(root)]).fit(Averaging(0), range(100))
+    with pytest.raises(s3ckpt.InvalidError, match="Fabric's DeepSpeedStrategy would ignore"):
+        lightning.Fabric(accelerator="cpu", strategy="deepspeed", plugins=[CheckpointIO(root)]).launch()
 
 
 def test_what_would_not_be_stored_is_an_error(course):

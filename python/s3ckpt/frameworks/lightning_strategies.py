@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.fabric.plugins import CheckpointIO
+from lightning.fabric.strategies import DeepSpeedStrategy as FabricDeepSpeedStrategy
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
@@ -129,6 +130,15 @@ def _connect(strategy: Any, model: Any, original: Any = Strategy.connect) -> Non
     original(strategy, model)
 
 
+def _refuse_fabric(_original: Any, _strategy: Any) -> None:
+    """Fabric's other sharded strategies refuse every plug-in by themselves."""
+    raise InvalidError(
+        "Fabric's DeepSpeedStrategy would ignore the plug-in. Give a Checkpointer the engine, as in "
+        '{"model": fabric.strategy.model}'
+    )
+
+
+_wrap(FabricDeepSpeedStrategy, "setup_environment", _refuse_fabric)
 Strategy.connect = _connect  # type: ignore[method-assign,assignment]
 for _kind in _SHARDED:
     _wrap(_kind, "lightning_module_state_dict", _nothing)
