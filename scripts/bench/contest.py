@@ -1,5 +1,6 @@
 """Running contestants side by side, and judging their figures against targets."""
 
+import random
 import statistics
 import sys
 from dataclasses import dataclass, field
@@ -62,6 +63,15 @@ class Table:
             self.targets.append(Target(f"{phase} CPU against {peer}", ratio, bound, at_most=True))
 
 
+def turns(entries: list[tuple[Row, Run]], number: int) -> list[tuple[Row, Run]]:
+    """Gives each pair of rounds a new order, which its second round reverses.
+
+    A server's speed drifts, and a run gains from memory that the one before it has just freed.
+    """
+    order = random.Random(number // 2).sample(entries, len(entries))
+    return order[::-1] if number % 2 else order
+
+
 def contest(
     title: str, place: Place | list[Place], contestants: dict[str, Run | Settings], rounds: int
 ) -> Table:
@@ -78,8 +88,7 @@ def contest(
 
     table = Table(title, [row for row, _ in entries])
     for number in range(rounds):
-        # Turn and turn about, since a server's speed drifts.
-        for row, run in entries[:: -1 if number % 2 else 1]:
+        for row, run in turns(entries, number):
             if sys.stderr.isatty():
                 print(
                     f"\r\033[Kround {number + 1} of {rounds}: {row.name}", end="", file=sys.stderr, flush=True

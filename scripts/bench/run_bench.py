@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--scale", type=float, default=1, help="of every size; 0.05 for a quick trial")
-    parser.add_argument("--rounds", type=int, help="runs of each contestant; by default 3 to 15")
+    parser.add_argument("--rounds", type=int, help="runs of each contestant; by default 3 to 31")
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(NAMES)}")
     arguments = parser.parse_args()
     kept = arguments.build / "bench/figures"

@@ -85,11 +85,11 @@ class Sections:
         yield table
 
     def tls(self) -> Iterator[Table]:
-        yield self._from_c("MinIO over TLS", places.tls, self.of.state("adam", 1), [4, 8], 3)
+        yield self._from_c("MinIO over TLS", places.tls, self.of.state("adam", 1), [4, 8], 9)
 
     def discard(self) -> Iterator[Table]:
         yield self._from_c(
-            "Discarding server", places.discarding, self.of.state("adam", 1), [2, 4, 8], 7, both=False
+            "Discarding server", places.discarding, self.of.state("adam", 1), [2, 4, 8], 21, both=False
         )
 
     def capped(self) -> Iterator[Table]:
@@ -234,7 +234,7 @@ class Sections:
                 label: self.of.in_directory(file, setting) for setting, label in COMPRESSION.items()
             }
             title = f"A directory in RAM, {size_of(file)} of {name}"
-            table = contest(title, places.nowhere, contestants, self.rounds(9))
+            table = contest(title, places.nowhere, contestants, self.rounds(31))
             judge_auto(table)
             table.thriftier(COMPRESSION["on"], COMPRESSION["off"], save=1.05, restore=1.25)
             yield table
