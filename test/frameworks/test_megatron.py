@@ -161,6 +161,10 @@ def run_distributed(root, watch, tensor, layout):
             start = checkpoints.resume(state)
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])
+            # Without Transformer Engine, Megatron's loader gives all parameters one counter, which Adam
+            # would then raise once for each of them.
+            for each in optimizer.optimizer.state.values():
+                each["step"] = each["step"].clone()
         for step in range(start + 1, LAST + 1):
             wrapped.zero_grad_buffer()
             optimizer.zero_grad()
