@@ -2,8 +2,12 @@
 
 SEPARATE_SUITES += frameworks
 
-.PHONY: test-frameworks
+.PHONY: test-frameworks test-frameworks-now
 test-frameworks:
+	+@$(if $(HAS_CONDA),$(MAKE) --no-print-directory test-frameworks-now,\
+	    echo "test-frameworks: skipped, since there is no micromamba, mamba or conda")
+
+test-frameworks-now:
 	@scripts/setup test
 	+@$(PARALLEL_MAKE) $(PYTHON_BUILT)
 	@python=$$(scripts/setup-torch frameworks) && S3CKPT_BUILD=$(BUILD) \
