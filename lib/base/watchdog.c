@@ -12,6 +12,7 @@ static const char *const descriptions[WATCHED_KINDS] = {
     [WATCHED_PROGRESS_CALLBACK] = "the progress callback",
     [WATCHED_LOG_CALLBACK] = "the log callback",
     [WATCHED_PREPARE_CALLBACK] = "the prepare callback",
+    [WATCHED_CONFIRM_CALLBACK] = "the confirm callback",
 };
 
 /* Describes a call that some thread is inside, or returns NULL. The lock must be held. */

@@ -18,6 +18,7 @@ enum watched {
     WATCHED_PROGRESS_CALLBACK,
     WATCHED_LOG_CALLBACK, /* Finishing one is no progress, since a rank that only polls logs too. */
     WATCHED_PREPARE_CALLBACK,
+    WATCHED_CONFIRM_CALLBACK,
     WATCHED_KINDS
 };
 

@@ -428,6 +428,8 @@ typedef struct s3ckpt_report {
     const char *limited_by;
     const char *advice;
     s3ckpt_limits limits;
+    /* So many of `bytes` came from GPU memory that the stream waited for only at the fence. */
+    uint64_t overlapped_bytes;
 } s3ckpt_report;
 
 /* ---- Saving ---- */
@@ -464,6 +466,12 @@ typedef struct s3ckpt_save_options {
      */
     void *spare;
     uint64_t spare_size;
+    /*
+     * This runs on a thread of the library, once the state has been read and before anything can commit. It
+     * may fail the save on all ranks, as when the state changed too early. It must not call the library.
+     */
+    s3ckpt_status (*confirm)(void *user, s3ckpt_error *error);
+    void *confirm_user;
 } s3ckpt_save_options;
 #define S3CKPT_SAVE_OPTIONS(...)                                                                             \
     ((s3ckpt_save_options){.struct_size = sizeof(s3ckpt_save_options), __VA_ARGS__})

@@ -99,6 +99,8 @@ struct s3ckpt_job {
     bool urgent;             /* The process may be about to end. */
     bool among_peers;        /* The ranks meet in the store, rather than through the caller's receipts. */
     int64_t rewind_asked_ms; /* This is the time of the call if it rewinds, and otherwise 0. */
+    s3ckpt_status (*confirm)(void *user, s3ckpt_error *error);
+    void *confirm_user;
     /* These are copied from the plan, which is freed at the end. They stay 0 if planning fails. */
     size_t batch_count, early_batches, scan_count, pool_blocks;
     uint64_t devices, early_devices;

@@ -57,6 +57,18 @@ static s3ckpt_status admit(s3ckpt_job *job, const struct call *call)
     return job->commit.incremental ? find_footing(job, call) : S3CKPT_OK;
 }
 
+static s3ckpt_status confirm(s3ckpt_job *job, s3ckpt_error *error)
+{
+    s3ckpt_error reason = {0};
+    watchdog_enter(&job->engine->watchdog, WATCHED_CONFIRM_CALLBACK);
+    s3ckpt_status status = job->confirm(job->confirm_user, &reason);
+    watchdog_leave(&job->engine->watchdog, WATCHED_CONFIRM_CALLBACK);
+    if (!status)
+        return S3CKPT_OK;
+    return fail(error, status, "%.*s", (int)sizeof reason.message - 1,
+                reason.message[0] ? reason.message : "the confirm callback refused it");
+}
+
 static s3ckpt_status await_uploads(s3ckpt_job *job, const struct call *call)
 {
     const struct stream *stream = &job->stream;
@@ -67,7 +79,7 @@ static s3ckpt_status await_uploads(s3ckpt_job *job, const struct call *call)
     if (stream->next_batch != job->batch_count || stream->waiting.count || stream->filling)
         return fail(call->error, S3CKPT_IO_ERROR, "the upload ended early, which is a bug in s3ckpt");
     capture_end(job);
-    return S3CKPT_OK;
+    return job->confirm ? confirm(job, call->error) : S3CKPT_OK;
 }
 
 static s3ckpt_status write_index(s3ckpt_job *job, s3ckpt_error *error)
@@ -211,6 +223,15 @@ static s3ckpt_status clean_up(s3ckpt_job *job, const struct call *call)
     return S3CKPT_OK;
 }
 
+static uint64_t overlapped_bytes(const struct save_plan *plan)
+{
+    uint64_t bytes = 0;
+    FOR_EACH (const struct slice, slice, plan->slices)
+        if (slice->source->phase == PHASE_DEVICE && !slice->probe)
+            bytes += slice->chunk.raw_size;
+    return bytes;
+}
+
 /* Hold the lock. `failure` is NULL if the save succeeded. */
 static void write_result(s3ckpt_job *job, const s3ckpt_error *failure)
 {
@@ -231,6 +252,7 @@ static void write_result(s3ckpt_job *job, const s3ckpt_error *failure)
     report->skipped = skipped;
     report->bytes = failure ? 0 : job->plan.bytes;
     report->stored_bytes = failure ? 0 : job->stream.stored_bytes;
+    report->overlapped_bytes = failure || job->blocking ? 0 : overlapped_bytes(&job->plan);
     report->requests = atomic_load(&job->traffic.requests);
     report->retries = atomic_load(&job->traffic.retries);
     report->seconds = clock_now() - job->started;

@@ -54,6 +54,8 @@ static s3ckpt_status take_options(s3ckpt_job *job, int64_t step, const s3ckpt_sa
     int64_t lookalike;
     job->blocking = options->blocking;
     job->urgent = options->urgent;
+    job->confirm = options->confirm;
+    job->confirm_user = options->confirm_user;
     job->upload_only = options->upload_only;
     job->among_peers = !options->upload_only && !commits_receipts(options);
     commit->asked_ms = MAX(clock_wall_ms(), 1);

@@ -111,6 +111,9 @@ class Report:
     limited_by: str = ""
     advice: str = ""
     limits: Limits = Limits()
+    store_wait_seconds: float = 0.0
+    spare_bytes: int = 0
+    overlapped_bytes: int = 0
 
     @staticmethod
     def from_c(report: Any) -> "Report":
@@ -137,8 +140,10 @@ class Report:
             return f"{self.name}: skipped, since it exists"
         if self.failed:
             return f"{self.name}: failed after {self.seconds:.2f} s"
+        overlapped = f", {self.overlapped_bytes / 1e6:,.1f} MB overlapped" if self.overlapped_bytes else ""
         return (
-            f"{self.name}: {self.bytes / 1e6:,.1f} MB ({self.stored_bytes / 1e6:,.1f} MB stored) in "
+            f"{self.name}: {self.bytes / 1e6:,.1f} MB "
+            f"({self.stored_bytes / 1e6:,.1f} MB stored{overlapped}) in "
             f"{self.seconds:.2f} s; blocked {self.blocked_seconds:.2f} s, copy {self.copy_seconds:.2f} s, "
             f"transfer {self.transfer_seconds:.2f} s, commit {self.commit_seconds:.2f} s; "
             f"{self.requests} requests, {self.retries} retries; slowest rank {self.ranks.slowest_rank}"

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +26,7 @@ from ._native import (
 )
 from .checkpoint import Checkpoint
 from .errors import Error, InvalidError
-from .job import Job, announce, log
+from .job import Confirmation, Job, announce, log
 from .options import Collective, IfExists, Policy, ReportCallback, S3Options
 from .records import Item, Report
 from .state import State
@@ -109,6 +110,10 @@ class _Open:
             self.reap()
 
     def abandon(self) -> None:
+        # A collection may run during a save's confirmation, on the very thread that closing waits for.
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            threading.Thread(target=self.abandon, daemon=False).start()
+            return
         try:
             self.close()
         except Error as error:
@@ -223,7 +228,12 @@ class Root:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, start: Callable[[Any, Any, Any], int], owners: list[object]) -> Job:
+    def _start(
+        self,
+        start: Callable[[Any, Any, Any], int],
+        owners: list[object],
+        confirmation: Confirmation | None = None,
+    ) -> Job:
         """A save that has started must hold its memory, even when the call reports an earlier failure."""
         started = ffi.new("s3ckpt_job **")
         with self._owner.lock:
@@ -231,7 +241,7 @@ class Root:
                 call(start, self._handle, started)
             finally:
                 if started[0]:
-                    job = Job(started[0], list(owners), self._on_report)
+                    job = Job(started[0], list(owners), self._on_report, confirmation)
                     self._open.jobs.append(job)
                     self._open.reap()
         return job
@@ -251,11 +261,16 @@ class Root:
         receipts: Sequence[str] = (),
         deadline: float | None = None,
         stream: int = 0,
+        spare: tuple[int, int] | None = None,
+        confirm: Callable[[], object] | None = None,
     ) -> Job:
         """Starts a save. Host memory is captured when it returns, and GPU memory at the fence.
 
         It raises the failure of an earlier save that no call has reported. This save has then still started.
+        `spare` is the address and the size of GPU memory for a snapshot.
+        `confirm` runs on another thread once the state has been read, and fails the save if it raises.
         """
+        confirmation = Confirmation(confirm) if confirm else None
         try:
             number = _step_and_name(step)[0]
             options = _save_options(
@@ -269,6 +284,9 @@ class Root:
                 upload_only=upload_only,
                 receipts=list(receipts) or None,
                 receipt_count=len(receipts),
+                spare=address(spare[0]) if spare else None,
+                spare_size=spare[1] if spare else None,
+                **(confirmation.options if confirmation else {}),
             )
         except Exception as error:
             self.fail_save(step, error, name=name)
@@ -278,6 +296,7 @@ class Root:
                 root, number, state.handle, address(stream), options.pointer, job, error
             ),
             state.owners,
+            confirmation,
         )
 
     def fail_save(self, step: int | None, reason: BaseException, *, name: str | None = None) -> None:
@@ -325,11 +344,23 @@ class Root:
         """Work queued on `stream` after this may change the GPU memory that is being saved."""
         self._call(lib.s3ckpt_fence, address(stream))
 
+    def captured(self) -> bool:
+        """Whether every save in flight has finished reading its state."""
+        self._owner.check()
+        return all(job.captured() for job in self._open.jobs)
+
     def use_stream(self, device: int, stream: int) -> None:
         self._call(lib.s3ckpt_use_stream, device, address(stream))
 
-    def reserve(self, state: State) -> None:
-        self._call(lib.s3ckpt_reserve, state.handle)
+    def reserve(self, state: State, *, more_bytes: int = 0, wait: bool = True) -> None:
+        self._call(lib.s3ckpt_reserve_ahead, state.handle, more_bytes)
+        if wait:
+            self._call(lib.s3ckpt_reserve, state.handle)
+
+    def spare_size(self, state: State, device: int) -> int:
+        size = ffi.new("uint64_t *")
+        self._call(lib.s3ckpt_spare_size, state.handle, device, size)
+        return int(size[0])
 
     def flush(self) -> None:
         """Waits for every save in flight, and raises a failure not yet reported."""

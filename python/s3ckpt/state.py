@@ -35,6 +35,42 @@ def _placement(flags: Flags, replica: tuple[int, int], from_rank: int | None) ->
     return {"flags": bits, "replica": replica[0], "replicas": replica[1], "from_rank": from_rank}
 
 
+class TensorEntry:
+    """A box of a tensor in the C library's terms. It may be added to one state after another."""
+
+    __slots__ = ("_struct", "data", "fields", "flags", "has_coded_key", "name")
+
+    def __init__(
+        self,
+        name: str,
+        dtype: str,
+        shape: Sequence[int],
+        *,
+        offset: Sequence[int] | None,
+        extent: Sequence[int] | None,
+        strides: Sequence[int] | None,
+        flags: Flags,
+        replica: tuple[int, int] = (0, 0),
+        from_rank: int | None = None,
+    ) -> None:
+        if dtype not in DTYPES:
+            raise InvalidError(f"{name}: the dtype is one of {', '.join(DTYPES)}, not {dtype!r}")
+        if len(shape) > MAX_DIMS:
+            raise InvalidError(f"{name} has {len(shape)} dimensions, and the most is {MAX_DIMS}. Reshape it")
+        box = {}
+        for field, numbers in (("offset", offset), ("extent", extent), ("strides", strides)):
+            if numbers is not None:
+                if len(numbers) != len(shape):
+                    raise InvalidError(f"{name}: {field} {tuple(numbers)} does not fit shape {tuple(shape)}")
+                box[field] = ffi.new("int64_t[]", list(numbers))
+        placement = _placement(flags, replica, from_rank)
+        self._struct = Struct(
+            "tensor", dtype=DTYPES[dtype], ndim=len(shape), shape=tuple(shape), **box, **placement
+        )
+        self.fields, self.data, self.flags = self._struct.pointer, 0, placement["flags"]
+        self.name, self.has_coded_key = string(name), has_coded_key(name)
+
+
 class State:
     """Entries by name. `replica=(i, k)` says that this is copy i of k alike ones.
 
@@ -67,28 +103,20 @@ class State:
         from_rank: int | None = None,
     ) -> None:
         """Adds one box of a tensor of `shape`, at the host or GPU address `data`."""
-        if dtype not in DTYPES:
-            raise InvalidError(f"{name}: the dtype is one of {', '.join(DTYPES)}, not {dtype!r}")
-        if len(shape) > MAX_DIMS:
-            raise InvalidError(f"{name} has {len(shape)} dimensions, and the most is {MAX_DIMS}. Reshape it")
-        box = {}
-        for field, numbers in (("offset", offset), ("extent", extent), ("strides", strides)):
-            if numbers is not None:
-                if len(numbers) != len(shape):
-                    raise InvalidError(f"{name}: {field} {tuple(numbers)} does not fit shape {tuple(shape)}")
-                box[field] = ffi.new("int64_t[]", list(numbers))
-        tensor = Struct(
-            "tensor",
-            data=address(data),
-            dtype=DTYPES[dtype],
-            ndim=len(shape),
-            shape=tuple(shape),
-            **box,
-            **_placement(flags, replica, from_rank),
-        )
+        box = {"offset": offset, "extent": extent, "strides": strides}
+        entry = TensorEntry(name, dtype, shape, **box, flags=flags, replica=replica, from_rank=from_rank)
         self.owners.append(owner)
-        self._note_name(name)
-        lib.s3ckpt_add_tensor(self.handle, string(name), tensor.pointer)
+        self.add_entry(entry, data)
+
+    def add_entry(self, entry: TensorEntry, data: int, flags: int | None = None) -> None:
+        """The caller sees to `owners`. `flags` replaces the entry's own."""
+        if data != entry.data:
+            entry.fields.data, entry.data = address(data), data
+        if flags is not None and flags != entry.flags:
+            entry.fields.flags = entry.flags = flags
+        if entry.has_coded_key:
+            self.require(values.FEATURE)
+        lib.s3ckpt_add_tensor(self.handle, entry.name, entry.fields)
 
     def add_blob(
         self,
@@ -110,14 +138,9 @@ class State:
             **_placement(flags, replica, from_rank),
         )
         self.owners.append(memory)
-        self._note_name(name)
-        if kind == "value" and values.needs_feature(data):
+        if has_coded_key(name) or (kind == "value" and values.needs_feature(data)):
             self.require(values.FEATURE)
         lib.s3ckpt_add_blob(self.handle, string(name), blob.pointer)
-
-    def _note_name(self, name: str) -> None:
-        if has_coded_key(name):
-            self.require(values.FEATURE)
 
     def add_value(
         self, name: str, value: object, *, flags: Flags = Flags.NONE, allow_pickle: bool = False

@@ -344,6 +344,32 @@ TEST(a_snapshot_into_spare_memory_holds_the_stream_briefly_and_drains_at_a_pace)
     end();
 }
 
+static s3ckpt_status confirm(void *refuse, s3ckpt_error *reason)
+{
+    if (gpu_counts().bytes_to_host < 3 * MIB)
+        return S3CKPT_IO_ERROR;
+    return refuse ? fail(reason, S3CKPT_INVALID, "100%% changed") : S3CKPT_OK;
+}
+
+TEST(a_save_is_confirmed_after_its_copies_and_reports_what_overlapped)
+{
+    s3ckpt_job *job;
+    begin(3 * MIB, 0);
+    add("weights", 0, 2 * MIB);
+    ok(s3ckpt_add_bytes(state, "statistics", memory + 2 * MIB, MIB, S3CKPT_CAPTURE_NOW));
+    ok(s3ckpt_save(root, 1, state, stream, &S3CKPT_SAVE_OPTIONS(.confirm = confirm), &job, &error));
+    ok(s3ckpt_job_wait(job, -1, &error));
+    assert_int_equal(s3ckpt_job_report(job)->overlapped_bytes, 2 * MIB);
+    s3ckpt_job_free(job);
+
+    s3ckpt_save_options refused = S3CKPT_SAVE_OPTIONS(.confirm = confirm, .confirm_user = &refused);
+    ok(s3ckpt_save(root, 2, state, stream, &refused, NULL, &error));
+    assert_int_equal(s3ckpt_flush(root, &error), S3CKPT_INVALID);
+    assert_non_null(strstr(error.message, "2steps failed: 100% changed"));
+    assert_int_equal(s3ckpt_restore(root, 2, state, stream, NULL, NULL, &error), S3CKPT_NOT_FOUND);
+    end();
+}
+
 TEST(spare_memory_that_cannot_serve_is_refused)
 {
     begin(2 * MIB, 0);
@@ -430,6 +456,7 @@ int main(void)
         cmocka_unit_test(a_state_of_more_tensors_than_the_queue_holds_is_saved),
         cmocka_unit_test(a_permuted_tensor_crosses_the_link_in_long_rows_both_ways),
         cmocka_unit_test(a_snapshot_into_spare_memory_holds_the_stream_briefly_and_drains_at_a_pace),
+        cmocka_unit_test(a_save_is_confirmed_after_its_copies_and_reports_what_overlapped),
         cmocka_unit_test(spare_memory_that_cannot_serve_is_refused),
         cmocka_unit_test(closing_does_not_wait_for_a_kernel_that_hangs),
         cmocka_unit_test(pages_are_first_touched_on_the_gpus_own_processors),

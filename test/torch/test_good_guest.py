@@ -128,13 +128,23 @@ def test_a_wait_times_out_while_the_save_goes_on_with_what_it_captured(root, gat
 def test_a_save_can_be_cancelled_or_overtaken(root, proxy):
     proxy.on(UPLOADS, hold(threading.Event()), key="[12]steps/.*data", times=None)
     with Checkpointer(root) as checkpoints:
-        checkpoints.reserve({"w": torch.ones(4 << 20)})  # Else the second save waits for the first's buffer.
         saves = [checkpoints.save(step, {"w": torch.ones(1)}) for step in (1, 2)]
         saves[0].cancel()
         with pytest.raises(s3ckpt.CancelledError):
             saves[0].wait()
         checkpoints.save(3, {"w": torch.ones(1)}, urgent=True, blocking=True)
     assert committed(root) == [3]
+
+
+def test_a_second_save_does_not_wait_for_the_firsts_upload(root, proxy):
+    gate, state = threading.Event(), {"w": torch.rand(3 << 20)}
+    proxy.on(UPLOADS, hold(gate), key="data", times=None)
+    with Checkpointer(root) as checkpoints:
+        saves = [checkpoints.save(which, state) for which in (1, "best")]
+        assert [save.done() for save in saves] == [False, False]
+        gate.set()
+        assert [save.wait().store_wait_seconds for save in saves] == [0, 0]
+        assert torch.equal(checkpoints.read("best")["w"], state["w"])
 
 
 def interrupt_each_wait(rank, root):

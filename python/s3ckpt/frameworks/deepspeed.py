@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from ..errors import InvalidError, UnsupportedError
 from ..paths import Key, Path, join
-from ..state import Flags
 from ..torch import memory
 from ..torch.adapting import Adapted
 from ..torch.fsdp1 import FlatSlice, Original
@@ -264,7 +263,7 @@ class _Implied(Adapted, Item):
     inner: Item = dataclasses.field(init=False)
 
     def item(self, path: Path, describe: Describe, slots: Mapping[int, list[Slot]]) -> Item:
-        self.inner = describe(self.value, path, Flags.CAPTURE_NOW, Hold.LOOSE)
+        self.inner = describe(self.value, path, Hold.LOOSE)
         return self
 
     def save(self, writer: Writer, path: Path) -> None:
@@ -302,7 +301,7 @@ class _Masters(Adapted, Item):
         with writer.within(scoped=True):
             for slot, pieces, is_weight in self._each():
                 if not is_weight:
-                    writer.tensor((*path, slot.names[0]), None, pieces, Flags.NONE)
+                    writer.tensor((*path, slot.names[0]), None, pieces)
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         saved = reader.children(node)

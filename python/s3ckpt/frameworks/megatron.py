@@ -21,7 +21,6 @@ from megatron.core.dist_checkpointing.mapping import (
 
 from ..errors import InvalidError
 from ..paths import Key, Path, join
-from ..state import Flags
 from ..torch import creating
 from ..torch.adapting import Adapted
 from ..torch.items import Item
@@ -129,8 +128,7 @@ class _Sharded(Adapted, Item):
     def item(self, path: Path, describe: Describe, slots: Mapping[int, list[Slot]]) -> Item:
         _mapped(self._trees, self._collect)
         for key, value in self._to_save(path):
-            flags = Flags.NONE if isinstance(value, Pieces) else Flags.CAPTURE_NOW
-            self._saved[key] = describe(value, (*path, key), flags, Hold.INTERNAL)
+            self._saved[key] = describe(value, (*path, key), Hold.INTERNAL)
         return self
 
     def save(self, writer: Writer, path: Path) -> None:

@@ -12,7 +12,6 @@ from torchtitan.components import checkpointer as titan
 from ..errors import InvalidError, NotFoundError
 from ..job import Job, log
 from ..paths import Path
-from ..state import Flags
 from ..torch import Checkpointer
 from ..torch.adapting import Adapted
 from ..torch.items import Item
@@ -34,9 +33,7 @@ class _ByName(Adapted, Item):
 
     def item(self, path: Path, describe: Describe, slots: Mapping[int, list[Slot]]) -> Item:
         state = self._container.state_dict()
-        self._children = {
-            key: describe(value, (*path, key), Flags.NONE, Hold.FIXED) for key, value in state.items()
-        }
+        self._children = {key: describe(value, (*path, key), Hold.FIXED) for key, value in state.items()}
         return self
 
     def save(self, writer: Writer, path: Path) -> None:

@@ -14,13 +14,17 @@ from ..job import Job, log
 from ..options import IfExists, Policy, RootOptions
 from ..records import Item, Report
 from ..root import Root, Which
-from .fence import Fence
+from . import forecast
+from .attempt import Attempt
+from .fence import Fence, release
 from .files import Files
 from .ranks import Ranks
 from .reading import read_tree
 from .restoring import Restore, Restored
 from .saved import Rename
-from .saving import state_to_save
+from .saving import Describer, without_collection
+from .snapshot import Snapshot
+from .survey import Survey
 from .tensors import DTYPE_NAMES, as_numbers
 
 if TYPE_CHECKING:
@@ -66,6 +70,7 @@ class Checkpointer:
     coordinator: the global rank that commits and prunes; by default the group's first.
     distributed: False makes this rank work alone, even inside a process group.
     overlap: copy from the GPU during the next forward and backward pass, until an optimizer steps.
+    gpu_snapshot: copy into spare GPU memory first, of at most so many bytes. This replaces `overlap`.
     preempt_on: signals to catch until `close`, for `preempted`.
     allow_pickle: pickle what is not plain data, and load such pickles, which can run any code.
     options: `keep`, `template`, `s3`, `timeout` and the other settings of s3ckpt.Root.
@@ -79,24 +84,26 @@ class Checkpointer:
         coordinator: int | None = None,
         distributed: bool = True,
         overlap: bool = False,
+        gpu_snapshot: bool | int = False,
         preempt_on: Iterable[signal.Signals] = (),
         allow_pickle: bool = False,
         **options: "Unpack[RootOptions]",
     ) -> None:
         #: The last restore or resume that succeeded.
         self.restored: Restored | None = None
-        self._overlap = overlap
         self._allow_pickle = allow_pickle
         self._has_template = options.get("template") is not None
+        self._snapshot = Snapshot(gpu_snapshot)
         self._signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
         self._root: Root | None = None
         self._owner = Owner("this Checkpointer was made before a fork; make another in the child")
         self._ranks = ranks = Ranks(group, coordinator, distributed, options.get("timeout"))
+        self._describer = Describer(ranks)
         if ranks.member:
             collective = ranks if ranks.size > 1 else None
             self._root = Root(root, collective=collective, coordinator=ranks.coordinator, **options)
-            self._fence = Fence(self._root, before_steps=overlap)
+            self._fence = Fence(self._root, before_steps=overlap and not gpu_snapshot)
             self._handlers = {number: signal.signal(number, self._note_signal) for number in preempt_on}
 
     def close(self) -> None:
@@ -107,6 +114,8 @@ class Checkpointer:
             self._root.close()
         finally:
             self._fence.close()
+            self._describer.forget()
+            self._snapshot.close()
             while self._handlers:
                 number, handler = self._handlers.popitem()
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -117,6 +126,7 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @without_collection()
     def save(
         self,
         step: int | str,
@@ -143,45 +153,47 @@ class Checkpointer:
             return NoSave()
         number, name = (None, step) if isinstance(step, str) else (step, name)
         try:
-            described, gpus = state_to_save(
-                self._ranks,
+            watch = None if blocking else self._fence.watch()
+            described = self._describer.describe(
                 state,
                 files,
                 mode,
-                overlap=self._overlap,
                 allow_pickle=self._may_pickle(allow_pickle),
+                may_wait=watch.may_wait if watch else None,
             )
             metadata = as_numbers(metrics)
-            stream = self._fence.stream(gpus)
+            stream = self._fence.stream(described.gpus)
+            spare = None if blocking else self._snapshot.lend(self._root, described)
         except Exception as error:
             self._root.fail_save(number, error, name=name)
             raise
-        self._fence.expect()
-        try:
-            return self._root.save(
-                number,
-                described,
-                name=name,
-                metadata=metadata,
-                if_exists=if_exists,
-                blocking=blocking,
-                rewind=rewind,
-                urgent=urgent,
-                deadline=deadline,
-                stream=stream,
-            )
-        finally:
-            if not self._overlap:
-                self._fence.set()
+        if watch and described.late:
+            self._fence.expect(watch)
+        job = self._root.save(
+            number,
+            described.state,
+            name=name,
+            metadata=metadata,
+            if_exists=if_exists,
+            blocking=blocking,
+            rewind=rewind,
+            urgent=urgent,
+            deadline=deadline,
+            stream=stream,
+            spare=spare,
+            confirm=watch.confirm if watch and described.late else None,
+        )
+        release(job, described.early, described.late)
+        return job
 
     def reserve(self, state: Mapping[Any, Any], *, mode: Mode = "sharded") -> None:
-        """Maps and pins the buffers that saving `state` needs, which the first save otherwise does."""
+        """Maps and pins the buffers that saving `state` will need once its optimizers have stepped."""
         self._owner.check()
         if self._root is not None:
-            described, _ = state_to_save(
-                self._ranks, state, None, mode, overlap=False, allow_pickle=self._allow_pickle
-            )
-            self._root.reserve(described)
+            survey = Attempt().run(Survey, state, self._allow_pickle)
+            forecast.reserve_ahead(self._root, self._ranks, survey, shared=mode != "local")
+            described = self._describer.describe(state, None, mode, allow_pickle=self._allow_pickle)
+            self._root.reserve(described.state)
 
     def fence(self) -> None:
         """With `overlap`: call it before changing parameters or optimizer state other than by a step."""
@@ -216,7 +228,10 @@ class Checkpointer:
         return self._restore(state, step, absent_is_error=True, **options)
 
     def resume(self, state: MutableMapping[Any, Any], **options: "Unpack[RestoreOptions]") -> int | None:
-        """Restores the latest checkpoint and returns its step, or None if there is none. See `restore`."""
+        """Restores the latest checkpoint and returns its step, or None if there is none. See `restore`.
+
+        Either way, it starts to prepare the first save's buffers in the background.
+        """
         restored = self._restore(state, None, absent_is_error=False, **options)
         return restored.step if restored else None
 
@@ -253,6 +268,7 @@ class Checkpointer:
             allow_pickle=self._may_pickle(allow_pickle),
         )
         try:
+            self._fence.excuse()
             stream = self._fence.stream(restore.gpus | _gpus(target))
             report = self._root.restore(
                 step, restore.prepare, rewind=rewind, fallback=fallback, stream=stream
@@ -261,11 +277,14 @@ class Checkpointer:
             if absent_is_error or restore.found or not isinstance(error, NotFoundError):
                 restore.explain(error)
                 raise
+            restore.reserve_ahead(self._root)
             restore.check_state()
             if self._coordinates and not self._has_template:
                 _warn_of_other_series(self._root)
             return None
         self.restored = restore.finish(report)
+        if not absent_is_error:
+            restore.reserve_ahead(self._root)
         return self.restored
 
     def read(

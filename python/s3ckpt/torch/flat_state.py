@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..paths import Key, Path
-from ..state import Flags
 from . import compare, creating
 from .items import Container, Tensor
 from .modules import Slot
@@ -28,7 +27,7 @@ def save(writer: Writer, slot: Slot, state: Container, path: Path) -> None:
         if isinstance(child, Tensor):
             # Parameters that share one `step` here must not share it in an optimizer that counts for each.
             tensor = child.value if child.value.ndim else child.value.clone()
-            writer.tensor((*path, key), None, _pieces(slot, tensor, str(key)), Flags.NONE)
+            writer.tensor((*path, key), None, _pieces(slot, tensor, str(key)))
         else:
             child.save(writer, (*path, key))
 

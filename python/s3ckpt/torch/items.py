@@ -97,14 +97,22 @@ def _replacement(reader: Reader, live: Any, node: Node, path: Path) -> Any:
 @dataclass
 class Tensor(Item):
     value: Any
-    pieces: Pieces
-    flags: Flags
+    #: A save leaves this None for a common tensor, since its last description may serve again.
+    known_pieces: Pieces | None
     hold: Hold = Hold.FIXED
+    flags: Flags = Flags.NONE
     #: It takes any saved dtype, whatever the caller asked for.
     cast: bool = False
+    #: A common tensor is saved as `detach` would give it.
+    detach: bool = False
+
+    @property
+    def pieces(self) -> Pieces:
+        assert self.known_pieces is not None
+        return self.known_pieces
 
     def save(self, writer: Writer, path: Path) -> None:
-        writer.tensor(path, self.value, self.pieces, self.flags)
+        writer.tensor(path, self.value, self.known_pieces, self.flags, self.detach)
 
     def misfit(self, reader: Reader, node: Node) -> str:
         if node.subclass and not (node.is_tensor and reader.cast):
@@ -159,8 +167,8 @@ class Subclass(Item):
 
     value: Any
     parts: subclasses.Parts
-    flags: Flags
     hold: Hold = Hold.FIXED
+    flags: Flags = Flags.NONE
 
     def save(self, writer: Writer, path: Path) -> None:
         writer.subclass(path, self.value, self.parts, self.flags)

@@ -17,7 +17,7 @@ def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _length(tensor: torch.Tensor) -> int:
+def length(tensor: torch.Tensor) -> int:
     """The bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
@@ -45,7 +45,7 @@ def clusters(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     run: list[int] = []
     end = (0, 0)
     for device, start, index in starts:
-        stop = (device, start + _length(tensors[index]))
+        stop = (device, start + length(tensors[index]))
         if run and (device, start) < end:
             run.append(index)
             end = max(end, stop)
@@ -57,11 +57,24 @@ def clusters(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
         yield run
 
 
+def sharing(addresses: Sequence[int], lengths: Sequence[int]) -> dict[int, tuple[int, int]]:
+    """For each range that starts inside another: the index of their run's first, and the distance to it."""
+    found, first, end = {}, 0, 0
+    for index in sorted(range(len(addresses)), key=addresses.__getitem__):
+        start = addresses[index]
+        if start < end:
+            found[index] = first, start - addresses[first]
+            end = max(end, start + lengths[index])
+        else:
+            first, end = index, start + lengths[index]
+    return found
+
+
 def _scratch(first: torch.Tensor, second: torch.Tensor) -> list[torch.Tensor]:
     """Views of new, zeroed host memory that lie as the two tensors do. Their last dimension counts bytes."""
     start = min(first.data_ptr(), second.data_ptr())
-    length = max(tensor.data_ptr() + _length(tensor) for tensor in (first, second)) - start
-    memory = torch.zeros(length, dtype=torch.uint8, device="cpu")
+    size = max(tensor.data_ptr() + length(tensor) for tensor in (first, second)) - start
+    memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
     return [
         memory.as_strided(
             (*tensor.shape, tensor.element_size()),
@@ -74,7 +87,7 @@ def _scratch(first: torch.Tensor, second: torch.Tensor) -> list[torch.Tensor]:
 
 def ranges_intersect(first: torch.Tensor, second: torch.Tensor) -> bool:
     low, high = sorted((first, second), key=torch.Tensor.data_ptr)
-    return high.data_ptr() < low.data_ptr() + _length(low)
+    return high.data_ptr() < low.data_ptr() + length(low)
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -105,7 +118,7 @@ def can_hold_both(targets: Sequence[torch.Tensor], contents: Sequence[torch.Tens
 
 def can_hold(target: torch.Tensor, contents: torch.Tensor) -> bool:
     """Whether the contents are equal at all the indices that name one element of the target."""
-    elements = _length(target) // target.element_size()
+    elements = length(target) // target.element_size()
     places = torch.arange(elements, device="cpu").as_strided(target.shape, target.stride())
     wanted = as_bytes(contents.to(target.dtype))
     held = wanted.new_empty(elements, target.element_size())

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import UninitializedParameter
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..errors import InvalidError
@@ -20,16 +19,17 @@ from .items import Item, Lazy, Subclass, Tensor
 from .objects import check_taken, is_first_visit, report_changes
 from .reader import Hold, Phase, Reader
 from .saved import Node
-from .tensors import torch_dtype
+from .tensors import is_lazy, torch_dtype
 from .writer import SMALL_BYTES, Writer
 
-#: Makes the item for a value at a path, with these flags and this hold on its memory.
-Describe = Callable[[Any, Path, Flags, Hold], Item]
+#: Makes the item for a value at a path, with this hold on its memory.
+Describe = Callable[[Any, Path, Hold], Item]
 
 _WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_REPLICATORS = (DistributedDataParallel, DataParallel)
 
 
-@dataclass
+@dataclass(slots=True)
 class Slot:
     """A parameter of the unwrapped model. FSDP1 hands an optimizer several as one tensor."""
 
@@ -60,6 +60,7 @@ class View:
     former_prefix: str = ""
 
 
+@functools.lru_cache(1 << 14)
 def _without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_PARTS)
 
@@ -68,9 +69,7 @@ def namer(
     submodules: list[tuple[str, torch.nn.Module]], rename: Callable[[str], str] = str
 ) -> Callable[[str], str]:
     """DDP's part is plain "module", which only its position tells from a user's own."""
-    replicators = (
-        name for name, module in submodules if isinstance(module, DistributedDataParallel | DataParallel)
-    )
+    replicators = (name for name, module in submodules if isinstance(module, _REPLICATORS))
     prefixes = sorted(
         (_without_wrappers(f"{name}.module") + "." for name in replicators), key=len, reverse=True
     )
@@ -82,13 +81,20 @@ def namer(
                 name = prefix.removesuffix("module.") + name.removeprefix(prefix)
         return rename(name)
 
-    return canonical
+    return canonical if prefixes or rename is not str else _without_wrappers
 
 
 class Module(Item):
     goes_first = True
 
-    def __init__(self, value: torch.nn.Module | View, path: Path, describe: Describe) -> None:
+    def __init__(
+        self,
+        value: torch.nn.Module | View,
+        path: Path,
+        describe: Describe,
+        is_common: Callable[[Any], bool] | None = None,
+    ) -> None:
+        """A save gives `is_common`, which tells the tensors that it need not look into yet."""
         self.view = view = value if isinstance(value, View) else View(value)
         self.module = module = view.module
         self._value = value
@@ -98,11 +104,17 @@ class Module(Item):
         #: The parameters and buffers, by name.
         self._own: dict[str, Any] = {}
         submodules = list(module.named_modules(remove_duplicate=False))
-        third_party.refuse_engines(submodules, path)
-        self._units = list(dict.fromkeys(unit for _, unit in submodules if fsdp1.is_unit(unit)))
+        one_of_each_class = {type(each): each for _, each in submodules}.values()
+        third_party.refuse_engines(one_of_each_class, path)
+        unit_classes = {type(each) for each in one_of_each_class if fsdp1.is_unit(each)}
+        self._units = list(dict.fromkeys(unit for _, unit in submodules if type(unit) in unit_classes))
         # This comes before any look at the parameters, since it makes FSDP2 put its sharded ones back.
+        # Detaching a DTensor costs more than all else that a save does with it.
+        keeps_vars = (
+            is_common is not None and not self._units and _only_detaches(submodules, one_of_each_class)
+        )
         with fsdp1.without_hooks(self._units):
-            self._state = module.state_dict()
+            self._state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
         self._canonical = canonical = namer(submodules, view.rename)
         self._prefixes = [prefix for prefix, _ in submodules]
         self._keys = {canonical(key): key for key in self._state}
@@ -115,17 +127,23 @@ class Module(Item):
         self.children = {name: child for name, child in self.children.items() if view.keeps(name)}
         for name, key in self._keys.items():
             hold = Hold.FIXED if name in flags else Hold.INTERNAL
-            child = describe(self._state[key], (*path, name), flags.get(name, Flags.CAPTURE_NOW), hold)
-            if isinstance(child, Tensor) and self._units:
-                # FSDP1's mixed precision changes the dtype of buffers at the first forward pass.
-                child.cast = Flags.MAY_DIFFER in child.flags
-            self.children[name] = child
+            entry, attached = self._state[key], keeps_vars and name in flags
+            if attached and is_common and not is_common(entry):
+                entry, attached = entry.detach(), False
+            self.children[name] = child = describe(entry, (*path, name), hold)
+            if attached and type(child) is Tensor:
+                child.detach = True
+            if flags.get(name) and isinstance(child, Tensor | Subclass):
+                child.flags = flags[name]
+                if isinstance(child, Tensor):
+                    # FSDP1's mixed precision changes the dtype of buffers at the first forward pass.
+                    child.cast = bool(self._units)
 
     def _add_flattened(
         self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
     ) -> None:
         prefixes = defaultdict(list)
-        for prefix, submodule in submodules:
+        for prefix, submodule in submodules if self._units or self.view.originals else ():
             prefixes[submodule].append(prefix)
         originals: Iterable[fsdp1.Original] = self.view.originals
         if self._units:
@@ -138,7 +156,7 @@ class Module(Item):
             if original.pieces:
                 for name in names:
                     self._keys.pop(name, None)
-                    self.children[name] = Tensor(None, original.pieces, Flags.NONE)
+                    self.children[name] = Tensor(None, original.pieces)
 
     def _find_tensors(
         self, submodules: list[tuple[str, torch.nn.Module]], canonical: Callable[[str], str], path: Path
@@ -148,7 +166,7 @@ class Module(Item):
         for prefix, submodule in submodules:
             for attribute, buffer in submodule._buffers.items():
                 name = canonical(f"{prefix}.{attribute}")
-                flags[name], self._own[name] = Flags.MAY_DIFFER | Flags.CAPTURE_NOW, buffer
+                flags[name], self._own[name] = Flags.MAY_DIFFER, buffer
             for attribute, parameter in submodule._parameters.items():
                 name = canonical(f"{prefix}.{attribute}")
                 if parameter is None or name in self.children:
@@ -160,10 +178,10 @@ class Module(Item):
                         f"{join(path)} is inside FullyShardedDataParallel. Pass the wrapper itself"
                     )
                 flags[name], self._own[name] = Flags.NONE, parameter
-                if not self.slots[id(parameter)]:
-                    shape = () if isinstance(parameter, UninitializedParameter) else tuple(parameter.shape)
-                    self.slots[id(parameter)].append(Slot(path, [], shape, place=(submodule, attribute)))
-                self.slots[id(parameter)][0].names.append(name)
+                if not (slots := self.slots[id(parameter)]):
+                    shape = () if is_lazy(parameter) else tuple(parameter.shape)
+                    slots.append(Slot(path, [], shape, None, (submodule, attribute)))
+                slots[0].names.append(name)
         return flags
 
     def save(self, writer: Writer, path: Path) -> None:
@@ -327,6 +345,22 @@ class Module(Item):
         if isinstance(child, Tensor) and child.value is None:
             return True  # It lies in a flat partition, and the module shows only a placeholder.
         return value is getattr(child, "value", None) and self._is_own_memory(name)
+
+
+def _only_detaches(submodules: list[tuple[str, torch.nn.Module]], kinds: Iterable[torch.nn.Module]) -> bool:
+    """Whether state_dict runs no code that could tell a parameter from its detached tensor."""
+    methods = ("state_dict", "_save_to_state_dict")
+    if any(
+        getattr(type(each), name) is not getattr(torch.nn.Module, name) for each in kinds for name in methods
+    ):
+        return False
+    for _, each in submodules:
+        if not vars(each).keys().isdisjoint(methods):
+            return False
+        for hook in each._state_dict_hooks.values():
+            if not str(getattr(hook, "__module__", "")).endswith("_checkpoint.checkpoint_wrapper"):
+                return False
+    return True
 
 
 def _hooked(module: torch.nn.Module) -> Iterator[str]:

@@ -8,7 +8,6 @@ import torch
 
 from .. import values
 from ..paths import Key, Path, join, order
-from ..state import Flags
 from . import compare, creating, flat_state, loading, ownership, positions, schedulers
 from .items import Container, Item
 from .modules import Slot
@@ -25,7 +24,7 @@ _SHARED = "shared_state"
 _SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 #: Makes the item for a value of a state_dict. A dict always becomes a Container, with an item for each key.
-Describe = Callable[[Any, Path, Flags], Item]
+Describe = Callable[[Any, Path], Item]
 
 
 class _Held(NamedTuple):
@@ -45,6 +44,8 @@ class _Group(NamedTuple):
 
 def _key(optimizer: Path, owner: Path, name: Key) -> str:
     """Parameters of the "model" beside the optimizer go by their own names, others by their whole paths."""
+    if len(optimizer) == 1 and owner == ("model",):
+        return str(name)
     beside = owner[: len(optimizer) - 1] == optimizer[:-1]
     within = owner[len(optimizer) - 1 :] if beside else owner
     return str(name) if within == ("model",) else ".".join(map(str, (*within, name)))
@@ -73,8 +74,12 @@ class Optimizer(Item):
         path: Path,
         labels: positions.Labels,
         describe: Describe,
+        are_common: Callable[[dict[Any, Any]], bool],
     ) -> None:
-        """`source` gives and takes the state dict. It is the optimizer itself, or a Partitioned."""
+        """`source` gives and takes the state dict. It is the optimizer itself, or a Partitioned.
+
+        `are_common` tells a parameter's usual state, which a save can take without items.
+        """
         self.optimizer = optimizer
         #: What the ranks have agreed on for a save.
         self.agreed = ownership.Agreement({}, frozenset())
@@ -84,6 +89,7 @@ class Optimizer(Item):
         self._labels = labels
         self._slots = labels.slots
         self._describe = describe
+        self._are_common = are_common
 
     @functools.cached_property
     def _groups(self) -> list[list[_Held]]:
@@ -104,10 +110,10 @@ class Optimizer(Item):
         """What the state dict holds besides the groups and the state of parameters."""
         shared = {key: value for key, value in self._packed["state"].items() if key not in self._held}
         rest = {key: value for key, value in self._packed.items() if key not in ("state", "param_groups")}
-        return self._items(rest | ({_SHARED: shared} if shared else {}), self._path, Flags.CAPTURE_NOW)
+        return self._items(rest | ({_SHARED: shared} if shared else {}), self._path)
 
-    def _items(self, fields: Mapping[Any, Any], path: Path, flags: Flags) -> Container:
-        described = self._describe(dict(fields), path, flags)
+    def _items(self, fields: Mapping[Any, Any], path: Path) -> Container:
+        described = self._describe(dict(fields), path)
         assert isinstance(described, Container)
         return described
 
@@ -115,8 +121,9 @@ class Optimizer(Item):
         """A parameter that is nowhere else in the state has only its position to go by."""
         return _key(self._path, slot.owner, slot.names[0]) if slot.names else held.number
 
-    def _keys(self, group: list[_Held]) -> list[Key]:
-        return [self._key(held, slot) for held in group for slot in held.slots]
+    @functools.cached_property
+    def _keys(self) -> list[list[Key]]:
+        return [[self._key(held, slot) for held in group for slot in held.slots] for group in self._groups]
 
     def _state_path(self, held: _Held) -> Path:
         return (*self._path, "state", self._key(held, held.slots[0]))
@@ -125,11 +132,10 @@ class Optimizer(Item):
         """Named parameters may change places, unless there is further state that may go by position."""
         return self._labels.of([self.optimizer], named=bool(self._rest.children))
 
+    @functools.cached_property
     def group_identities(self) -> list[str]:
         """They tell a group from those of other pipeline stages, whose optimizers have the same name."""
-        prints = (
-            fingerprint(repr((index, self._keys(group)))).hex() for index, group in enumerate(self._groups)
-        )
+        prints = (fingerprint(repr(numbered)).hex() for numbered in enumerate(self._keys))
         return [f"{join(self._path)}/{digits}" for digits in prints]
 
     def updated_loans(self) -> list[str]:
@@ -143,14 +149,11 @@ class Optimizer(Item):
         writer.branch(path)
         writer.branch((*path, "state"), "dict")
         writer.branch((*path, "param_groups"), "list")
-        identities = self.group_identities()
-        for index, (group, packed) in enumerate(zip(self._groups, self._packed["param_groups"], strict=True)):
-            where = (*path, "param_groups", self.agreed.group_numbers[identities[index]])
+        for index, (keys, packed) in enumerate(zip(self._keys, self._packed["param_groups"], strict=True)):
+            where = (*path, "param_groups", self.agreed.group_numbers[self.group_identities[index]])
             settings = {key: value for key, value in packed.items() if key != "param_names"}
             writer.note(join(where), {"position": [index, len(self._groups)]})
-            _save_items(
-                writer, self._items(settings | {"params": self._keys(group)}, where, Flags.CAPTURE_NOW), where
-            )
+            _save_items(writer, self._items(settings | {"params": keys}, where), where)
         for number, held in self._held.items():
             if number in self._packed["state"]:
                 self._save_state(writer, held, self._packed["state"][number])
@@ -166,12 +169,24 @@ class Optimizer(Item):
             with writer.within(scoped=True):
                 for slot in held.slots:
                     below = (*self._path, "state", self._key(held, slot))
-                    flat_state.save(writer, slot, self._items(state, below, Flags.NONE), below)
-        elif join(where) in self.agreed.updated and ownership.loans(self.optimizer).is_stale(held.tensor):
+                    flat_state.save(writer, slot, self._items(state, below), below)
+        elif self._is_stale_loan(held, where):
             return
         elif not isinstance(state, Mapping) or state:
-            with writer.within(beside=held.tensor):
-                _save_items(writer, self._describe(state, where, Flags.NONE), where)
+            writer.beside(held.tensor)
+            if type(state) is dict and self._are_common(state):
+                writer.branch(where)
+                for key, tensor in state.items():
+                    writer.tensor((*where, key), tensor, None)
+            else:
+                _save_items(writer, self._describe(state, where), where)
+            writer.beside(None)
+
+    def _is_stale_loan(self, held: _Held, where: Path) -> bool:
+        updated = self.agreed.updated
+        return (
+            bool(updated) and join(where) in updated and ownership.loans(self.optimizer).is_stale(held.tensor)
+        )
 
     def plan(self, reader: Reader, node: Node | None, path: Path) -> Any:
         if (
@@ -326,7 +341,7 @@ class Optimizer(Item):
         with reader.placing(like=None if torch.nn.parameter.is_lazy(held.tensor) else held.tensor):
             if reader.kind(node) != "dict":
                 return creating.create(reader, node, where)
-            items = self._items(live if isinstance(live, Mapping) else {}, where, Flags.NONE)
+            items = self._items(live if isinstance(live, Mapping) else {}, where)
             own = {key: reader.children(node)[key] for key in creating.own_keys(reader, node)}
             return _plan_items(reader, items, own, where)
 
@@ -352,7 +367,7 @@ class Optimizer(Item):
             if keys := {join(key[:1]) for other in others for key in compare.differences(other, first)}:
                 what = f"joins parameters that were saved with different {', '.join(sorted(keys))}"
                 reader.inexact(where, what, "Keep the groups apart")
-        settings = _plan_items(reader, self._items(live, where, Flags.CAPTURE_NOW), each[0], where)
+        settings = _plan_items(reader, self._items(live, where), each[0], where)
         for key, value in live.items():
             if isinstance(value, torch.Tensor) and type(settings.get(key)) in (int, float):
                 reader.later(where, functools.partial(value.fill_, settings[key]), Phase.COPIES)

@@ -1,6 +1,7 @@
 """What one rank hands to the library, before the ranks have found out which of them hold the same."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,6 +24,9 @@ DCP = f"{RESERVED}/dcp"
 #: these keys. No key of a user's is spelled so.
 WRAPPED = {kind: Coded(f'"{kind}"') for kind in ("value", "blob")}
 
+#: Which copy this rank's is, and of how many.
+Replica = tuple[int, int]
+
 
 @dataclass(slots=True)
 class TensorPart:
@@ -33,11 +37,13 @@ class TensorPart:
     offset: tuple[int, ...]
     #: For a restore: the saved rank whose copy is wanted, if that is not simply this rank's.
     from_rank: int | None = None
+    #: For a save: the tensors of the writer's `memory` that it may be a view of.
+    sources: Sequence[int] = ()
 
     def identity(self) -> str:
         return f"{self.name} {self.offset} {tuple(self.tensor.shape)} {self.from_rank}"
 
-    def add_to(self, state: State, replica: tuple[int, int]) -> None:
+    def add_to(self, state: State, replica: Replica) -> None:
         add_box(
             state,
             self.name,
@@ -56,14 +62,17 @@ class BytesPart:
     flags: Flags
     data: bytes
     kind: Kind
+    #: If this is set, the data is that one of the writer's `blobs`.
+    source: int | None = None
 
     def identity(self) -> str:
         return self.name
 
-    def add_to(self, state: State, replica: tuple[int, int]) -> None:
+    def add_to(self, state: State, replica: Replica, blobs: Sequence[bytes] = ()) -> None:
+        data = self.data if self.source is None else blobs[self.source]
         # Only if every rank writes its plain data can the library keep copies that differ, at any size.
         shared = replica if self.kind == "file" or Flags.MAY_DIFFER not in self.flags else (0, 0)
-        state.add_blob(self.name, self.data, self.kind, flags=self.flags, replica=shared)
+        state.add_blob(self.name, data, self.kind, flags=self.flags, replica=shared)
 
 
 Part = TensorPart | BytesPart
@@ -85,6 +94,11 @@ def _ties(parts: list[Part]) -> dict[str, str]:
 
 
 def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str) -> None:
+    for part, replica in with_replicas(parts, ranks, topic):
+        part.add_to(state, replica)
+
+
+def with_replicas(parts: list[Part], ranks: Ranks | None, topic: str) -> list[tuple[Part, Replica]]:
     """With `ranks` it is a collective, which finds the replicas, and whether they tie the same weights."""
     shared = [part for part in parts if Flags.PER_RANK not in part.flags]
     ties = _ties(shared) if topic == "save" else {}
@@ -96,9 +110,8 @@ def add_parts(state: State, parts: list[Part], ranks: Ranks | None, topic: str) 
     disputed = {
         ties[p.name] for p, replica in pairs if p.name in ties and tied_alike[ties[p.name]] != replica
     }
-    for part, replica in pairs:
-        is_tied = part.name in ties and ties[part.name] not in disputed
-        (replace(part, flags=part.flags | Flags.TIED) if is_tied else part).add_to(state, replica)
-    for part in parts:
-        if Flags.PER_RANK in part.flags:
-            part.add_to(state, (0, 0))
+    tied = {name for name, text in ties.items() if text not in disputed}
+    pairs = [
+        (replace(p, flags=p.flags | Flags.TIED) if p.name in tied else p, replica) for p, replica in pairs
+    ]
+    return pairs + [(part, (0, 0)) for part in parts if Flags.PER_RANK in part.flags]

@@ -13,6 +13,8 @@ from ..errors import InvalidError
 from .markers import Shard
 from .tensors import ORDINARY, dense, is_instance
 
+_BEFORE_2_5 = torch.__version__ < "2.5"
+
 
 class Box(NamedTuple):
     tensor: torch.Tensor
@@ -164,7 +166,7 @@ def _of_dtensor(value: Any, where: str, memory: torch.Tensor | None = None) -> P
         if not (_is_shard(placement) or placement.is_replicate()):
             return unplaced(f"is placed as {placement!r}. Redistribute it")
     cuts = _cuts(len(shape), mesh, value.placements)
-    if torch.__version__ < "2.5" and any(sum(cut.parts > 1 for cut in along) > 1 for along in cuts):
+    if _BEFORE_2_5 and any(sum(cut.parts > 1 for cut in along) > 1 for along in cuts):
         return unplaced(
             "is sharded twice along one dimension, in an order that torch 2.4 does not record. Upgrade it"
         )

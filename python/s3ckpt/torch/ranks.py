@@ -50,6 +50,23 @@ def fingerprint(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=_PRINT_BYTES).digest()
 
 
+class _Polled:
+    """NCCL's own wait returns at once, or with a timeout aborts the trainer's communicator."""
+
+    def __init__(self, works: list[Any]) -> None:
+        self._works = works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in reversed(self._works))
+
+    def wait(self, _timeout: timedelta) -> None:
+        if not self.is_completed():
+            time.sleep(0.001)
+            raise RuntimeError("a broadcast has not finished")
+        for work in self._works:
+            work.wait()
+
+
 class Census(NamedTuple):
     rank: int
     size: int
@@ -67,13 +84,15 @@ class Ranks:
         self._timeout = timedelta(seconds=timeout or _DEFAULT_SECONDS)
         self._derived: dict[str, tuple[bytes, Any]] = {}
         self._out_of_step = False
+        #: The trainer's own group.
+        self.group: Any = None
         if not distributed:
             return
         if not (dist.is_available() and dist.is_initialized()):
             if coordinator:
                 raise InvalidError(f"the coordinator is rank {coordinator}, but there is no process group")
             return
-        group = dist.group.WORLD if group is None else group
+        self.group = group = dist.group.WORLD if group is None else group
         self.member = dist.get_rank(group) >= 0
         if not self.member:
             return
@@ -116,6 +135,16 @@ class Ranks:
         if self.rank != from_rank:
             data[:] = _memory(tensor)
 
+    def broadcast_tensors(self, group: Any, tensors: list[tuple[torch.Tensor, int]]) -> None:
+        """Each tensor comes with the rank in `group` that has it."""
+
+        def start(tensor: torch.Tensor, from_rank: int) -> Any:
+            options = dist.BroadcastOptions()
+            options.rootRank = from_rank
+            return group.broadcast([tensor], options)
+
+        self._run(lambda: _Polled([start(*each) for each in tensors]))
+
     def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
         gathered = torch.empty((self.size, len(mine)), dtype=torch.uint8, device="cpu")
         options = AllgatherOptions()
@@ -130,6 +159,9 @@ class Ranks:
         else:
             self.all_gather(memoryview(mine), memoryview(everyone))
         return everyone
+
+    def all(self, mine: bool) -> bool:
+        return all(self._gather(bytes([mine])))
 
     def derive(self, topic: str, mine: bytes, compute: Callable[[list[bytes]], _Result]) -> _Result:
         """Computes something from every rank's bytes. While none of them change, only digests travel."""

@@ -18,12 +18,15 @@ from ..errors import Error, InvalidError, MismatchError
 from ..job import log
 from ..paths import Path, join
 from ..records import Info, Report
+from ..root import Root
 from ..state import State
+from . import forecast
 from .aliases import Aliases
 from .attempt import Attempt, check_mode
 from .parts import add_parts
 from .ranks import Ranks
 from .reader import Findings, Phase, Reader
+from .relay import Relay
 from .saved import Rename, Saved
 from .survey import Survey
 
@@ -74,6 +77,7 @@ class Restore:
         self.found = False
         self._reads_begun = 0
         self._reader: Reader | None = None
+        self._relay: Relay | None = None
         self._usage: dict[str, int] = {}
         self._ranks = ranks
         self._mode = mode
@@ -88,6 +92,10 @@ class Restore:
     def check_state(self) -> None:
         self._start.check()
 
+    def reserve_ahead(self, root: Root) -> None:
+        """A collective, for after the restore, or after finding that there is nothing to restore."""
+        forecast.reserve_ahead(root, self._ranks, self._survey)
+
     def prepare(self, checkpoint: Checkpoint, described: State) -> None:
         self.found, self._reader = True, None
         attempt = Attempt(self._start.failure)
@@ -97,8 +105,8 @@ class Restore:
         reader = attempt.run(self._improve, first)
         self._gather_usage(reader)
         attempt.run(self._check, reader)
-        parts = reader.parts if reader and not attempt.failure else []
-        add_parts(described, parts, self._ranks, "restore")
+        self._relay = Relay(self._ranks, None if attempt.failure else reader)
+        add_parts(described, self._relay.parts, self._ranks, "restore")
         if self._ranks.first_failure("failed" if attempt.failure else "") is None:
             self._reads_begun += 1
         attempt.check()
@@ -217,7 +225,12 @@ class Restore:
     def finish(self, report: Report) -> Restored:
         """Runs every load even after one has failed, since the other ranks may be in its collectives."""
         reader, failures = self._reader, []
-        assert reader is not None
+        assert reader is not None and self._relay is not None
+        try:
+            self._relay.run()
+        except Error as lost:
+            self.explain(lost)
+            raise
         for phase, path, load in sorted(reader.loads, key=operator.itemgetter(0)):
             try:
                 with torch.no_grad() if phase == Phase.COPIES else contextlib.nullcontext():

@@ -229,6 +229,9 @@ class Parts:
             return self.placed
         return {path: whole(leaf) for path, leaf in self.local.items()}
 
+    def boxes(self) -> list[Box]:
+        return [box for pieces in self.leaves(False).values() for box in pieces.boxes]
+
     def stored(self, per_rank: bool, allow_pickle: bool = False) -> dict[str, Any]:
         """The recipe as plain data, with what a restore must know about the sharding."""
         if per_rank and not self.transparent:

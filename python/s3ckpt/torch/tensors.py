@@ -10,7 +10,7 @@ import torch
 from .. import values
 from .._native import address, ffi
 from ..errors import UnsupportedError
-from ..state import MAX_DIMS, Flags, State
+from ..state import MAX_DIMS, Flags, State, TensorEntry
 
 #: The types of most tensors. Asking for them first spares a large state many slow `isinstance` calls.
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -84,8 +84,10 @@ def is_instance(value: object, kind: str, *modules: str) -> bool:
     """Like isinstance for a special class, without importing it: torch.distributed takes seconds to load."""
     if type(value) in ORDINARY:
         return False
-    classes = (getattr(sys.modules.get(module), kind, None) for module in modules)
-    return any(found is not None and isinstance(value, found) for found in classes)
+    for module in modules:
+        if (found := getattr(sys.modules.get(module), kind, None)) is not None and isinstance(value, found):
+            return True
+    return False
 
 
 def _is_pending(tensor: object) -> bool:
@@ -152,26 +154,29 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_addressable(tensor) else tensor.resolve_conj().resolve_neg().cpu()
 
 
-def add_box(
-    state: State,
+def box_entry(
     name: str,
     tensor: torch.Tensor,
     shape: Sequence[int],
     offset: Sequence[int],
     flags: Flags = Flags.NONE,
     **placement: Any,
-) -> None:
-    """Adds an addressable tensor as the box at `offset` of one of `shape`. The rest is State.add_tensor's."""
+) -> TensorEntry:
+    """An addressable tensor as the box at `offset` of one of `shape`. The rest is State.add_tensor's."""
     is_whole = tensor.shape == shape and not any(offset)
-    state.add_tensor(
+    return TensorEntry(
         name,
-        tensor.data_ptr(),
         DTYPE_NAMES[tensor.dtype],
         shape,
-        owner=tensor,
         offset=None if is_whole else offset,
         extent=None if is_whole else tensor.shape,
         strides=None if tensor.is_contiguous() else tensor.stride(),
         flags=flags,
         **placement,
     )
+
+
+def add_box(state: State, name: str, tensor: torch.Tensor, *box: Any, **placement: Any) -> None:
+    """It takes the arguments of `box_entry`."""
+    state.owners.append(tensor)
+    state.add_entry(box_entry(name, tensor, *box, **placement), tensor.data_ptr())

@@ -1,6 +1,6 @@
 """The few objects of other packages whose state_dict or load_state_dict does not do what its name says."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ def is_engine(value: object) -> bool:
     return is_instance(value, "DeepSpeedEngine", "deepspeed.runtime.engine")
 
 
-def refuse_engines(submodules: list[tuple[str, torch.nn.Module]], path: Path) -> None:
+def refuse_engines(modules: Iterable[torch.nn.Module], path: Path) -> None:
     """An engine stands for several keys beside its own, which only the top of a state has room for."""
-    if any(is_engine(module) for _, module in submodules):
+    if any(map(is_engine, modules)):
         raise UnsupportedError(
             f"{join(path)} holds a DeepSpeed engine. Give the engine a key of its own at the top of the state"
         )

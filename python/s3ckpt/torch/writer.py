@@ -1,81 +1,110 @@
-"""Collects the entries and the outline of one save."""
+"""Records what the items of one save say about themselves, and does as little else as it can.
+
+A Description is made from this record alone. So where two saves have equal signatures, and their tensors
+share memory alike, the first one's description serves the second.
+"""
 
 import contextlib
-import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import values
-from ..errors import UnsupportedError
 from ..paths import Key, Path, join
+from ..records import Kind
 from ..state import Flags
-from . import containers, memory, subclasses
+from . import containers, subclasses
 from .making import tensor_note
-from .outline import Outline
-from .parts import CONTAINERS, LAYOUTS, MODE, OUTLINES, SUBCLASSES, WRAPPED, BytesPart, Part, TensorPart
-from .pieces import Pieces
-from .ranks import Census
-from .tensors import addressable
+from .parts import CONTAINERS
+from .pieces import Pieces, is_dtensor
+from .tensors import ORDINARY
 
 #: The size up to which the library keeps each rank's copy of a tensor that differs.
 SMALL_BYTES = 64 << 10
 
+#: All that a description asks of any tensor, of its own memory but for the address, and of a DTensor.
+_ROLE = [type, operator.attrgetter("requires_grad"), operator.attrgetter("is_leaf")]
+_MEMORY = [
+    *map(operator.attrgetter, ("dtype", "shape", "device")),
+    *(torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg),
+]
+_SPREAD = [operator.attrgetter(f"_spec.{field}") for field in ("placements", "mesh", "tensor_meta")]
 
-class _Context(NamedTuple):
+
+def _columns(tensors: list[Any], questions: list[Any]) -> list[list[Any]]:
+    """Asking all tensors one question at a time runs no Python for each."""
+    return [list(map(question, tensors)) for question in questions]
+
+
+def _spreads(tensors: list[Any]) -> list[list[Any]]:
+    """Placements of different classes may count as equal, and yet cut a tensor differently."""
+    columns = _columns(tensors, _SPREAD)
+    return [*columns, list(map(type, itertools.chain.from_iterable(columns[0])))]
+
+
+class Context(NamedTuple):
     """What the items around an entry say about it."""
 
     per_rank: bool = False
     #: It is inside a Scoped, so its name already tells which ranks hold it.
     scoped: bool = False
-    #: The parameter whose optimizer state it is.
-    beside: torch.Tensor | None = None
 
 
-@dataclass(slots=True)
-class _Thing:
-    """A name that this rank holds. Ranks that hold it in different forms must each store their own."""
+class Blob(NamedTuple):
+    kind: Kind
+    #: Where its bytes are in the writer's `blobs`.
+    number: int
 
-    name: str
-    form: str
-    context: _Context
-    content: BytesPart | Pieces | subclasses.Parts | None = None
-    flags: Flags = Flags.NONE
 
-    def facts(self) -> tuple[str, str]:
-        """Ranks share the first if they hold its name, and the second if they also hold it in its form."""
-        name = f"\0{self.name}" if self.context.per_rank else self.name
-        return name, f"{name}\0{self.form}"
-
-    def is_large(self) -> bool:
-        pieces = self.content
-        return isinstance(pieces, Pieces) and (
-            pieces.sharded or math.prod(pieces.shape) * pieces.dtype.itemsize > SMALL_BYTES
-        )
+#: A branch has its form in the place of content. A common tensor has not been taken apart yet.
+Content = str | Blob | torch.Tensor | Pieces | subclasses.Parts
 
 
 class Writer:
-    """Items describe themselves to it, the ranks take a census of `facts`, and `finish` gives the parts."""
-
-    def __init__(self, *, local: bool, overlap: bool, allow_pickle: bool) -> None:
+    def __init__(self, *, local: bool, allow_pickle: bool) -> None:
+        self.local = local
+        self.allow_pickle = allow_pickle
         #: Whether the first release would misread an entry.
         self.needs_feature = False
-        self._context = _Context(per_rank=local)
-        self._local = local
-        self._overlap = overlap
-        self._allow_pickle = allow_pickle
-        self._things: list[_Thing] = []
-        self._notes: dict[str, Any] = {}
+        #: For each name that this rank holds: its path, context and flags, which of `parameters` it is
+        #: optimizer state of, where its part of `memory` ends, and whatever else tells its content apart.
+        #: For a common tensor, that starts with whether it is to be detached.
+        self.things: list[tuple[Path, Context, Flags, int, int, Any]] = []
+        self.contents: list[Content] = []
+        self.parameters: list[Any] = [None]
+        #: The files and markers, which take no part in the census.
+        self.extras: list[tuple[str, Flags, Blob]] = []
+        self.notes: dict[str, Any] = {}
+        #: What may change while the description holds: the tensors that have the elements, and bytes.
+        self.memory: list[torch.Tensor] = []
+        self.blobs: list[bytes] = []
+        self._dtensors: list[Any] = []
+        self._context = Context(per_rank=local)
+        self._beside = 0
         self._objects: dict[int, str] = {}
-        self._memory: list[tuple[str, torch.Tensor]] = []
-        self._parts: list[Part] = []
-        self._layouts: dict[str, Any] = {}
+
+    def signature(self) -> list[Any] | None:
+        """It refers to no tensor. It is None if one has no strides or no storage."""
+        parameters = self.parameters[1:]
+        spread = {kind for kind, one in {type(each): each for each in parameters}.items() if is_dtensor(one)}
+        try:
+            sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, self.memory))
+            return [
+                (self.local, self.allow_pickle, self.needs_feature, self.things, self.extras, self.notes),
+                (_columns(self.memory, _ROLE + _MEMORY), list(map(bool, sizes))),
+                (_columns(self._dtensors, _ROLE), _spreads(self._dtensors)),
+                list(map(type, parameters)),
+                _columns([each for each in parameters if type(each) not in spread], _MEMORY),
+                _spreads([each for each in parameters if type(each) in spread]),
+            ]
+        except RuntimeError:
+            return None
 
     @contextlib.contextmanager
-    def within(self, **changes: Any) -> Iterator[None]:
+    def within(self, **changes: bool) -> Iterator[None]:
         """Sets fields of the context for the entries that are added inside the block."""
         before, self._context = self._context, self._context._replace(**changes)
         try:
@@ -83,26 +112,38 @@ class Writer:
         finally:
             self._context = before
 
+    def beside(self, parameter: torch.Tensor | None) -> None:
+        """Says whose optimizer state the next tensors are, if anyone's."""
+        self._beside = 0 if parameter is None else len(self.parameters)
+        if parameter is not None:
+            self.parameters.append(parameter)
+
     def note(self, name: str, fields: Mapping[str, Any]) -> None:
         if fields:
-            self._notes.setdefault(name, {}).update(fields)
+            self.notes.setdefault(name, {}).update(fields)
 
-    def _bytes(self, name: str, value: object) -> BytesPart:
-        flags = Flags.PER_RANK if self._context.per_rank else Flags.MAY_DIFFER
-        if type(value) is bytes:
-            return BytesPart(name, flags, value, "blob")
-        return BytesPart(name, flags, values.encode(value, name, allow_pickle=self._allow_pickle), "value")
+    def _add(self, path: Path, content: Content, look: Any, flags: Flags = Flags.NONE) -> None:
+        self.things.append((path, self._context, flags, self._beside, len(self.memory), look))
+        self.contents.append(content)
+
+    def _blob(self, data: bytes, kind: Kind) -> Blob:
+        self.blobs.append(data)
+        return Blob(kind, len(self.blobs) - 1)
 
     def value(self, path: Path, value: object) -> None:
-        part = self._bytes(join(path), value)
-        self._things.append(_Thing(part.name, part.kind, self._context, part))
+        if type(value) is bytes:
+            blob = self._blob(value, "blob")
+        else:
+            blob = self._blob(values.encode(value, join(path), allow_pickle=self.allow_pickle), "value")
+        self._add(path, blob, blob)
 
     def branch(self, path: Path, marker: str | None = None) -> None:
         """Adds a name with others under it. `marker` says that it is a list, a tuple or an empty dict."""
         form = "sequence" if marker in ("list", "tuple") else "branch"
-        self._things.append(_Thing(join(path), form, self._context))
+        self._add(path, form, form)
         if marker:
-            self._parts.append(self._bytes(CONTAINERS + join(path), marker))
+            flags = Flags.PER_RANK if self._context.per_rank else Flags.MAY_DIFFER
+            self.extras.append((CONTAINERS + join(path), flags, self._blob(values.encode(marker), "value")))
 
     def container(self, path: Path, container: Any, keys: list[Key]) -> None:
         kind = containers.kind_of(container)
@@ -119,114 +160,37 @@ class Writer:
             self.note(name, {"same_as": first})
 
     def file(self, name: str, data: bytes) -> None:
-        self._parts.append(BytesPart(name, Flags.MAY_DIFFER, data, "file"))
+        self.extras.append((name, Flags.MAY_DIFFER, self._blob(data, "file")))
 
-    def _add(
-        self, name: str, value: Any, form: str, content: Pieces | subclasses.Parts, flags: Flags
+    def tensor(
+        self, path: Path, value: Any, pieces: Pieces | None, flags: Flags = Flags.NONE, detach: bool = False
     ) -> None:
-        flags = flags & ~Flags.CAPTURE_NOW if flags and not self._overlap else flags
-        self._things.append(_Thing(name, form, self._context, content, flags))
-        self.note(name, tensor_note(value, self._context.beside))
+        """`value` is the live tensor, or None if the pieces alone describe it. A common one needs none."""
+        if pieces is not None:
+            self.note(join(path), tensor_note(value, self.parameters[self._beside]))
+            self._add(path, pieces, self._hold(pieces), flags)
+        elif type(value) in ORDINARY:
+            self.memory.append(value)
+            self._add(path, value, (detach,), flags)
+        else:
+            self.memory.append(value._local_tensor)
+            self._dtensors.append(value)
+            self._add(path, value, (detach, getattr(value, "_is_param", False)), flags)
 
-    def tensor(self, path: Path, value: Any, pieces: Pieces, flags: Flags) -> None:
-        """`value` is the live tensor, or None if the pieces alone describe it."""
-        name = join(path)
-        self._add(name, value, f"{pieces.dtype}{pieces.shape}", pieces, flags)
-        if pieces.boxes:
-            self._memory.append((name, pieces.boxes[0].tensor))
+    def _hold(self, pieces: Pieces) -> tuple[Any, ...]:
+        self.memory += [box.tensor for box in pieces.boxes]
+        return (
+            pieces.shape,
+            pieces.dtype,
+            pieces.sharded,
+            pieces.unplaced,
+            [box.offset for box in pieces.boxes],
+        )
 
     def subclass(self, path: Path, value: torch.Tensor, parts: subclasses.Parts, flags: Flags) -> None:
-        leaves = [(leaf, pieces.shape) for leaf, pieces in (parts.placed or {}).items()]
-        self._add(join(path), value, repr([subclasses.settings(parts.recipe.stored()), leaves]), parts, flags)
+        self.note(join(path), tensor_note(value, self.parameters[self._beside]))
         self.needs_feature |= not parts.transparent
-        for leaf, tensor in parts.local.items():
-            self._memory.append((join((*path, *leaf)), tensor))
-            if leaf and not tensor.is_contiguous():
-                self.note(join((*path, *leaf)), tensor_note(tensor, None))
-
-    def facts(self) -> tuple[list[str], str]:
-        """What the other ranks may hold too, and a text that is equal on ranks with equal outlines."""
-        for cluster in memory.clusters([tensor for _, tensor in self._memory]):
-            first, start = self._memory[cluster[0]]
-            for name, tensor in (self._memory[index] for index in cluster):
-                place = [first, tensor.data_ptr() - start.data_ptr(), list(memory.strides_of(tensor))]
-                self.note(name, {"memory": place})
-        shared = [thing for thing in self._things if not thing.context.per_rank]
-        facts = [fact for thing in self._things for fact in thing.facts()]
-        facts += [f"{thing.name}\0" for thing in shared if thing.is_large()]
-        unscoped = [(thing.name, thing.form) for thing in shared if not thing.context.scoped]
-        return facts, json.dumps([unscoped, self._notes])
-
-    def finish(self, census: Census) -> list[Part]:
-        own = set()
-        for thing in self._things:
-            per_rank = thing.context.per_rank
-            holders, alike = map(census.count, thing.facts())
-            if not per_rank:
-                if holders < census.size and not thing.context.scoped:
-                    own.add(thing.name)
-                per_rank = alike < holders and self._keeps_own_form(thing, census)
-            if alike < holders and isinstance(thing.content, BytesPart):
-                name = f"{thing.name}/{join([WRAPPED[thing.content.kind]])}"
-                thing.content = replace(thing.content, name=name)
-            self._store(thing, per_rank)
-        if self._layouts:
-            self._parts.append(BytesPart(LAYOUTS, Flags.PER_RANK, values.encode(self._layouts), "value"))
-        if self._local:
-            self._parts.append(BytesPart(MODE, Flags.NONE, values.encode("local"), "value"))
-        self._add_outline(frozenset(own), census.rank, census.alike, census.size)
-        return self._parts
-
-    def _keeps_own_form(self, thing: _Thing, census: Census) -> bool:
-        """Large tensors of different shapes are most likely undeclared shards, which the commit refuses."""
-        if thing.is_large() and census.count(f"{thing.name}\0") == census.count(thing.name):
-            return False
-        is_shard = isinstance(thing.content, subclasses.Parts) or getattr(thing.content, "sharded", False)
-        if not is_shard:
-            form = thing.content.kind if isinstance(thing.content, BytesPart) else "leaf"
-            self.note(thing.name, {"varies": "branch" if thing.content is None else form})
-        return True
-
-    def _add_outline(self, own: frozenset[str], rank: int, alike: Sequence[int], size: int) -> None:
-        """With several ranks even an empty outline tells something: that they all held the same names."""
-        if rank == alike[0] and (self._notes or size > 1):
-            outline = Outline(self._notes, own, list(alike) if len(alike) < size else [])
-            self._parts.append(BytesPart(f"{OUTLINES}#{rank}", Flags.NONE, outline.encode(), "blob"))
-
-    def _store(self, thing: _Thing, per_rank: bool) -> None:
-        content = thing.content
-        if isinstance(content, BytesPart):
-            self._parts.append(replace(content, flags=Flags.PER_RANK) if per_rank else content)
-        elif isinstance(content, Pieces):
-            self._store_tensor(thing.name, content, thing.flags, per_rank)
-        elif content is not None:
-            self._store_subclass(thing, content, per_rank)
-
-    def _store_tensor(self, name: str, pieces: Pieces, flags: Flags, per_rank: bool) -> None:
-        if per_rank:
-            self._own_copy(name, pieces, flags & Flags.CAPTURE_NOW | Flags.PER_RANK)
-        elif pieces.unplaced:
-            raise UnsupportedError(f'{name} {pieces.unplaced}, or save with mode="local"')
-        else:
-            for box in pieces.boxes:
-                self._parts.append(TensorPart(name, flags, addressable(box.tensor), pieces.shape, box.offset))
-
-    def _store_subclass(self, thing: _Thing, parts: subclasses.Parts, per_rank: bool) -> None:
-        per_rank = per_rank or parts.placed is None
-        for leaf, pieces in parts.leaves(per_rank).items():
-            self._store_tensor("/".join([thing.name, *map(join, zip(leaf))]), pieces, thing.flags, per_rank)
-        fields = values.encode(parts.stored(per_rank, self._allow_pickle))
-        flags = Flags.PER_RANK if per_rank else Flags.MAY_DIFFER
-        self._parts.append(BytesPart(SUBCLASSES + thing.name, flags, fields, "value"))
-
-    def _own_copy(self, name: str, pieces: Pieces, flags: Flags) -> None:
-        if pieces.sharded:
-            self._layouts[name] = pieces.layout()
-        held = [addressable(box.tensor) for box in pieces.boxes]
-        if len(held) == 1:
-            tensor = held[0]
-        elif held:
-            tensor = torch.cat([box.reshape(-1) for box in held])
-        else:
-            tensor = torch.empty(0, dtype=pieces.dtype, device="cpu")
-        self._parts.append(TensorPart(name, flags, tensor, tuple(tensor.shape), (0,) * tensor.ndim))
+        self.memory += parts.local.values()
+        placed = parts.placed and [(leaf, self._hold(pieces)) for leaf, pieces in parts.placed.items()]
+        recipes = [parts.stored(per_rank, self.allow_pickle) for per_rank in (False, True)]
+        self._add(path, parts, (list(parts.local), placed, recipes), flags)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -15,6 +16,7 @@ from ...errors import InvalidError
 from ...options import IfExists, RootOptions
 from ...root import new_run_id
 from ..tensors import as_numbers
+from . import staging
 from .target import CheckpointId, Target
 from .upload import Save, Seat, Share, path_of
 
@@ -46,11 +48,13 @@ class _Ticket:
         return _arrive, (self.seat,)
 
 
-class StorageWriter(dcp.StorageWriter):
+class StorageWriter(dcp.StorageWriter, AsyncStager):
     """Saves as `step`, or under a name if that is a string, or where DCP's `checkpoint_id` says.
 
     The keywords are those of Checkpointer and of its `save`. It may be used for one save after another.
     """
+
+    _synchronize_after_execute = False
 
     def __init__(
         self,
@@ -75,7 +79,22 @@ class StorageWriter(dcp.StorageWriter):
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
         self._save = dataclasses.replace(self._save, target=self._given.at(checkpoint_id))
 
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return staging.stage(state_dict)
+
+    def synchronize_staging(self) -> None:
+        staging.wait()
+
+    def close(self) -> None:
+        """Frees the memory in which `async_save` staged, which the process otherwise keeps for the next."""
+        staging.free()
+
+    def storage_meta(self) -> None:
+        """DCP asks for this before its planner sees the state."""
+        staging.wait()
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        staging.wait()
         _arrived.seat = self._seat = None
         if not kwargs.get("use_collectives", True):
             raise InvalidError(
