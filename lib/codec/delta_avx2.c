@@ -5,7 +5,6 @@
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
-#define extract _pext_u64
 #define deposit _pdep_u64
 
 static INLINE __m256i load(const uint8_t *from, size_t i)
@@ -74,9 +73,10 @@ static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
     } while (bits);
 }
 
+#include "codec/checksum_avx2.h"
 #include "codec/delta_loops.h"
 
-/* pext and pdep take hundreds of cycles before Zen 3. */
+/* pdep takes hundreds of cycles before Zen 3. */
 static bool is_supported(void)
 {
     return exponents_avx2.is_supported() && !__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h");

@@ -4,8 +4,9 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx512bw,avx512vbmi,avx512vbmi2,bmi,bmi2,lzcnt,popcnt")))
-#define extract _pext_u64
+#define TARGET                                                                                               \
+    __attribute__((target("avx512bw,avx512cd,avx512vl,avx512vpopcntdq,avx512vbmi,avx512vbmi2,vpclmulqdq,"    \
+                          "pclmul,bmi,bmi2,lzcnt,popcnt")))
 #define deposit _pdep_u64
 
 typedef uint8_t bytes __attribute__((vector_size(64)));
@@ -60,11 +61,13 @@ static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
     }
 }
 
+#include "codec/checksum_avx512.h"
 #include "codec/delta_loops.h"
 
 static bool is_supported(void)
 {
-    return exponents_avx512.is_supported() && __builtin_cpu_supports("bmi2");
+    return exponents_avx512.is_supported() && __builtin_cpu_supports("avx512vpopcntdq") &&
+           __builtin_cpu_supports("bmi2");
 }
 
 const struct delta_path delta_avx512 = {is_supported, encode, apply};

@@ -5,9 +5,10 @@
  *   TARGET                              the attribute of functions that use the path's instructions
  *   differing(a, b, width)              gives the mask of the elements in which two groups differ
  *   find_above(group, width, limits, masks)  gives, for each limit, the mask of the keys above it
- *   extract(bits, mask)                 gathers the masked bits at the low end
  *   deposit(bits, mask)                 spreads the low bits over the mask
  *   list_bits(bits, first, to)          writes first + i for each set bit i, and may clobber 64 numbers
+ *
+ * It also includes one of the checksum_*.h files.
  */
 #include "base/size.h"
 
@@ -16,6 +17,7 @@
 #define LOOP __attribute__((noinline)) TARGET
 
 enum { ORDER_SAMPLE = 64, ORDER_MAX = 24, PREFETCH_BYTES = 8192 };
+enum { SAMPLE_GROUPS = 256, SAMPLE_GROUPS_MIN = 16, SAMPLE_CHANGES = 96 };
 
 static INLINE size_t ones(uint64_t bits)
 {
@@ -27,9 +29,9 @@ static INLINE uint64_t low_bits(uint64_t bits, size_t count)
     return bits & ((UINT64_C(1) << count) - 1);
 }
 
-static INLINE size_t highest_bit(uint64_t bits)
+static INLINE uint32_t highest_bit(uint32_t bits)
 {
-    return (size_t)(63 - __builtin_clzll(bits));
+    return (uint32_t)(31 - __builtin_clz(bits));
 }
 
 static INLINE size_t list_bitmap(const uint64_t *bitmap, size_t words, uint32_t *to)
@@ -68,7 +70,7 @@ static INLINE size_t best_order(const uint32_t *numbers, size_t count)
     for (size_t least = SIZE_MAX; order <= ORDER_MAX; order++) {
         size_t cost = 0;
         for (size_t i = 0; i < count; i += stride)
-            cost += 2 * highest_bit(numbers[i] + (UINT64_C(1) << order)) - order;
+            cost += 2 * (size_t)highest_bit(numbers[i] + (1U << order)) - order;
         if (cost > least)
             break;
         least = cost;
@@ -76,32 +78,64 @@ static INLINE size_t best_order(const uint32_t *numbers, size_t count)
     return order - 1;
 }
 
+/* This writes up to a group of codes. It joins them in fours, which the compiler does with vectors. */
+static INLINE void put_codes(struct bit_writer *writer, const uint32_t *codes, const uint32_t *lengths,
+                             size_t count)
+{
+    uint32_t pairs[GROUP_ELEMENTS / 2], pair_lengths[GROUP_ELEMENTS / 2], longest = 0;
+    uint64_t fours[GROUP_ELEMENTS / 4], four_lengths[GROUP_ELEMENTS / 4];
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        pairs[i] = codes[2 * i] | codes[2 * i + 1] << lengths[2 * i] % 32;
+        pair_lengths[i] = lengths[2 * i] + lengths[2 * i + 1];
+        longest = MAX(longest, pair_lengths[i]);
+    }
+    if (count < GROUP_ELEMENTS || longest > 28) {
+        for (size_t i = 0; i < count; i++)
+            put_bits(writer, codes[i], lengths[i]);
+        return;
+    }
+    for (size_t i = 0; i < COUNT_OF(fours); i++) {
+        fours[i] = pairs[2 * i] | (uint64_t)pairs[2 * i + 1] << (uint64_t)pair_lengths[2 * i];
+        four_lengths[i] = pair_lengths[2 * i] + pair_lengths[2 * i + 1];
+    }
+    UNROLLED for (size_t i = 0; i < COUNT_OF(fours); i++) put_bits(writer, fours[i], four_lengths[i]);
+}
+
 static LOOP void put_list(struct bit_writer *shared, const uint32_t *numbers, size_t count)
 {
     if (!count)
         return;
     struct bit_writer writer = *shared;
-    size_t order = best_order(numbers, count);
-    uint64_t bias = UINT64_C(1) << order;
+    uint32_t order = (uint32_t)best_order(numbers, count), bias = 1U << order;
+    uint32_t codes[GROUP_ELEMENTS], lengths[GROUP_ELEMENTS];
     put_bits(&writer, order, ORDER_BITS);
-    for (size_t i = 0; i < count; i++) {
-        size_t extra = highest_bit(numbers[i] + bias) - order;
-        put_bits(&writer, UINT64_C(1) << extra, extra + 1);
+    for (size_t first = 0; first < count; first += GROUP_ELEMENTS) {
+        for (size_t i = 0; i < GROUP_ELEMENTS; i++) {
+            uint32_t zeros = highest_bit((numbers[first + i] + bias) | bias) - order;
+            codes[i] = 1U << zeros;
+            lengths[i] = zeros + 1;
+        }
+        put_codes(&writer, codes, lengths, MIN(count - first, GROUP_ELEMENTS));
     }
-    for (size_t i = 0; i < count; i++) {
-        size_t length = highest_bit(numbers[i] + bias);
-        put_bits(&writer, low_bits(numbers[i] + bias, length), length);
+    for (size_t first = 0; first < count; first += GROUP_ELEMENTS) {
+        for (size_t i = 0; i < GROUP_ELEMENTS; i++) {
+            lengths[i] = highest_bit((numbers[first + i] + bias) | bias);
+            codes[i] = numbers[first + i] + bias - (1U << lengths[i]);
+        }
+        put_codes(&writer, codes, lengths, MIN(count - first, GROUP_ELEMENTS));
     }
     *shared = writer;
 }
 
-/* Writes a set of ascending numbers, and leaves their gaps in their place. */
-static INLINE void put_set(struct bit_writer *writer, uint32_t *members, size_t count)
+static INLINE void put_set(struct bit_writer *writer, const uint32_t *restrict members, size_t count,
+                           uint32_t *restrict gaps)
 {
-    for (size_t i = count; i-- > 1;)
-        members[i] -= members[i - 1] + 1;
+    gaps[0] = members[0];
+    for (size_t first = 1; first < count; first += GROUP_ELEMENTS)
+        for (size_t i = 0; i < GROUP_ELEMENTS; i++)
+            gaps[first + i] = members[first + i] - members[first + i - 1] - 1;
     put_bits(writer, count, COUNT_BITS);
-    put_list(writer, members, count);
+    put_list(writer, gaps, count);
 }
 
 struct bit_reader {
@@ -168,45 +202,49 @@ static INLINE bool take_set(struct bit_reader *reader, uint32_t *members, size_t
 
 /* ---- A class's changes ---- */
 
-static INLINE uint32_t magnitude(uint32_t step)
+static LOOP void put_class(struct bit_writer *writer, struct delta_work *work, size_t c, size_t count)
 {
-    return step >> 31 ? -step : step;
-}
-
-static LOOP void put_class(struct bit_writer *writer, struct delta_work *work, size_t c, size_t members)
-{
-    uint32_t *numbers = work->numbers, *steps = work->steps[c];
-    size_t count = list_bitmap(work->bitmaps[c], (members + 63) / 64, numbers), large = 0;
-    put_set(writer, numbers, count);
-    for (size_t first = 0; first < count; first += 32) {
-        uint64_t signs = 0;
-        size_t end = MIN(first + 32, count);
-        for (size_t i = first; i < end; i++) {
-            uint32_t step = steps[i], size = magnitude(step);
-            signs |= (uint64_t)(step >> 31) << i % 32;
-            numbers[large] = (uint32_t)i;
-            steps[large] = size - 2;
-            large += size > 1;
+    uint32_t *steps = work->classes[c].steps, *large = work->classes[c].ranks;
+    size_t large_count = 0;
+    put_set(writer, work->classes[c].ranks, count, work->numbers);
+    for (size_t first = 0; first < count; first += GROUP_ELEMENTS) {
+        uint32_t sizes[GROUP_ELEMENTS], units[GROUP_ELEMENTS];
+        for (size_t i = 0; i < GROUP_ELEMENTS; i++) {
+            sizes[i] = steps[first + i] >> 31 ? -steps[first + i] : steps[first + i];
+            units[i] = 1;
         }
-        put_bits(writer, signs, end - first);
+        size_t now = MIN(count - first, GROUP_ELEMENTS);
+        uint64_t present = UINT64_MAX >> (GROUP_ELEMENTS - now);
+        uint64_t signs = differing((void *)sizes, (void *)&steps[first], 4) & present;
+        uint64_t are_large = differing((void *)sizes, (void *)units, 4) & present;
+        put_bits(writer, low_bits(signs, 32), MIN(now, 32));
+        put_bits(writer, signs >> 32, now - MIN(now, 32));
+        memcpy(&steps[first], sizes, sizeof sizes);
+        list_bits(are_large, (uint32_t)first, large + large_count);
+        large_count += ones(are_large);
     }
-    put_set(writer, numbers, large);
-    put_list(writer, steps, large);
+    put_set(writer, large, large_count, work->numbers);
+    for (size_t i = 0; i < large_count; i++)
+        work->numbers[i] = steps[large[i]] - 2;
+    put_list(writer, work->numbers, large_count);
 }
 
 /* Fills the class's bitmap and steps. `needed` is the least number of elements that the class must have. */
 static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, size_t c, size_t elements,
                             size_t *needed)
 {
-    uint32_t *numbers = work->numbers, *steps = work->steps[c];
+    uint32_t *numbers = work->numbers, *steps = work->classes[c].steps, *sizes = work->classes[c].ranks;
     uint64_t *bitmap = work->bitmaps[c];
     size_t count, large;
     if (!take_set(reader, numbers, &count, elements))
         return false;
     *needed = count ? numbers[count - 1] + 1 : 0;
     memset(bitmap, 0, (elements / 64 + 3) * sizeof *bitmap);
-    for (size_t i = 0; i < count; i++)
-        bitmap[numbers[i] / 64] |= UINT64_C(1) << numbers[i] % 64;
+    /* Keeping the word in a register spares a load that would wait for the last store. */
+    for (uint64_t i = 0, word = 0, last = 0; i < count; last = numbers[i++] / 64) {
+        word &= -(uint64_t)(numbers[i] / 64 == last);
+        bitmap[numbers[i] / 64] = word |= UINT64_C(1) << numbers[i] % 64;
+    }
 
     size_t signs = reader->at;
     reader->at += count;
@@ -217,32 +255,48 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
         for (uint32_t i = 0; i < 32; i++)
             steps[first + i] = -(negative >> i & 1) | 1;
     }
-    if (!take_list(reader, work->sizes, large))
+    if (!take_list(reader, sizes, large))
         return false;
     for (size_t i = 0; i < large; i++)
-        steps[numbers[i]] *= work->sizes[i] + 2;
+        steps[numbers[i]] *= sizes[i] + 2;
     return true;
 }
 
 /* ---- The pass over the elements ---- */
 
 struct walk {
+    checksum sum;
+    bool is_behind; /* The reader has changed a strip, and checksums it while it works on the next. */
     struct delta_work *work;
     struct delta_header header;
-    size_t members[CLASSES]; /* So many elements of each class have gone by. */
+    uint64_t members[CLASSES]; /* So many elements of each class have gone by. */
     uint32_t *next_step[CLASSES];
     uint8_t class_by_key[256];
 };
 
 static INLINE void walk_begin(struct walk *walk, const struct delta_pass *pass)
 {
-    *walk = (struct walk){.work = pass->work, .header = pass->header};
+    *walk = (struct walk){.sum = checksum_begin(0), .work = pass->work, .header = pass->header};
     EACH_CLASS(c)
-    walk->next_step[c] = pass->work->steps[c];
+    walk->next_step[c] = pass->work->classes[c].steps;
     for (size_t c = 1; c < CLASSES; c++) {
         size_t first = pass->header.limits[c - 1] + 1U;
         memset(walk->class_by_key + first, (int)c, 256 - first);
     }
+}
+
+/* A strip counts the steps of all classes in one register, with 16 bits for each. */
+static INLINE uint32_t *take_step(const struct walk *walk, size_t c, uint64_t *taken)
+{
+    uint32_t *step = walk->next_step[c] + (uint16_t)(*taken >> 16 * c);
+    *taken += UINT64_C(1) << 16 * c;
+    return step;
+}
+
+static INLINE void pass_steps(struct walk *walk, uint64_t taken)
+{
+    EACH_CLASS(c)
+    walk->next_step[c] += (uint16_t)(taken >> 16 * c);
 }
 
 static INLINE void find_classes(const uint8_t *group, size_t width, const uint8_t *limits, uint64_t *masks)
@@ -252,16 +306,15 @@ static INLINE void find_classes(const uint8_t *group, size_t width, const uint8_
     UNROLLED for (size_t c = 0; c + 1 < CLASSES; c++) masks[c] ^= masks[c + 1];
 }
 
-static INLINE void prefetch_group(const uint8_t *group, size_t width)
+static INLINE void prefetch_group(uintptr_t group, size_t width)
 {
-    UNROLLED for (size_t i = 0; i < width; i++)
-        __builtin_prefetch((const void *)((uintptr_t)group + PREFETCH_BYTES + i * LINE), 0, 2);
+    UNROLLED for (size_t i = 0; i < width; i++) __builtin_prefetch((const void *)(group + i * LINE));
 }
 
-static INLINE uint8_t *padded(uint8_t *buffer, const uint8_t *strip, size_t size, size_t width)
+static INLINE checksum checksum_group(checksum sum, const uint8_t *group, size_t width)
 {
-    memset(mempcpy(buffer, strip, size), 0, -size % (GROUP_ELEMENTS * width));
-    return buffer;
+    UNROLLED for (size_t i = 0; i < width; i++) sum = checksum_add(sum, group + i * LINE);
+    return sum;
 }
 
 /* Returns the number of changes. */
@@ -270,33 +323,37 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
 {
     struct delta_work *work = walk->work;
     struct delta_header header = walk->header;
-    size_t members[CLASSES];
-    EACH_CLASS(c)
-    members[c] = walk->members[c];
+    uint64_t members[CLASSES], masks[WRITE_GROUPS][CLASSES], before[WRITE_GROUPS][CLASSES];
+    uint64_t taken = 0;
+    size_t count = 0, unused = 32 - 8 * width;
+    checksum sum = walk->sum;
     for (size_t g = 0; g < groups; g++) {
         size_t offset = g * GROUP_ELEMENTS * width;
-        prefetch_group(base + offset, width);
-        prefetch_group(raw + offset, width);
-        uint64_t masks[CLASSES], changed = differing(base + offset, raw + offset, width);
-        find_classes(base + offset, width, header.limits, masks);
-        work->changed[g] = changed;
-        EACH_CLASS(c)
-        {
-            uint64_t bits = extract(changed, masks[c]), *word = &work->bitmaps[c][members[c] / 64];
-            word[0] |= bits << members[c] % 64;
-            word[1] = bits >> 1 >> ~members[c] % 64;
-            members[c] += ones(masks[c]);
+        prefetch_group((uintptr_t)base + offset + PREFETCH_BYTES, width);
+        prefetch_group((uintptr_t)raw + offset + PREFETCH_BYTES, width);
+        uint64_t changed = differing(base + offset, raw + offset, width);
+        find_classes(base + offset, width, header.limits, masks[g]);
+        list_bits(changed, (uint32_t)(g * GROUP_ELEMENTS), work->places + count);
+        count += ones(changed);
+        sum = checksum_group(sum, raw + offset, width);
+    }
+    walk->sum = sum;
+    memcpy(members, walk->members, sizeof members);
+    for (size_t g = 0; g < groups; g++)
+        for (size_t c = 0; c < CLASSES; c++) {
+            before[g][c] = members[c];
+            members[c] += ones(masks[g][c]);
         }
-    }
-    EACH_CLASS(c)
-    walk->members[c] = members[c];
-    size_t count = list_bitmap(work->changed, groups, work->places), unused = 32 - 8 * width;
+    memcpy(walk->members, members, sizeof members);
     for (size_t i = 0; i < count; i++) {
-        uint32_t old = element_at(base, work->places[i], width);
-        uint32_t step = element_at(raw, work->places[i], width) - old;
-        *walk->next_step[walk->class_by_key[key_of(old, width)]]++ =
-            (uint32_t)((int32_t)(step << unused) >> unused);
+        size_t place = work->places[i], g = place / GROUP_ELEMENTS;
+        uint32_t old = element_at(base, place, width), step = element_at(raw, place, width) - old;
+        size_t c = walk->class_by_key[key_of(old, width)];
+        uint32_t *next = take_step(walk, c, &taken);
+        next[0] = (uint32_t)((int32_t)(step << unused) >> unused);
+        next[LIST_ROOM] = (uint32_t)(before[g][c] + ones(low_bits(masks[g][c], place % GROUP_ELEMENTS)));
     }
+    pass_steps(walk, taken);
     return count;
 }
 
@@ -304,31 +361,36 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
 {
     struct delta_work *work = walk->work;
     struct delta_header header = walk->header;
-    size_t members[CLASSES];
+    uint64_t members[CLASSES], masks[READ_GROUPS][CLASSES], changed[READ_GROUPS], taken = 0;
+    size_t group_size = GROUP_ELEMENTS * width;
+    checksum sum = walk->sum;
+    for (size_t g = 0; g < groups; g++)
+        find_classes(raw + g * group_size, width, header.limits, masks[g]);
     EACH_CLASS(c)
     members[c] = walk->members[c];
     for (size_t g = 0; g < groups; g++) {
-        const uint8_t *group = raw + g * GROUP_ELEMENTS * width;
-        prefetch_group(group, width);
-        uint64_t masks[CLASSES], changed = 0;
-        find_classes(group, width, header.limits, masks);
+        prefetch_group((uintptr_t)raw + g * group_size + PREFETCH_BYTES, width);
+        changed[g] = 0;
         EACH_CLASS(c)
         {
             const uint64_t *word = &work->bitmaps[c][members[c] / 64];
-            changed |= deposit(word[0] >> members[c] % 64 | word[1] << 1 << ~members[c] % 64, masks[c]);
-            members[c] += ones(masks[c]);
+            changed[g] |= deposit(word[0] >> members[c] % 64 | word[1] << 1 << ~members[c] % 64, masks[g][c]);
+            members[c] += ones(masks[g][c]);
         }
-        work->changed[g] = changed;
+        if (walk->is_behind)
+            sum = checksum_group(sum, raw - (READ_GROUPS - g) * group_size, width);
     }
+    walk->sum = sum;
+    walk->is_behind = true;
     EACH_CLASS(c)
     walk->members[c] = members[c];
-    size_t count = list_bitmap(work->changed, groups, work->places);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, count = list_bitmap(changed, groups, work->places); i < count; i++) {
         size_t place = work->places[i];
         uint32_t element = element_at(raw, place, width);
-        element += *walk->next_step[walk->class_by_key[key_of(element, width)]]++;
+        element += *take_step(walk, walk->class_by_key[key_of(element, width)], &taken);
         memcpy(raw + place * width, &element, width);
     }
+    pass_steps(walk, taken);
 }
 
 #define FOR_WIDTH(width, function, ...)                                                                      \
@@ -336,26 +398,70 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
      : (width) == 4 ? function(__VA_ARGS__, 4)                                                               \
                     : function(__VA_ARGS__, 1))
 
+static LOOP size_t compare(struct walk *walk, const uint8_t *base, const uint8_t *raw, size_t size)
+{
+    size_t width = walk->header.width;
+    return FOR_WIDTH(width, compare_strip, walk, base, raw, size / GROUP_ELEMENTS >> width / 2);
+}
+
+static LOOP void change(struct walk *walk, uint8_t *raw, size_t size)
+{
+    size_t width = walk->header.width;
+    FOR_WIDTH(width, change_strip, walk, raw, size / GROUP_ELEMENTS >> width / 2);
+}
+
+/* Multiples of the golden ratio cover a chunk evenly wherever they stop, and keep in step with no row. */
+static INLINE size_t sampled_group(uint32_t turn, size_t groups)
+{
+    return (size_t)((uint64_t)(turn * 0x9e3779b9U) * groups >> 32);
+}
+
+/* Gives the classes equal shares of a sample's changes. It is false if most elements changed. */
+static INLINE bool choose_limits(struct delta_pass *pass, const uint8_t *base, const uint8_t *raw,
+                                 size_t width)
+{
+    uint32_t by_key[256] = {0};
+    size_t group_size = GROUP_ELEMENTS * width, groups = pass->size / group_size, changes = 0;
+    uint32_t turn = 0;
+    for (; turn < MIN(groups, SAMPLE_GROUPS) && (turn < SAMPLE_GROUPS_MIN || changes < SAMPLE_CHANGES);
+         turn++) {
+        size_t ahead = sampled_group(turn + SAMPLE_GROUPS_MIN, groups) * group_size;
+        prefetch_group((uintptr_t)base + ahead, width);
+        prefetch_group((uintptr_t)raw + ahead, width);
+        size_t at = sampled_group(turn, groups) * group_size;
+        for (uint64_t left = differing(base + at, raw + at, width); left; left &= left - 1, changes++)
+            by_key[key_of(element_at(base + at, (size_t)__builtin_ctzll(left), width), width)]++;
+    }
+    size_t key = 0, below = 0;
+    for (size_t c = 1; c < CLASSES; c++) {
+        while (key < 255 && (2 * below + by_key[key]) * CLASSES < 2 * c * changes)
+            below += by_key[key++];
+        pass->header.limits[c - 1] = (uint8_t)(key ? key - 1 : 0);
+    }
+    return 2 * changes <= (size_t)turn * GROUP_ELEMENTS;
+}
+
 static LOOP bool encode(struct delta_pass *pass, const uint8_t *base, const uint8_t *raw)
 {
+    if (!FOR_WIDTH(pass->header.width, choose_limits, pass, base, raw))
+        return false;
     struct delta_work *work = pass->work;
     struct walk walk;
     walk_begin(&walk, pass);
-    EACH_CLASS(c)
-    work->bitmaps[c][0] = 0;
-    size_t width = pass->header.width, group_size = GROUP_ELEMENTS * width, changes = 0;
-    for (size_t at = 0; at < pass->size; at += STRIP_ELEMENTS * width) {
-        size_t size = MIN(STRIP_ELEMENTS * width, pass->size - at);
-        const uint8_t *old = size % group_size ? padded(work->padded[0], base + at, size, width) : base + at;
-        const uint8_t *now = size % group_size ? padded(work->padded[1], raw + at, size, width) : raw + at;
-        changes += FOR_WIDTH(width, compare_strip, &walk, old, now, (size + group_size - 1) / group_size);
-        if (changes > CHANGES_MAX)
-            return false;
-        pass->raw_crc32c = crc32c(pass->raw_crc32c, now, size);
-    }
+    size_t width = pass->header.width, changes = 0;
+    size_t tail = pass->size % (GROUP_ELEMENTS * width), end = pass->size - tail;
+    for (size_t at = 0; at < end && changes <= CHANGES_MAX; at += WRITE_GROUPS * GROUP_ELEMENTS * width)
+        changes += compare(&walk, base + at, raw + at, MIN(WRITE_GROUPS * GROUP_ELEMENTS * width, end - at));
+    pass->raw_crc32c = crc32c(checksum_end(walk.sum), raw + end, tail);
+    uint8_t last[2][GROUP_ELEMENTS * WIDTH_MAX] = {0};
+    if (changes <= CHANGES_MAX)
+        changes += compare(&walk, memcpy(last[0], base + end, tail), memcpy(last[1], raw + end, tail),
+                           GROUP_ELEMENTS * width);
+    if (changes > CHANGES_MAX)
+        return false;
     struct bit_writer writer = {.to = work->stored};
     for (size_t c = 0; c < CLASSES; c++)
-        put_class(&writer, work, c, walk.members[c]);
+        put_class(&writer, work, c, (size_t)(walk.next_step[c] - work->classes[c].steps));
     pass->stored_size = (size_t)(writer.to - work->stored) + (writer.count > 0);
     return true;
 }
@@ -372,16 +478,18 @@ static LOOP bool apply(struct delta_pass *pass, uint8_t *raw)
         return false;
     struct walk walk;
     walk_begin(&walk, pass);
-    for (size_t at = 0; at < pass->size; at += STRIP_ELEMENTS * width) {
-        size_t size = MIN(STRIP_ELEMENTS * width, pass->size - at);
-        uint8_t *strip = size % group_size ? padded(work->padded[0], raw + at, size, width) : raw + at;
-        FOR_WIDTH(width, change_strip, &walk, strip, (size + group_size - 1) / group_size);
-        pass->raw_crc32c = crc32c(pass->raw_crc32c, strip, size);
-        if (strip != raw + at)
-            memcpy(raw + at, strip, size);
-    }
+    size_t tail = pass->size % group_size, end = pass->size - tail;
+    for (size_t at = 0; at < end; at += READ_GROUPS * group_size)
+        change(&walk, raw + at, MIN(READ_GROUPS * group_size, end - at));
+    size_t summed = end - MIN(end, READ_GROUPS * group_size);
+    uint32_t crc = checksum_end(walk.sum);
+    walk.is_behind = false;
+    uint8_t last[GROUP_ELEMENTS * WIDTH_MAX] = {0};
+    change(&walk, memcpy(last, raw + end, tail), group_size);
+    memcpy(raw + end, last, tail);
+    pass->raw_crc32c = crc32c(crc, raw + summed, pass->size - summed);
     /* The padding was counted in the first class. */
-    walk.members[0] -= -pass->size % group_size / width;
+    walk.members[0] -= GROUP_ELEMENTS - tail / width;
     for (size_t c = 0; c < CLASSES; c++)
         if (walk.members[c] < needed[c])
             return false;

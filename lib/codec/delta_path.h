@@ -8,25 +8,30 @@
 /* The stored layout fixes these. */
 enum { CLASSES = 4, COUNT_BITS = 19, ORDER_BITS = 5, CHANGES_MAX = 1 << 18 };
 
-/* A strip of elements is worked on while it is in the first-level cache. */
-enum { STRIP_GROUPS = 64, STRIP_ELEMENTS = STRIP_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+/*
+ * A strip of so many groups is worked on while it is in the first-level cache. The writer reads twice as much
+ * memory, which its short strips keep busy.
+ */
+enum { WRITE_GROUPS = 8, READ_GROUPS = 64, STRIP_MAX = READ_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+
+/* Loops work on whole groups of a list, and the writer counts changes only after each strip. */
+enum { LIST_ROOM = CHANGES_MAX + STRIP_MAX + 80 };
 
 struct delta_header {
     uint8_t width, limits[CLASSES - 1];
 };
 
-/* This is some 11 MiB of addresses, of which a chunk touches a part that grows with its changes. */
+/* This is some 14 MiB of addresses, of which a chunk touches a part that grows with its changes. */
 struct delta_work {
-    /* A last strip that is short is padded with zeros here. */
-    _Alignas(LINE) uint8_t padded[2][STRIP_ELEMENTS * WIDTH_MAX];
-    uint64_t changed[STRIP_GROUPS];
-    uint32_t places[STRIP_ELEMENTS + GROUP_ELEMENTS];
-    /* Each class has a bit for each of its elements, which is set if that changed. */
-    uint64_t bitmaps[CLASSES][CHUNK_MAX / 64 + 9];
-    uint32_t steps[CLASSES][CHANGES_MAX + STRIP_ELEMENTS + 16];
-    uint32_t numbers[CHANGES_MAX + STRIP_ELEMENTS], sizes[CHANGES_MAX + STRIP_ELEMENTS];
     /* A change takes at most 41 bits for its rank, 1 for its sign, and 37 + 63 if it is large. */
     uint8_t stored[18 * CHANGES_MAX];
+    _Alignas(LINE) uint32_t places[STRIP_MAX + GROUP_ELEMENTS];
+    /* For the reader, each class has a bit for each of its elements, which is set if that changed. */
+    uint64_t bitmaps[CLASSES][CHUNK_MAX / 64 + 9];
+    struct {
+        uint32_t steps[LIST_ROOM], ranks[LIST_ROOM];
+    } classes[CLASSES];
+    uint32_t numbers[LIST_ROOM];
 };
 
 struct delta_pass {

@@ -35,15 +35,7 @@ static INLINE void find_above(const uint8_t *group, size_t width, const uint8_t 
     }
 }
 
-/* These two take time for each set bit of `bits`, and those are few. */
-static INLINE uint64_t extract(uint64_t bits, uint64_t mask)
-{
-    uint64_t gathered = 0;
-    for (bits &= mask; bits; bits &= bits - 1)
-        gathered |= UINT64_C(1) << __builtin_popcountll(mask & ((bits & -bits) - 1));
-    return gathered;
-}
-
+/* Few of the bits are set. */
 static INLINE uint64_t deposit(uint64_t bits, uint64_t mask)
 {
     uint64_t spread = 0;
@@ -62,6 +54,7 @@ static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
         *to++ = first + (uint32_t)__builtin_ctzll(bits);
 }
 
+#include "codec/checksum_portable.h"
 #include "codec/delta_loops.h"
 
 static bool is_supported(void)

@@ -98,16 +98,7 @@ static INLINE void stream(uint8_t *to, vector bytes)
 
 #define end_streams _mm_sfence
 
-typedef uint64_t checksum;
-#define checksum_begin(crc) ((uint32_t) ~(crc))
-#define checksum_end(sum) (~(uint32_t)(sum))
-
-static INLINE checksum checksum_add(checksum sum, const uint8_t *line)
-{
-    UNROLLED for (size_t at = 0; at < LINE; at += 8) sum = _mm_crc32_u64(sum, load_word(line + at));
-    return sum;
-}
-
+#include "codec/checksum_avx2.h"
 #include "codec/exponents_loops.h"
 
 static bool is_supported(void)

@@ -73,11 +73,7 @@ static INLINE void expand(vector group[], uint64_t mask, const vector hits[], co
 #define stream store
 #define end_streams()
 
-typedef uint32_t checksum;
-#define checksum_begin(crc) (crc)
-#define checksum_add(sum, line) crc32c(sum, line, LINE)
-#define checksum_end(sum) (sum)
-
+#include "codec/checksum_portable.h"
 #include "codec/exponents_loops.h"
 
 static bool is_supported(void)
