@@ -32,5 +32,5 @@ torch-oldest torch-newest: torch-%:
 LINT_TARGETS += lint-package
 lint-package:
 	$(if $(HAS_CONDA),\
-	    $(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python examples/torch_train.py,\
+	    $(torch_python) -m mypy --config-file python/mypy.ini --no-error-summary python examples/torch_train.py examples/torch_follow.py,\
 	    @echo "lint: the package's types are not checked, since PyTorch needs micromamba, mamba or conda")

@@ -212,6 +212,7 @@ int parse_arguments(struct command_line *settings, char **arguments)
                                       .policy = S3CKPT_POLICY(),
                                       .step = UNSET,
                                       .after = UNSET,
+                                      .until = UNSET,
                                       .rank = UNSET,
                                       .dim = UNSET,
                                       .request_payer = -1,

@@ -45,6 +45,10 @@ struct command_line {
     uint64_t max_shard_size;
     bool fallback, no_sync;
 
+    const char *exec;
+    double poll, idle;
+    int64_t until; /* This may be UNSET or S3CKPT_LATEST. */
+
     const char *prometheus;
     bool quick, dry_run, recursive, yes, norms, boxes;
     uint64_t size;
@@ -87,11 +91,15 @@ struct command {
 
 extern const struct command save_command, restore_command, ls_command, verify_command, prune_command,
     inspect_command, pin_command, unpin_command, rm_command, doctor_command, bench_command;
+extern const struct command follow_command;
 /* Both lists end with NULL. */
 extern const struct command *const commands[];
 extern const struct option *const common_options[];
 
 extern const struct option general_options[], store_options[], which_options[], policy_options[];
+/* These options say what is written out, and the function gathers them. */
+extern const struct option export_option_list[];
+s3ckpt_export_options export_options(const struct command_line *settings);
 
 /* Fills the settings, or prints an error, and returns the exit status. Only `help` needs no command. */
 int parse_arguments(struct command_line *settings, char **arguments);

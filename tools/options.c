@@ -56,3 +56,23 @@ const struct option policy_options[] = {
      0},
     {0},
 };
+
+const struct option export_option_list[] = {
+    {"select", "GLOB", OPTION_TEXTS, SETTING(select), "only these entries; may be repeated", 0},
+    {"exclude", "GLOB", OPTION_TEXTS, SETTING(exclude), "not these entries; may be repeated", 0},
+    {"strip-prefix", "PREFIX", OPTION_TEXT, SETTING(strip_prefix), "take this off the start of names", 0},
+    {"dtype", "fp32|bf16|fp16", OPTION_DTYPE, SETTING(dtype), "convert floating-point tensors", 0},
+    {"max-shard-size", "SIZE", OPTION_SIZE, SETTING(max_shard_size),
+     "write shards of this size, and an index", 0},
+    {"no-sync", NULL, OPTION_FLAG, SETTING(no_sync), "do not wait for the files to reach the disk", 0},
+    {0},
+};
+
+s3ckpt_export_options export_options(const struct command_line *settings)
+{
+    return S3CKPT_EXPORT_OPTIONS(.select = settings->select.items, .select_count = settings->select.count,
+                                 .exclude = settings->exclude.items, .exclude_count = settings->exclude.count,
+                                 .strip_prefix = settings->strip_prefix,
+                                 .dtype = (s3ckpt_dtype)settings->dtype,
+                                 .max_shard_bytes = settings->max_shard_size, .no_sync = settings->no_sync);
+}

@@ -74,16 +74,14 @@ static int run(const struct command_line *settings)
 
     struct restore_command restore = {0};
     struct session *session = &restore.session;
-    restore.options =
-        S3CKPT_EXPORT_OPTIONS(.select = settings->select.items, .select_count = settings->select.count,
-                              .exclude = settings->exclude.items, .exclude_count = settings->exclude.count,
-                              .strip_prefix = settings->strip_prefix, .dtype = (s3ckpt_dtype)settings->dtype,
-                              .overwrite = settings->overwrite,
-                              .rank = settings->rank == UNSET ? 0 : (int)settings->rank,
-                              .world_size = (int)settings->world_size,
-                              .dim = settings->dim == UNSET ? 0 : (int)settings->dim,
-                              .max_shard_bytes = settings->max_shard_size, .no_sync = settings->no_sync,
-                              .user = &restore, .progress = note_progress, .written = note_file);
+    restore.options = export_options(settings);
+    restore.options.overwrite = settings->overwrite;
+    restore.options.rank = settings->rank == UNSET ? 0 : (int)settings->rank;
+    restore.options.world_size = (int)settings->world_size;
+    restore.options.dim = settings->dim == UNSET ? 0 : (int)settings->dim;
+    restore.options.user = &restore;
+    restore.options.progress = note_progress;
+    restore.options.written = note_file;
     session_init(session, settings);
     session->options.progress = NULL;
 
@@ -106,16 +104,9 @@ static int run(const struct command_line *settings)
 static const struct option options[] = {
     {"fallback", NULL, OPTION_FLAG, SETTING(fallback), "if it is damaged, take the next older one", 0},
     {"overwrite", NULL, OPTION_FLAG, SETTING(overwrite), "replace files that exist in DIR", 0},
-    {"select", "GLOB", OPTION_TEXTS, SETTING(select), "only these entries; may be repeated", 0},
-    {"exclude", "GLOB", OPTION_TEXTS, SETTING(exclude), "not these entries; may be repeated", 0},
-    {"strip-prefix", "PREFIX", OPTION_TEXT, SETTING(strip_prefix), "take this off the start of names", 0},
-    {"dtype", "fp32|bf16|fp16", OPTION_DTYPE, SETTING(dtype), "convert floating-point tensors", 0},
-    {"max-shard-size", "SIZE", OPTION_SIZE, SETTING(max_shard_size),
-     "write shards of this size, and an index", 0},
     {"rank", "R", OPTION_INT, SETTING(rank), "only this rank's slice of each tensor", 0},
     {"world-size", "N", OPTION_COUNT, SETTING(world_size), "the number of slices", 0},
     {"dim", "D", OPTION_INT, SETTING(dim), "the dimension to slice (default 0)", 0},
-    {"no-sync", NULL, OPTION_FLAG, SETTING(no_sync), "do not wait for the files to reach the disk", 0},
     {0},
 };
 
@@ -131,6 +122,6 @@ const struct command restore_command = {
                 "  s3ckpt restore s3://bucket/run/1000steps ./old --max-shard-size 5GB\n"
                 "  s3ckpt restore s3://bucket/run ./hf --select 'model/*' --strip-prefix model/\n"
                 "  s3ckpt restore s3://bucket/run ./rank3 --rank 3 --world-size 8 --dtype bf16\n",
-    .options = {which_options, options},
+    .options = {which_options, export_option_list, options},
     .run = run,
 };

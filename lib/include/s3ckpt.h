@@ -656,6 +656,51 @@ S3CKPT_API s3ckpt_status s3ckpt_checkpoint_verify(s3ckpt_checkpoint *checkpoint,
                                                                   const char *entry, const char *problem),
                                                   void *user, s3ckpt_error *error);
 
+/* ---- Following a run ---- */
+
+/*
+ * A follower fetches each new latest checkpoint into its own copy of the chunks that it reads. From an
+ * incremental run it fetches only what differs. It never moves the root's timeline.
+ */
+typedef struct s3ckpt_follower s3ckpt_follower;
+
+typedef struct s3ckpt_follow_options {
+    size_t struct_size;
+    double poll_seconds;       /* It looks this often. The default is 1. */
+    const char *prefix;        /* It also fetches, whole, every tensor whose name starts with this. */
+    const char *mirror_folder; /* Its copy lies in nameless files here. By default it lies in memory. */
+    /* This runs for each checkpoint, as in a restore. What it reads is part of the fetch. */
+    s3ckpt_status (*prepare)(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
+                             s3ckpt_error *error);
+    void *user;
+} s3ckpt_follow_options;
+#define S3CKPT_FOLLOW_OPTIONS(...)                                                                           \
+    ((s3ckpt_follow_options){.struct_size = sizeof(s3ckpt_follow_options), __VA_ARGS__})
+
+/* The state is borrowed, and may be NULL with `prepare` or `prefix`. Close the follower before its root. */
+S3CKPT_API s3ckpt_status s3ckpt_follower_open(s3ckpt_follower **follower, s3ckpt_root *root,
+                                              const s3ckpt_state *state, const s3ckpt_follow_options *options,
+                                              s3ckpt_error *error);
+S3CKPT_API void s3ckpt_follower_close(s3ckpt_follower *follower);
+
+/*
+ * Waits until the latest checkpoint is another than the one fetched last, and fetches it without touching the
+ * state. Every rank calls it, and all get the same. Zero seconds looks once, and negative waits for ever.
+ * *checkpoint is NULL if none came. Otherwise it is borrowed, and serves reads from the follower's copy,
+ * until a later fetch finds another, even one that then fails.
+ *
+ * Once the store has answered, it outlasts outages and pruning, and passes over a damaged checkpoint. If the
+ * time ends on such a failure, that is S3CKPT_IN_PROGRESS. It may be called again after any failure.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_follower_fetch(s3ckpt_follower *follower, double seconds,
+                                               s3ckpt_checkpoint **checkpoint, s3ckpt_error *error);
+/* Fills all of the state from what was fetched, as a restore does, with no request and no other rank. */
+S3CKPT_API s3ckpt_status s3ckpt_follower_apply(s3ckpt_follower *follower, void *stream, s3ckpt_error *error);
+/* True if what the last fetch read of this entry differs from what the fetch before it read. */
+S3CKPT_API bool s3ckpt_follower_changed(const s3ckpt_follower *follower, const char *name);
+/* Returns NULL unless a checkpoint is held. The fetch took transfer_seconds, and applying blocked_seconds. */
+S3CKPT_API const s3ckpt_report *s3ckpt_follower_report(s3ckpt_follower *follower);
+
 /* ---- Listing and pruning ---- */
 
 typedef enum s3ckpt_condition {
@@ -858,6 +903,7 @@ template <typename... Numbers> const int64_t *dims_of(Numbers... numbers)
 #undef S3CKPT_SAVE_OPTIONS
 #undef S3CKPT_RESTORE_OPTIONS
 #undef S3CKPT_EXPORT_OPTIONS
+#undef S3CKPT_FOLLOW_OPTIONS
 #define S3CKPT_S3_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_s3_options, __VA_ARGS__)
 #define S3CKPT_POLICY(...) S3CKPT_STRUCT(s3ckpt_policy, __VA_ARGS__)
 #define S3CKPT_COLLECTIVE(...) S3CKPT_STRUCT(s3ckpt_collective, __VA_ARGS__)
@@ -865,6 +911,7 @@ template <typename... Numbers> const int64_t *dims_of(Numbers... numbers)
 #define S3CKPT_IO_CALLBACKS(...) S3CKPT_STRUCT(s3ckpt_io, __VA_ARGS__)
 #define S3CKPT_TENSOR(...) S3CKPT_STRUCT(s3ckpt_tensor, __VA_ARGS__)
 #define S3CKPT_BLOB(...) S3CKPT_STRUCT(s3ckpt_blob, __VA_ARGS__)
+#define S3CKPT_FOLLOW_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_follow_options, __VA_ARGS__)
 #define S3CKPT_SAVE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_save_options, __VA_ARGS__)
 #define S3CKPT_RESTORE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_restore_options, __VA_ARGS__)
 #define S3CKPT_EXPORT_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_export_options, __VA_ARGS__)

@@ -123,6 +123,44 @@ s3ckpt_status exchange_gather(struct ranks *ranks, const void *mine, void *all, 
     return gather_in_store(ranks, mine, all, size, call);
 }
 
+struct vote {
+    int64_t status;
+    double seconds;
+};
+
+s3ckpt_status exchange_agree(struct ranks *ranks, s3ckpt_status *verdict, double seconds, double *times,
+                             const struct call *call)
+{
+    s3ckpt_status own = *verdict;
+    s3ckpt_error failure = own ? *call->error : (s3ckpt_error){0};
+    failure.status = own;
+    if (failure.rank < 0)
+        failure.rank = ranks->rank;
+    unsigned char vote[sizeof(struct vote)];
+    memcpy(vote, &(struct vote){own, seconds}, sizeof vote);
+    SCOPED(array_free) struct vote *votes = allocate((size_t)ranks->world_size, sizeof *votes);
+    s3ckpt_status met =
+        votes ? exchange_gather(ranks, vote, votes, sizeof vote, call) : fail_memory(call->error);
+    if (met)
+        return own && own != S3CKPT_DAMAGED ? error_copy(call->error, &failure) : met;
+    int culprit = -1;
+    for (int rank = 0; rank < ranks->world_size; rank++) {
+        int64_t status = votes[rank].status;
+        if (times)
+            times[rank] = votes[rank].seconds;
+        if (status && (culprit < 0 || (votes[culprit].status == S3CKPT_DAMAGED && status != S3CKPT_DAMAGED)))
+            culprit = rank;
+    }
+    if (culprit < 0)
+        return S3CKPT_OK;
+    TRY(exchange_share(ranks, &failure, sizeof failure, culprit, call));
+    error_sanitise(&failure);
+    if (!failure.status)
+        return fail(call->error, S3CKPT_DEVICE, "the broadcast did not bring the error of rank %d", culprit);
+    *verdict = error_copy(call->error, &failure);
+    return S3CKPT_OK;
+}
+
 s3ckpt_status s3ckpt_any_rank(s3ckpt_root *root, bool signalled, bool *any, s3ckpt_error *error)
 {
     struct cancel cancel;

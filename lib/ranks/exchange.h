@@ -15,4 +15,12 @@ s3ckpt_status exchange_share(struct ranks *ranks, void *data, size_t size, int f
 s3ckpt_status exchange_gather(struct ranks *ranks, const void *mine, void *all, size_t size,
                               const struct call *call);
 
+/*
+ * Gives every rank the same *verdict, with its error, which is that of the lowest rank that failed. Any other
+ * failure wins over damage, since damage alone is worth going past. The call itself fails only if the ranks
+ * cannot meet. `times`, which may be NULL, gets the `seconds` of each rank.
+ */
+s3ckpt_status exchange_agree(struct ranks *ranks, s3ckpt_status *verdict, double seconds, double *times,
+                             const struct call *call);
+
 #endif

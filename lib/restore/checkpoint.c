@@ -56,6 +56,39 @@ s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_sta
     return S3CKPT_DAMAGED;
 }
 
+s3ckpt_status checkpoint_prepare(s3ckpt_checkpoint *checkpoint, prepare_callback *prepare, void *user,
+                                 s3ckpt_state **state, s3ckpt_error *error)
+{
+    if (s3ckpt_state_new(state) != S3CKPT_OK)
+        return fail_memory(error);
+    error_set(error, S3CKPT_INVALID, "the prepare callback failed");
+    watchdog_enter(&checkpoint->engine->watchdog, WATCHED_PREPARE_CALLBACK);
+    s3ckpt_status status = prepare(user, checkpoint, *state, error);
+    watchdog_leave(&checkpoint->engine->watchdog, WATCHED_PREPARE_CALLBACK);
+    return status;
+}
+
+s3ckpt_report checkpoint_report(const s3ckpt_checkpoint *checkpoint)
+{
+    uint64_t metadata = checkpoint->manifest.catalog.size;
+    for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
+        metadata += checkpoint->indexes[i].fetched_bytes;
+    return (s3ckpt_report){
+        .name = checkpoint->name,
+        .step = checkpoint->manifest.step,
+        .bytes = checkpoint->bytes,
+        .stored_bytes = checkpoint->stored_bytes,
+        .metadata_bytes = metadata,
+        .requests = checkpoint->traffic.requests,
+        .retries = checkpoint->traffic.retries,
+        .copy_seconds = (double)checkpoint->copy_micros * 1e-6,
+        .warnings = "",
+        .receipt = "",
+        .limited_by = "",
+        .advice = "",
+    };
+}
+
 static void describe_form(s3ckpt_entry *entry, const struct form *form)
 {
     entry->kind = form->kind;

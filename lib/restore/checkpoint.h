@@ -13,7 +13,8 @@ struct s3ckpt_checkpoint {
     struct engine *engine;
     struct series *series;
     struct read_ahead *ahead;
-    struct store *reader; /* This is the read-ahead cache, or else the series' store. */
+    struct store *reader;  /* This is the read-ahead cache, or else the series' store. */
+    struct mirror *mirror; /* A follower lends this, and reads then go through it. */
     uint64_t process;     /* This is copied from the root, since closing needs it even if the root is gone. */
     char name[NAME_SIZE]; /* This is the name of its folder. */
     struct manifest manifest;
@@ -47,6 +48,15 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
  */
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call);
+
+/* Makes a state, and has the caller's `prepare` callback fill it. Free the state whatever happens. */
+typedef s3ckpt_status prepare_callback(void *user, s3ckpt_checkpoint *checkpoint, s3ckpt_state *state,
+                                       s3ckpt_error *error);
+s3ckpt_status checkpoint_prepare(s3ckpt_checkpoint *checkpoint, prepare_callback *prepare, void *user,
+                                 s3ckpt_state **state, s3ckpt_error *error);
+
+/* Returns a report with what the reads so far have counted. It borrows the checkpoint's name. */
+s3ckpt_report checkpoint_report(const s3ckpt_checkpoint *checkpoint);
 
 /* Tells where a writer's index is stored. */
 struct index_source checkpoint_index_source(const s3ckpt_checkpoint *checkpoint, size_t writer);

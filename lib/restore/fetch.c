@@ -6,6 +6,7 @@
 
 #include "codec/crc32c.h"
 #include "restore/differences.h"
+#include "restore/mirror.h"
 #include "restore/staging.h"
 #include "series/records.h"
 
@@ -340,7 +341,7 @@ static s3ckpt_status fetch_runs(struct chunk_fetch *fetch, const struct call *ca
     return S3CKPT_OK;
 }
 
-s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
+s3ckpt_status fetch_stored(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
                            struct fetch_progress *progress, const struct call *call)
 {
     struct chunk_fetch fetch = {
@@ -351,6 +352,13 @@ s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan
     differences_free(&fetch.differences);
     free(fetch.runs.items);
     return checkpoint_explain(checkpoint, status, call);
+}
+
+s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
+                           struct fetch_progress *progress, const struct call *call)
+{
+    return checkpoint->mirror && !damaged ? mirror_read(checkpoint, plan, call)
+                                          : fetch_stored(checkpoint, plan, damaged, progress, call);
 }
 
 static s3ckpt_status prepare_devices(s3ckpt_checkpoint *checkpoint, const struct read_plan *plan,

@@ -19,6 +19,9 @@ struct fetch_progress {
  */
 s3ckpt_status fetch_chunks(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
                            struct fetch_progress *progress, const struct call *call);
+/* Does the same, but from the store even where the checkpoint has a mirror. */
+s3ckpt_status fetch_stored(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, uint8_t *damaged,
+                           struct fetch_progress *progress, const struct call *call);
 
 /* Fills the plan's state. Copies to a GPU follow the work that is queued on the stream. */
 s3ckpt_status fetch_state(s3ckpt_checkpoint *checkpoint, struct read_plan *plan, void *stream,

@@ -14,11 +14,6 @@
 #include "series/choose.h"
 #include "series/timeline.h"
 
-struct vote {
-    int64_t status;
-    double seconds;
-};
-
 struct restore {
     s3ckpt_root *root;
     s3ckpt_restore_options options;
@@ -27,7 +22,6 @@ struct restore {
     struct call call;
     s3ckpt_error error;
     double started, seconds;
-    struct vote *votes;
     double *times;
     bool chosen;
     struct head head;
@@ -43,39 +37,6 @@ struct restore {
     s3ckpt_state *prepared;
     struct read_plan plan;
 };
-
-/*
- * Gives every rank the same result, which is that of the lowest rank that failed. Any other failure wins over
- * damage, since damage alone leads to a fallback.
- */
-static s3ckpt_status agree(struct restore *restore, s3ckpt_status own)
-{
-    s3ckpt_root *root = restore->root;
-    s3ckpt_error failure = own ? restore->error : (s3ckpt_error){0};
-    failure.status = own;
-    if (failure.rank < 0)
-        failure.rank = root->options.rank;
-    struct vote vote = {own, restore->seconds};
-    s3ckpt_status met = exchange_gather(&root->ranks, &vote, restore->votes, sizeof vote, &restore->call);
-    if (met)
-        return own && own != S3CKPT_DAMAGED ? error_copy(&restore->error, &failure) : met;
-    int culprit = -1;
-    for (int rank = 0; rank < root->options.world_size; rank++) {
-        int64_t status = restore->votes[rank].status;
-        restore->times[rank] = restore->votes[rank].seconds;
-        if (status &&
-            (culprit < 0 || (restore->votes[culprit].status == S3CKPT_DAMAGED && status != S3CKPT_DAMAGED)))
-            culprit = rank;
-    }
-    if (culprit < 0)
-        return S3CKPT_OK;
-    TRY(exchange_share(&root->ranks, &failure, sizeof failure, culprit, &restore->call));
-    error_sanitise(&failure);
-    if (!failure.status)
-        return fail(&restore->error, S3CKPT_DEVICE, "the broadcast did not bring the error of rank %d",
-                    culprit);
-    return error_copy(&restore->error, &failure);
-}
 
 /*
  * A rewind claims its timeline before the data is read, since a successor may start at any time from here on.
@@ -212,16 +173,9 @@ static s3ckpt_status note_written(struct restore *restore)
 static s3ckpt_status make_plan(struct restore *restore)
 {
     const s3ckpt_restore_options *options = &restore->options;
-    if (options->prepare) {
-        if (s3ckpt_state_new(&restore->prepared) != S3CKPT_OK)
-            return fail_memory(&restore->error);
-        error_set(&restore->error, S3CKPT_INVALID, "the prepare callback failed");
-        watchdog_enter(&restore->root->engine.watchdog, WATCHED_PREPARE_CALLBACK);
-        s3ckpt_status status =
-            options->prepare(options->user, restore->checkpoint, restore->prepared, &restore->error);
-        watchdog_leave(&restore->root->engine.watchdog, WATCHED_PREPARE_CALLBACK);
-        TRY(status);
-    }
+    if (options->prepare)
+        TRY(checkpoint_prepare(restore->checkpoint, options->prepare, options->user, &restore->prepared,
+                               &restore->error));
     TRY(read_plan_make(&restore->plan, restore->checkpoint,
                        options->prepare ? restore->prepared : restore->state, &restore->call));
     return check_leftovers(restore);
@@ -247,7 +201,8 @@ static s3ckpt_status try_chosen(struct restore *restore, int64_t step)
                                                        : read_state(restore);
         heartbeat_stop(restore->root->ranks.heartbeat);
         restore->seconds = clock_now() - restore->started;
-        TRY(agree(restore, status));
+        TRY(exchange_agree(&restore->root->ranks, &status, restore->seconds, restore->times, &restore->call));
+        TRY(status);
     }
     return S3CKPT_OK;
 }
@@ -289,33 +244,19 @@ static void record_success(struct restore *restore)
         atomic_store(&root->series.rewind_asked_ms, 0);
 
     warn_of_waste(restore);
-    uint64_t metadata = checkpoint->manifest.catalog.size;
-    for (size_t i = 0; i < checkpoint->catalog.writers.count; i++)
-        metadata += checkpoint->indexes[i].fetched_bytes;
     buffer_append(&restore->warnings, checkpoint->warnings.data, checkpoint->warnings.size);
     buffer_free(&root->restored_warnings);
     root->restored_warnings = restore->warnings;
     restore->warnings = (struct buffer){0};
     memcpy(root->series.restored_name, checkpoint->name, NAME_SIZE);
     double seconds = clock_now() - restore->started;
-    root->restored = (s3ckpt_report){
-        .name = root->series.restored_name,
-        .step = checkpoint->manifest.step,
-        .bytes = checkpoint->bytes,
-        .stored_bytes = checkpoint->stored_bytes,
-        .metadata_bytes = metadata,
-        .requests = checkpoint->traffic.requests,
-        .retries = checkpoint->traffic.retries,
-        .seconds = seconds,
-        .blocked_seconds = seconds,
-        .copy_seconds = (double)checkpoint->copy_micros * 1e-6,
-        .transfer_seconds = restore->seconds,
-        .ranks = spread_of(restore->times, (size_t)root->options.world_size),
-        .warnings = buffer_text(&root->restored_warnings),
-        .receipt = "",
-        .limited_by = "",
-        .advice = "",
-    };
+    s3ckpt_report *report = &root->restored;
+    *report = checkpoint_report(checkpoint);
+    report->name = root->series.restored_name;
+    report->seconds = report->blocked_seconds = seconds;
+    report->transfer_seconds = restore->seconds;
+    report->ranks = spread_of(restore->times, (size_t)root->options.world_size);
+    report->warnings = buffer_text(&root->restored_warnings);
 }
 
 static s3ckpt_status run(struct restore *restore, int64_t step)
@@ -361,11 +302,9 @@ static s3ckpt_status restore_or_resume(s3ckpt_root *root, int64_t step, const s3
     /* Saves in flight may read this memory, and may commit a later checkpoint. */
     TRY(root_await_saves(root, &cancel, error));
     restore.started = clock_now();
-    restore.votes = calloc((size_t)root->options.world_size, sizeof *restore.votes);
     restore.times = calloc((size_t)root->options.world_size, sizeof *restore.times);
-    s3ckpt_status status = restore.votes && restore.times ? run(&restore, step) : fail_memory(&restore.error);
+    s3ckpt_status status = restore.times ? run(&restore, step) : fail_memory(&restore.error);
     read_ahead_free(restore.ahead);
-    free(restore.votes);
     free(restore.times);
     buffer_free(&restore.warnings);
     table_free(&restore.written);

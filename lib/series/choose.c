@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "series/records.h"
+#include "series/timeline.h"
 
 s3ckpt_status series_folder_name(const struct series *series, int64_t step, const char *name,
                                  char folder[NAME_SIZE], s3ckpt_error *error)
@@ -97,4 +98,22 @@ s3ckpt_status choose_older(struct series *series, struct head *head, const struc
 {
     struct head bound = *head;
     return choose_last(series, NULL, &bound, head, call);
+}
+
+s3ckpt_status choose_newer(struct series *series, const struct head *known, struct head *head,
+                           const struct call *call)
+{
+    int64_t claimed;
+    bool is_copy = false;
+    TRY(timeline_last_claimed(series, &claimed, call));
+    if (claimed <= known->id.timeline) {
+        TRY(series_glance(series, known->step, head, call));
+        if (head->id.timeline < known->id.timeline)
+            *head = *known;
+        else
+            TRY(check_copy(series, head, &is_copy, call));
+        if (!is_copy)
+            return S3CKPT_OK;
+    }
+    return choose_last(series, NULL, NULL, head, call);
 }

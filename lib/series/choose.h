@@ -37,4 +37,11 @@ s3ckpt_status choose_first(struct series *series, int64_t step, const char *name
  */
 s3ckpt_status choose_older(struct series *series, struct head *head, const struct call *call);
 
+/*
+ * Finds the latest checkpoint, given the one that was so before. It mostly takes two requests however long
+ * the series is, since it does not notice where that one has been replaced or removed.
+ */
+s3ckpt_status choose_newer(struct series *series, const struct head *known, struct head *head,
+                           const struct call *call);
+
 #endif

@@ -169,6 +169,18 @@ s3ckpt_status series_scan(struct series *series, head_list *heads, const struct 
     return series_scan_listed(series, heads, call);
 }
 
+s3ckpt_status series_glance(struct series *series, int64_t step, struct head *top, const struct call *call)
+{
+    SCOPED(array_free) head_list all = {0};
+    TRY(series_list(series, &all, call));
+    struct pass pass = {.series = series, .folders = all};
+    for (; pass.folders.count && pass.folders.items->step <= step; pass.folders.count--)
+        pass.folders.items++;
+    TRY(look_into_folders(&pass, call));
+    *top = pass.top;
+    return S3CKPT_OK;
+}
+
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call)
 {
     SCOPED(array_free) head_list heads = {0};

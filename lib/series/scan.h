@@ -31,6 +31,12 @@ s3ckpt_status series_scan(struct series *series, head_list *heads, const struct 
 s3ckpt_status series_list(struct series *series, head_list *heads, const struct call *call);
 s3ckpt_status series_scan_listed(struct series *series, head_list *heads, const struct call *call);
 
+/*
+ * Finds the latest checkpoint among the steps above `step`, in one pass that may miss one. Its timeline is 0
+ * if there is none.
+ */
+s3ckpt_status series_glance(struct series *series, int64_t step, struct head *top, const struct call *call);
+
 /* Finds the latest checkpoint. Its timeline is 0 if the series is empty. */
 s3ckpt_status series_top(struct series *series, struct head *top, const struct call *call);
 

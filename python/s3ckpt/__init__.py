@@ -22,6 +22,7 @@ from .errors import (
     UnsupportedError,
 )
 from .folders import restore_folder, save_folder
+from .follower import Follower
 from .job import Job
 from .options import Collective, Policy, S3Options
 from .records import Entry, Info, Item, Limits, Progress, Report, Spread
@@ -42,6 +43,7 @@ __all__ = [
     "Error",
     "ExistsError",
     "Flags",
+    "Follower",
     "InProgressError",
     "Info",
     "InvalidError",

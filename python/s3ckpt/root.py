@@ -17,7 +17,6 @@ from ._native import (
     call,
     callback,
     choice,
-    describe,
     ffi,
     lib,
     string,
@@ -26,8 +25,10 @@ from ._native import (
 )
 from .checkpoint import Checkpoint
 from .errors import Error, InvalidError
+from .follower import Follower
 from .job import Confirmation, Job, announce, log
 from .options import Collective, IfExists, Policy, ReportCallback, S3Options
+from .preparation import Preparation, Prepare
 from .records import Item, Report
 from .state import State
 
@@ -91,7 +92,10 @@ class _Open:
         self.options = options
         self.owner = Owner("this root was opened before a fork; open another in the child")
         self.jobs = jobs
-        self.checkpoints: list[Checkpoint] = []
+        self.checkpoints: list[Checkpoint | Follower] = []
+
+    def adopt(self, opened: Checkpoint | Follower) -> None:
+        self.checkpoints = [*(each for each in self.checkpoints if not each.closed), opened]
 
     def reap(self) -> None:
         # A report's callback may start another save, so the list can change meanwhile.
@@ -382,48 +386,23 @@ class Root:
     def restore(
         self,
         which: Which,
-        prepare: Callable[[Checkpoint, State], None],
+        prepare: Prepare,
         *,
         rewind: bool = False,
         fallback: bool = False,
         stream: int = 0,
     ) -> Report:
         """Every rank calls it. For each checkpoint tried, `prepare` adds the memory to fill to the state."""
-        lent: list[State] = []
-        failures: list[Error] = []
-
-        def prepare_c(_user: Any, handle: Any, state: Any, error: Any) -> int:
-            lent[:], failures[:] = [State(state)], []
-            try:
-                with Checkpoint(handle, self._owner, borrowed=True) as checkpoint:
-                    prepare(checkpoint, lent[0])
-            except BaseException as failure:
-                status = failure.status if isinstance(failure, Error) else lib.S3CKPT_CANCELLED
-                if error:
-                    error[0] = ffi.new("s3ckpt_error *", {"status": status, "rank": self.rank})[0]
-                    error.message = describe(failure)[: len(error.message) - 1]
-                if not isinstance(failure, Error):
-                    raise
-                failures.append(failure)
-                return status
-            return int(lib.S3CKPT_OK)
-
+        preparation = Preparation(prepare, self._owner, self.rank)
         step, name = _step_and_name(which)
-        signature = "s3ckpt_status(void *, s3ckpt_checkpoint *, s3ckpt_state *, s3ckpt_error *)"
         options = Struct(
-            "restore_options",
-            name=name,
-            rewind=rewind,
-            fallback=fallback,
-            prepare=callback(signature, prepare_c, lib.S3CKPT_CANCELLED),
+            "restore_options", name=name, rewind=rewind, fallback=fallback, prepare=preparation.callback
         )
         with self._owner.lock:
             try:
                 self._call(lib.s3ckpt_restore, step, ffi.NULL, address(stream), options.pointer, ffi.NULL)
             except Error as error:
-                # The exception from `prepare` has its whole message, its type and its traceback.
-                if failures and failures[0].status == error.status:
-                    raise failures[0] from failures[0].__cause__
+                preparation.raise_own(error)
                 raise
             report = Report.from_c(lib.s3ckpt_restore_report(self._handle))
         announce("restore", report, self._on_report)
@@ -436,8 +415,31 @@ class Root:
         with self._owner.lock:
             call(lib.s3ckpt_checkpoint_open, opened, self._handle, step, string(name))
             checkpoint = Checkpoint(opened[0], self._owner)
-            self._open.checkpoints = [*(c for c in self._open.checkpoints if not c.closed), checkpoint]
+            self._open.adopt(checkpoint)
         return checkpoint
+
+    def follow(
+        self,
+        prepare: Prepare | None = None,
+        *,
+        prefix: str | None = None,
+        poll: float = 1.0,
+        mirror_folder: str | os.PathLike[str] | None = None,
+    ) -> Follower:
+        """Follows the run, for what `prepare` describes and the tensors whose names start with `prefix`."""
+        preparation = Preparation(prepare, self._owner, self.rank) if prepare else None
+        with self._owner.lock:
+            follower = Follower(
+                self._handle,
+                self._owner,
+                preparation,
+                self._on_report,
+                poll,
+                prefix=prefix,
+                mirror_folder=mirror_folder,
+            )
+            self._open.adopt(follower)
+        return follower
 
     def _listing(self, function: Any, *arguments: Any) -> list[Item]:
         made = ffi.new("s3ckpt_listing **")

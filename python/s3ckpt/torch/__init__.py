@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .checkpointer import Checkpointer
+from .following import Follower
 from .markers import PerRank, Scoped, Shard
 from .restoring import Restored
 
@@ -20,6 +21,7 @@ else:
 
 __all__ = [
     "Checkpointer",
+    "Follower",
     "PerRank",
     "Restored",
     "Scoped",

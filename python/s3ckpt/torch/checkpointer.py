@@ -18,6 +18,7 @@ from . import forecast
 from .attempt import Attempt
 from .fence import Fence, release
 from .files import Files
+from .following import Follower
 from .ranks import Ranks
 from .reading import read_tree
 from .restoring import Restore, Restored
@@ -64,8 +65,8 @@ class Checkpointer:
     """Saves and restores training state under `root`, an s3:// prefix or a directory.
 
     Every rank of `group`, by default the whole job, creates it and calls `save`, `reserve`, `restore`,
-    `resume` and `preempted` in the same order. The other methods involve only the rank that calls them. On a
-    rank outside the group, all of them do nothing.
+    `resume`, `follow` and `preempted` in the same order. The other methods involve only the rank that calls
+    them. On a rank outside the group, all of them do nothing.
 
     coordinator: the global rank that commits and prunes; by default the group's first.
     distributed: False makes this rank work alone, even inside a process group.
@@ -256,7 +257,7 @@ class Checkpointer:
             return None
         if rank0_only and mode != "full":
             raise InvalidError('rank0_only goes with mode="full"')
-        target = _device(device or ("cuda" if mode == "full" and torch.cuda.is_available() else "cpu"))
+        target = _target(device, mode)
         restore = Restore(
             self._ranks,
             {} if rank0_only and not self._coordinates else state,
@@ -268,8 +269,7 @@ class Checkpointer:
             allow_pickle=self._may_pickle(allow_pickle),
         )
         try:
-            self._fence.excuse()
-            stream = self._fence.stream(restore.gpus | _gpus(target))
+            stream = self._stream_to_restore(restore, target)
             report = self._root.restore(
                 step, restore.prepare, rewind=rewind, fallback=fallback, stream=stream
             )
@@ -286,6 +286,50 @@ class Checkpointer:
         if not absent_is_error:
             restore.reserve_ahead(self._root)
         return self.restored
+
+    def follow(
+        self,
+        state: MutableMapping[Any, Any] | None = None,
+        *,
+        key: str | None = None,
+        poll: float = 1.0,
+        timeout: float | None = None,
+        mirror_folder: str | os.PathLike[str] | None = None,
+        mode: Mode = "sharded",
+        strict: bool = True,
+        rename: Rename | None = None,
+        cast: bool = False,
+        device: torch.device | str | None = None,
+    ) -> Follower:
+        """Iterating the result fills `state` from each new latest checkpoint, and gives its step.
+
+        key: the model whose tensors the result's `changed` yields. Without a state it is "model".
+        poll: the seconds between looks. timeout: the loop ends once nothing has come for so many seconds.
+        mirror_folder: keep the follower's copy of what it reads in files here, and not in memory.
+        The other options are those of `restore`.
+        """
+        self._owner.check()
+        target = _target(device, mode)
+
+        def begin() -> Restore:
+            options: dict[str, Any] = {"strict": strict, "cast": cast, "rename": rename}
+            return Restore(
+                self._ranks, {} if state is None else state, mode=mode, device=target, allow_pickle=self._allow_pickle, **options
+            )
+
+        return Follower(
+            self._root,
+            None if state is None else begin,
+            lambda restore: self._stream_to_restore(restore, target),
+            key="model" if state is None and key is None else key,
+            poll=poll,
+            timeout=timeout,
+            mirror_folder=mirror_folder,
+        )
+
+    def _stream_to_restore(self, restore: Restore, target: torch.device) -> int:
+        self._fence.excuse()
+        return self._fence.stream(restore.gpus | _gpus(target))
 
     def read(
         self,
@@ -388,6 +432,10 @@ def _warn_of_other_series(root: Root) -> None:
 def _device(device: torch.device | str) -> torch.device:
     found = torch.device(device)
     return torch.device("cuda", torch.cuda.current_device()) if found == torch.device("cuda") else found
+
+
+def _target(device: torch.device | str | None, mode: Mode) -> torch.device:
+    return _device(device or ("cuda" if mode == "full" and torch.cuda.is_available() else "cpu"))
 
 
 def _gpus(device: torch.device) -> set[int]:
