@@ -11,7 +11,10 @@ BENCH_NEEDS_s3fs += python
 BENCH_NEEDS_aws_connector += python
 BENCH_NEEDS_streamer += python
 
-BENCH_SECTIONS += torch ranks prune
+BENCH_SECTIONS += torch ranks prune delta
+BENCH_NEEDS_delta += python
+BENCH_COMMAND_delta = $(bench_path) $$(scripts/setup over-torch delta-peers -r scripts/bench/delta-requirements.txt)/bin/python \
+    scripts/bench/delta.py $(BUILD)
 BENCH_NEEDS_torch += python
 BENCH_COMMAND_torch = scripts/s3-server sh -c \
     'PYTHONPATH=python $(torch_python) scripts/bench/blocked_time.py $$S3CKPT_TEST_S3'

@@ -314,7 +314,12 @@ class Checkpointer:
         def begin() -> Restore:
             options: dict[str, Any] = {"strict": strict, "cast": cast, "rename": rename}
             return Restore(
-                self._ranks, {} if state is None else state, mode=mode, device=target, allow_pickle=self._allow_pickle, **options
+                self._ranks,
+                {} if state is None else state,
+                mode=mode,
+                device=target,
+                allow_pickle=self._allow_pickle,
+                **options,
             )
 
         return Follower(
