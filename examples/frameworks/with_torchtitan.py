@@ -1,5 +1,6 @@
 """A recipe for torchtitan that keeps its checkpoints in a bucket. Run it again, and it resumes.
 
+Copy it into a checkout of torchtitan, which has the tokenizer and the data of this model, and run there:
 export CHECKPOINTS=s3://bucket/run
 torchrun --nproc-per-node 2 -m torchtitan.train --module with_torchtitan --config llama
 """
