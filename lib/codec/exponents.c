@@ -9,9 +9,13 @@
 enum { FIXED_HEADER_BYTES = 4 };
 
 uint64_t set_bit_positions[2][257];
+bool prefetch_to_first_level;
 
-static void list_set_bits(void)
+static void prepare_paths(void)
 {
+#if defined __x86_64__
+    prefetch_to_first_level = __builtin_cpu_is("amd");
+#endif
     for (unsigned half = 0; half < 2; half++)
         for (unsigned mask = 0; mask < 256; mask++)
             for (unsigned bit = 8; bit--;)
@@ -30,8 +34,8 @@ const struct exponent_path *exponent_path(size_t number)
 #endif
         &exponents_portable
     };
-    static pthread_once_t listed = PTHREAD_ONCE_INIT;
-    pthread_once(&listed, list_set_bits);
+    static pthread_once_t prepared = PTHREAD_ONCE_INIT;
+    pthread_once(&prepared, prepare_paths);
     for (size_t i = 0; i < COUNT_OF(paths); i++)
         if (paths[i]->is_supported() && !number--)
             return paths[i];

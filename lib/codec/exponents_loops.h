@@ -109,7 +109,11 @@ struct lookahead {
 static INLINE void prefetch(struct lookahead *ahead, size_t lines)
 {
     uintptr_t address = ahead->block + ahead->turn / 4 % BLOCK_GROUPS * ahead->share;
-    UNROLLED for (size_t i = 0; i < lines; i++) __builtin_prefetch((const void *)(address + i * LINE), 0, 2);
+    if (prefetch_to_first_level)
+        UNROLLED for (size_t i = 0; i < lines; i++) __builtin_prefetch((const void *)(address + i * LINE));
+    else
+        UNROLLED for (size_t i = 0; i < lines; i++)
+            __builtin_prefetch((const void *)(address + i * LINE), 0, 2);
     ahead->turn += BLOCK_GROUPS + 1;
 }
 
@@ -543,8 +547,8 @@ static TARGET bool decode_blocks(const struct exponent_code *code, struct expone
         decoder.plain = pass->from;
         if (!take_block(code, groups, pass, &block))
             break;
-        /* The next block's codes lie at its end but are read first, so prefetching is a page further on. */
-        decoder.ahead = (struct lookahead){.block = (uintptr_t)pass->from + PAGE,
+        /* The next block's codes lie at its end but are read first, so prefetching begins further on. */
+        decoder.ahead = (struct lookahead){.block = (uintptr_t)pass->from + 2 * PAGE,
                                            .share = (size_t)(pass->from - decoder.plain) / BLOCK_GROUPS + 1};
         if (!decode_block(&decoder, code, &block, pass->work, &strips))
             break;

@@ -32,6 +32,10 @@ void code_tables_fill(struct code_tables *tables, const struct code_level *level
  */
 extern uint64_t set_bit_positions[2][257];
 
+/* AMD's processors run faster if the next block goes straight to the first-level cache. exponent_path() sets
+ * it. */
+extern bool prefetch_to_first_level;
+
 static inline uint64_t load_word(const uint8_t *from)
 {
     uint64_t word;
