@@ -1,4 +1,5 @@
 /* Every step of a multipart upload may take effect although its reply is lost. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -150,11 +151,12 @@ static s3ckpt_status resume(struct s3_upload *upload, struct buffer *id, const s
     return id->failed ? fail_memory(call->error) : S3CKPT_OK;
 }
 
-s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label,
+s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label, bool copied,
                                struct buffer *id, struct s3_upload **upload, const struct call *call)
 {
     TRY(new_upload(client, key, upload, call->error));
     text_print((*upload)->label, sizeof(*upload)->label, "%s", label);
+    (*upload)->with_crc &= !copied;
     TRY(end_if_failed(upload, resume(*upload, id, call)));
     (*upload)->stays = true;
     return S3CKPT_OK;
@@ -170,21 +172,30 @@ bool s3_upload_has_part(struct s3_upload *upload, uint32_t number, uint64_t size
     return has;
 }
 
+enum { PART_DIGITS = 16 };
+
+/* The request borrows `digits`. */
+static s3ckpt_status set_part(struct request *request, uint32_t number, char digits[PART_DIGITS])
+{
+    if (number < 1 || number > S3_MAX_PARTS)
+        return fail(request->call->error, S3CKPT_INVALID, "%s cannot have a part %u; use larger parts",
+                    request->key, number);
+    text_print(digits, PART_DIGITS, "%u", number);
+    request->part = number;
+    fields_set(&request->query, "partNumber", digits);
+    return S3CKPT_OK;
+}
+
 s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
                              const struct call *call)
 {
-    if (number < 1 || number > S3_MAX_PARTS)
-        return fail(call->error, S3CKPT_INVALID, "%s cannot have a part %u; use larger parts", upload->key,
-                    number);
-    char digits[16];
-    text_print(digits, sizeof digits, "%u", number);
+    char digits[PART_DIGITS];
     struct s3_body bulk = *body;
     bulk.bulk = true;
     struct request request = upload_request(upload, "UploadPart", "PUT", call);
-    request.part = number;
     request.body = &bulk;
     request.bulk = true;
-    fields_set(&request.query, "partNumber", digits);
+    TRY(set_part(&request, number, digits));
     struct uploaded_part part = {.size = body->size,
                                  .crc32c = body->crc32c,
                                  .with_crc = upload->with_crc && !upload->client->refuses_crc};
@@ -197,6 +208,48 @@ s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const st
     }
     http_reply_free(&request.reply);
     return status;
+}
+
+bool s3_shares_endpoint(const struct s3_client *client, const struct s3_client *other)
+{
+    const struct endpoint *a = &client->settings.endpoint, *b = &other->settings.endpoint;
+    return a->aws == b->aws && strcmp(a->host, b->host) == 0 && strcmp(a->path, b->path) == 0;
+}
+
+/* A store that ignores the copy's headers stores an empty part, and sends no such document. */
+static enum fault accept_copy(struct request *request)
+{
+    xmlNode *root = xml_parse(request->reply.body.data, request->reply.body.size, "CopyPartResult");
+    const char *etag = xml_text(root, "ETag");
+    bool found = etag && text_is_token(etag);
+    if (found)
+        *(char **)request->user = strdup(etag);
+    xml_free(root);
+    return request_malformed(request, found ? NULL : XML_UNEXPECTED);
+}
+
+s3ckpt_status s3_upload_copy(struct s3_upload *upload, uint32_t number, const struct s3_client *source,
+                             const char *key, uint64_t offset, uint64_t size, const struct call *call)
+{
+    char digits[PART_DIGITS], range[64];
+    struct uploaded_part part = {.size = size};
+    struct request request = upload_request(upload, "UploadPartCopy", "PUT", call);
+    request.body = &(struct s3_body){0};
+    request.slow_reply = true;
+    request.accept = accept_copy;
+    request.user = (void *)&part.etag;
+    TRY(set_part(&request, number, digits));
+    SCOPED(buffer_free) struct buffer path = {0};
+    buffer_print(&path, "/%s/", source->bucket);
+    url_encode(&path, key, true);
+    if (path.failed)
+        return fail_memory(call->error);
+    text_print(range, sizeof range, "bytes=%" PRIu64 "-%" PRIu64, offset, offset + size - 1);
+    fields_set(&request.headers, "x-amz-copy-source", path.data);
+    fields_set(&request.headers, "x-amz-copy-source-range", range);
+    TRY(request_finish(&request, ""));
+    part.in_doubt = request.in_doubt;
+    return record_part(upload, number, part) ? S3CKPT_OK : fail_memory(call->error);
 }
 
 static void write_parts(const struct s3_upload *upload, bool with_crc, struct buffer *document)

@@ -69,14 +69,20 @@ s3ckpt_status s3_upload_begin(struct s3_client *client, const char *key, struct 
                               const struct call *call);
 /*
  * Takes up the upload that `id` names. If that is empty or gone, this begins one and replaces `id`. The
- * object gets the label, of up to 24 characters. s3_upload_end leaves such an upload open.
+ * object gets the label, of up to 24 characters. s3_upload_end leaves such an upload open. One whose parts
+ * are `copied` declares no checksums, since not every store computes them for a copy.
  */
-s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label,
+s3ckpt_status s3_upload_resume(struct s3_client *client, const char *key, const char *label, bool copied,
                                struct buffer *id, struct s3_upload **upload, const struct call *call);
 bool s3_upload_has_part(struct s3_upload *upload, uint32_t number, uint64_t size);
 /* Parts count from 1, and may come in any order from any thread. */
 s3ckpt_status s3_upload_part(struct s3_upload *upload, uint32_t number, const struct s3_body *body,
                              const struct call *call);
+/* True if both clients talk to one endpoint, so that it might copy between their buckets. */
+bool s3_shares_endpoint(const struct s3_client *client, const struct s3_client *other);
+/* Has the store copy a range of an object in `source`'s bucket, which the upload's credentials must read. */
+s3ckpt_status s3_upload_copy(struct s3_upload *upload, uint32_t number, const struct s3_client *source,
+                             const char *key, uint64_t offset, uint64_t size, const struct call *call);
 s3ckpt_status s3_upload_complete(struct s3_upload *upload, const struct call *call);
 /* Frees the upload, after spending at most a few seconds on aborting what it left open. */
 void s3_upload_end(struct s3_upload *upload);

@@ -216,6 +216,7 @@ int parse_arguments(struct command_line *settings, char **arguments)
                                       .rank = UNSET,
                                       .dim = UNSET,
                                       .request_payer = -1,
+                                      .second_addressing = -1,
                                       .grace = -1,
                                       .compress = -1};
     struct argument_parser parser = {.settings = settings, .next = arguments};

@@ -25,6 +25,9 @@ struct command_line {
     const char *name_template;
     s3ckpt_s3_options s3;
     int addressing, request_payer;
+    /* Those of these that are given replace the ones above, for a command's second location. */
+    s3ckpt_s3_options second_s3;
+    int second_addressing;
     int64_t connections, threads;
     uint64_t memory, part_size;
 
@@ -50,7 +53,7 @@ struct command_line {
     int64_t until; /* This may be UNSET or S3CKPT_LATEST. */
 
     const char *prometheus;
-    bool quick, dry_run, recursive, yes, norms, boxes;
+    bool all, quick, dry_run, recursive, yes, norms, boxes;
     uint64_t size;
     int64_t runs;
 };
@@ -90,13 +93,19 @@ struct command {
 };
 
 extern const struct command save_command, restore_command, ls_command, verify_command, prune_command,
-    inspect_command, pin_command, unpin_command, rm_command, doctor_command, bench_command;
+    inspect_command, diff_command, cp_command, pin_command, unpin_command, rm_command, doctor_command,
+    bench_command;
 extern const struct command follow_command;
 /* Both lists end with NULL. */
 extern const struct command *const commands[];
 extern const struct option *const common_options[];
 
-extern const struct option general_options[], store_options[], which_options[], policy_options[];
+extern const struct option general_options[], store_options[], which_options[], policy_options[],
+    second_store_options[];
+
+/* True if --select and --exclude choose the entry. Without --select, all but the bookkeeping is. */
+bool is_selected(const struct command_line *settings, const char *name);
+
 /* These options say what is written out, and the function gathers them. */
 extern const struct option export_option_list[];
 s3ckpt_export_options export_options(const struct command_line *settings);

@@ -1,12 +1,9 @@
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "output.h"
 #include "quantity.h"
 #include "session.h"
-
-#define BOOKKEEPING ".s3ckpt/"
 
 struct inspection {
     const struct command_line *settings;
@@ -28,14 +25,6 @@ static bool has_norm(const struct inspection *inspection, const s3ckpt_entry *en
     return inspection->settings->norms && entry->kind == S3CKPT_KIND_TENSOR && !entry->per_rank;
 }
 
-static bool is_shown(const struct command_line *settings, const char *name)
-{
-    for (size_t i = 0; i < settings->select.count; i++)
-        if (fnmatch(settings->select.items[i], name, FNM_LEADING_DIR) == 0)
-            return true;
-    return settings->select.count == 0 && strncmp(name, BOOKKEEPING, strlen(BOOKKEEPING)) != 0;
-}
-
 static s3ckpt_status gather(struct inspection *inspection, s3ckpt_error *error)
 {
     size_t total = s3ckpt_checkpoint_count(inspection->checkpoint), tensor_count = 0;
@@ -44,7 +33,7 @@ static s3ckpt_status gather(struct inspection *inspection, s3ckpt_error *error)
     inspection->norms = need(calloc(total + 1, sizeof *inspection->norms));
     for (size_t i = 0; i < total; i++) {
         const s3ckpt_entry *entry = s3ckpt_checkpoint_entry(inspection->checkpoint, i);
-        if (!is_shown(inspection->settings, entry->name))
+        if (!is_selected(inspection->settings, entry->name))
             continue;
         inspection->entries[inspection->count++] = entry;
         if (has_norm(inspection, entry))
@@ -56,20 +45,6 @@ static s3ckpt_status gather(struct inspection *inspection, s3ckpt_error *error)
             s3ckpt_checkpoint_norms(inspection->checkpoint, tensors, tensor_count, inspection->norms, error);
     free((void *)tensors);
     return status;
-}
-
-static json_t *dims_json(const int64_t *dims, int ndim)
-{
-    json_t *json = json_array();
-    for (int i = 0; i < ndim; i++)
-        push(json, json_integer(dims[i]));
-    return json;
-}
-
-/* The caller frees the result. */
-static char *flat_text(const json_t *json)
-{
-    return need(json_dumps(json, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)));
 }
 
 static void note_box(void *user, int rank, const int64_t *offset, const int64_t *extent)
@@ -87,10 +62,6 @@ static void note_box(void *user, int rank, const int64_t *offset, const int64_t 
 static json_t *entry_json(const struct inspection *inspection, const s3ckpt_entry *entry,
                           const s3ckpt_norms *norms)
 {
-    static const char *const kinds[] = {[S3CKPT_KIND_BLOB] = "blob",
-                                        [S3CKPT_KIND_VALUE] = "value",
-                                        [S3CKPT_KIND_FILE] = "file",
-                                        [S3CKPT_KIND_TENSOR] = "tensor"};
     struct cuts cuts = {.entry = entry, .boxes = inspection->settings->boxes ? need(json_array()) : NULL};
     json_t *json = json_object(), *dims = json_array();
     s3ckpt_checkpoint_boxes(inspection->checkpoint, entry, note_box, &cuts);
@@ -99,12 +70,7 @@ static json_t *entry_json(const struct inspection *inspection, const s3ckpt_entr
             push(dims, json_integer(i));
 
     put(json, "name", text_json(entry->name));
-    put(json, "kind", json_string(kinds[entry->kind]));
-    if (entry->kind == S3CKPT_KIND_TENSOR) {
-        put(json, "dtype", json_string(s3ckpt_dtype_name(entry->dtype)));
-        put(json, "shape", dims_json(entry->shape, entry->ndim));
-    }
-    put_count(json, "bytes", entry->bytes);
+    need(json_object_update_new(json, form_json(entry)) == 0 ? json : NULL);
     put_count(json, "stored_bytes", entry->stored_bytes);
     put(json, "per_rank", json_boolean(entry->per_rank));
     put(json, "differs", json_boolean(entry->differs));
@@ -122,12 +88,6 @@ static json_t *entry_json(const struct inspection *inspection, const s3ckpt_entr
     return json;
 }
 
-static void end_row(struct text_table *table)
-{
-    while (table->count % strlen(table->alignment) != 0)
-        table_cell(table, "%s", "");
-}
-
 /* Adds a row for each branch that the previous name lacks, and begins the leaf's row. Returns its depth. */
 static int begin_row(struct text_table *table, const char *name, const char *before)
 {
@@ -136,7 +96,7 @@ static int begin_row(struct text_table *table, const char *name, const char *bef
     for (const char *slash; (slash = strchr(key, '/')); key = slash + 1, depth++) {
         if (strncmp(name, before, (size_t)(slash + 1 - name)) != 0) {
             table_cell(table, "%*s%.*s/", 2 * depth, "", (int)(slash - key), key);
-            end_row(table);
+            table_end_row(table);
         }
     }
     table_cell(table, "%*s%s", 2 * depth, "", key);
@@ -169,7 +129,7 @@ static void add_cells(struct text_table *table, const s3ckpt_entry *entry, const
         table_cell(table, "%ju", (uintmax_t)norms->nans);
         table_cell(table, "%ju", (uintmax_t)norms->infinities);
     }
-    end_row(table);
+    table_end_row(table);
     free(shape);
     free(dims);
 }
@@ -186,7 +146,7 @@ static void add_boxes(struct text_table *table, const json_t *boxes, int depth)
             free(size);
             free(place);
         }
-        end_row(table);
+        table_end_row(table);
     }
 }
 

@@ -7,9 +7,9 @@
 #include "session.h"
 
 const struct command *const commands[] = {
-    &save_command,  &restore_command, &follow_command, &ls_command, &inspect_command, &verify_command,
-    &prune_command, &pin_command,     &unpin_command,  &rm_command, &doctor_command,  &bench_command,
-    NULL,
+    &save_command,   &restore_command, &follow_command, &ls_command,    &inspect_command,
+    &verify_command, &diff_command,    &cp_command,     &prune_command, &pin_command,
+    &unpin_command,  &rm_command,      &doctor_command, &bench_command, NULL,
 };
 
 static int run(char **arguments)

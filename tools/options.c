@@ -1,5 +1,10 @@
 /* Several subcommands share these options. */
+#include <fnmatch.h>
+#include <string.h>
+
 #include "command.h"
+
+#define BOOKKEEPING ".s3ckpt/"
 
 const struct option general_options[] = {
     {"template", "T", OPTION_TEXT, SETTING(name_template), "the series to use, such as 'llama-{step}steps'",
@@ -32,6 +37,15 @@ const struct option store_options[] = {
     {"threads", "N", OPTION_COUNT, SETTING(threads), "for checksums and compression", 0},
     {"memory", "SIZE", OPTION_SIZE, SETTING(memory), "most memory for buffers", 0},
     {"part-size", "SIZE", OPTION_SIZE, SETTING(part_size), "of multipart uploads", 0},
+    {0},
+};
+
+const struct option second_store_options[] = {
+    {"to-endpoint-url", "URL", OPTION_TEXT, SETTING(second_s3.endpoint), "for the second location only", 0},
+    {"to-region", "REGION", OPTION_TEXT, SETTING(second_s3.region), "likewise", 0},
+    {"to-profile", "PROFILE", OPTION_TEXT, SETTING(second_s3.profile), "likewise", 0},
+    {"to-ca-bundle", "FILE", OPTION_TEXT, SETTING(second_s3.ca_bundle), "likewise", 0},
+    {"to-addressing", "auto|path|virtual", OPTION_CHOICE, SETTING(second_addressing), "likewise", 0},
     {0},
 };
 
@@ -75,4 +89,19 @@ s3ckpt_export_options export_options(const struct command_line *settings)
                                  .strip_prefix = settings->strip_prefix,
                                  .dtype = (s3ckpt_dtype)settings->dtype,
                                  .max_shard_bytes = settings->max_shard_size, .no_sync = settings->no_sync);
+}
+
+static bool matches(const struct texts *globs, const char *name)
+{
+    for (size_t i = 0; i < globs->count; i++)
+        if (fnmatch(globs->items[i], name, FNM_LEADING_DIR) == 0)
+            return true;
+    return false;
+}
+
+bool is_selected(const struct command_line *settings, const char *name)
+{
+    bool wanted = settings->select.count ? matches(&settings->select, name)
+                                         : strncmp(name, BOOKKEEPING, strlen(BOOKKEEPING)) != 0;
+    return wanted && !matches(&settings->exclude, name);
 }

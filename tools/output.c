@@ -123,6 +123,12 @@ void table_titles(struct text_table *table, const char *words)
     }
 }
 
+void table_end_row(struct text_table *table)
+{
+    while (table->count % strlen(table->alignment) != 0)
+        table_cell(table, "%s", "");
+}
+
 void table_print(struct text_table *table)
 {
     size_t columns = strlen(table->alignment), owed = 0;
@@ -187,6 +193,40 @@ void print_json(json_t *value)
     json_dumpf(need(value), stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
     putchar('\n');
     json_decref(value);
+}
+
+json_t *dims_json(const int64_t *dims, int ndim)
+{
+    json_t *json = json_array();
+    for (int i = 0; i < ndim; i++)
+        push(json, json_integer(dims[i]));
+    return json;
+}
+
+char *flat_text(const json_t *json)
+{
+    return need(json_dumps(json, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)));
+}
+
+const char *kind_name(s3ckpt_kind kind)
+{
+    static const char *const kinds[] = {[S3CKPT_KIND_BLOB] = "blob",
+                                        [S3CKPT_KIND_VALUE] = "value",
+                                        [S3CKPT_KIND_FILE] = "file",
+                                        [S3CKPT_KIND_TENSOR] = "tensor"};
+    return kinds[kind];
+}
+
+json_t *form_json(const s3ckpt_entry *entry)
+{
+    json_t *json = json_object();
+    put(json, "kind", json_string(kind_name(entry->kind)));
+    if (entry->kind == S3CKPT_KIND_TENSOR) {
+        put(json, "dtype", json_string(s3ckpt_dtype_name(entry->dtype)));
+        put(json, "shape", dims_json(entry->shape, entry->ndim));
+    }
+    put_count(json, "bytes", entry->bytes);
+    return json;
 }
 
 static json_t *text_or_null(const char *text)

@@ -31,6 +31,8 @@ struct text_table {
 /* Adds a cell for each of the words. */
 void table_titles(struct text_table *table, const char *words);
 void table_cell(struct text_table *table, const char *format, ...) FORMAT_AT(2);
+/* Leaves the rest of the row empty. */
+void table_end_row(struct text_table *table);
 /* Prints the table, and empties it. */
 void table_print(struct text_table *table);
 
@@ -38,6 +40,11 @@ void table_print(struct text_table *table);
 json_t *text_json(const char *text);
 /* Returns a JSON number, or null for NaN and infinity. */
 json_t *real_json(double value);
+json_t *dims_json(const int64_t *dims, int ndim);
+/* Returns the entry's kind and bytes, and a tensor's dtype and shape. */
+json_t *form_json(const s3ckpt_entry *entry);
+/* Returns the JSON on one line. The caller frees it. */
+char *flat_text(const json_t *json);
 json_t *policy_json(const s3ckpt_policy *policy);
 json_t *info_json(const s3ckpt_info *info);
 json_t *item_json(const s3ckpt_item *item);
@@ -48,6 +55,7 @@ void print_json(json_t *value);
 #define put_count(object, key, count) put(object, key, json_integer((json_int_t)(count)))
 
 double progress_fraction(const s3ckpt_progress *progress);
+const char *kind_name(s3ckpt_kind kind);
 const char *condition_name(s3ckpt_condition condition);
 
 #endif

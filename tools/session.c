@@ -94,6 +94,20 @@ void session_init(struct session *session, const struct command_line *settings)
                        .progress = progress_update, .interrupted = ask_interrupted);
 }
 
+void session_init_second(struct session *session, const struct command_line *settings)
+{
+    const s3ckpt_s3_options *second = &settings->second_s3;
+    s3ckpt_s3_options *s3 = &session->s3;
+    session_init(session, settings);
+    s3->endpoint = second->endpoint ? second->endpoint : s3->endpoint;
+    s3->region = second->region ? second->region : s3->region;
+    s3->profile = second->profile ? second->profile : s3->profile;
+    s3->ca_bundle = second->ca_bundle ? second->ca_bundle : s3->ca_bundle;
+    s3->anonymous &= !second->profile;
+    if (settings->second_addressing >= 0)
+        s3->addressing = (s3ckpt_addressing)settings->second_addressing;
+}
+
 int session_take_policy(struct session *session)
 {
     const struct command_line *settings = session->settings;

@@ -28,6 +28,8 @@ struct session {
 
 /* This makes no request. The session's options may be changed until a root is opened. */
 void session_init(struct session *session, const struct command_line *settings);
+/* Does the same for a command's second location, to which the --to-* options apply. */
+void session_init_second(struct session *session, const struct command_line *settings);
 /* Checks the --keep options, and makes session->policy of them. Returns an exit status. */
 int session_take_policy(struct session *session);
 

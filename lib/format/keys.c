@@ -184,7 +184,8 @@ struct key key_data(const char *name, const char *save, struct writer_id writer,
 int64_t key_data_number(const char *key)
 {
     const char *name = strrchr(key, '/'), *dash = name ? strrchr(name, '-') : NULL;
-    return dash && name - key >= 5 && memcmp(name - 5, "/data", 5) == 0 ? strtoll(dash + 1, NULL, 10) : -1;
+    bool in_data = dash && name - key >= 5 && memcmp(name - 5, "/data", 5) == 0;
+    return in_data && !strstr(name, UPLOAD_BOOKMARK) ? strtoll(dash + 1, NULL, 10) : -1;
 }
 
 struct key key_pin(const char *name)
@@ -246,6 +247,7 @@ enum key_kind key_classify(const char *rest, struct commit_id *id)
         if (take_save(at, id->save) && skip(at, "-") && take_save(at, holder))
             kind = KEY_HOLD;
     } else if (take_save(at, id->save) && skip_object(at)) {
+        skip(at, UPLOAD_BOOKMARK); /* An unfinished copy has these, and they go with its save. */
         kind = KEY_OBJECT;
     }
     return *rest ? KEY_FOREIGN : kind;

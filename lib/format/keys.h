@@ -22,7 +22,8 @@
 #define SAVE_ID_SIZE 51
 #define DEFAULT_TEMPLATE "{step}steps"
 #define NOTES_FOLDER ".s3ckpt/"
-#define BOOKKEEPING ".s3ckpt/" /* This starts the name of an entry that only describes others. */
+#define UPLOAD_BOOKMARK ".s3ckpt-partial" /* This follows the key of an upload that can be resumed. */
+#define BOOKKEEPING ".s3ckpt/"            /* This starts the name of an entry that only describes others. */
 
 /* This holds any key. It is returned by value: assign it to keep it beyond the expression. */
 struct key {

@@ -827,6 +827,72 @@ S3CKPT_API s3ckpt_status s3ckpt_checkpoint_norms(s3ckpt_checkpoint *checkpoint,
                                                  const s3ckpt_entry *const *tensors, size_t count,
                                                  s3ckpt_norms *norms, s3ckpt_error *error);
 
+/* ---- Comparing and copying checkpoints ---- */
+
+typedef struct s3ckpt_change {
+    const char *name;
+    int rank; /* This rank's copy changed, if both checkpoints keep one for each rank. Otherwise it is -1. */
+    const s3ckpt_entry *before, *after; /* One is NULL if the entry was added or removed. */
+    /* The rest is set for a tensor that kept its shape, if measures were asked for. */
+    bool measured;
+    uint64_t differing; /* So many elements differ: in their bits, or between two dtypes in their values. */
+    /* These are the largest difference and the norm of all. They are infinite where a NaN came or went. */
+    double largest, norm;
+    double norm_before; /* This is the norm of the first checkpoint's finite values. */
+} s3ckpt_change;
+
+typedef struct s3ckpt_compare_options {
+    size_t struct_size;
+    bool measure;
+    void *user;
+    /* This runs on any thread, one call at a time, and must not call the library. */
+    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total);
+    /* This is required. It runs on the calling thread, in the order of the names, once all are compared. */
+    void (*changed)(void *user, const s3ckpt_change *change);
+} s3ckpt_compare_options;
+#define S3CKPT_COMPARE_OPTIONS(...)                                                                          \
+    ((s3ckpt_compare_options){.struct_size = sizeof(s3ckpt_compare_options), __VA_ARGS__})
+
+/*
+ * Compares the entries of these names bit for bit, however they were sharded, in at most 256 MiB of memory.
+ * The checkpoints may be of different roots.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_compare(s3ckpt_checkpoint *before, s3ckpt_checkpoint *after,
+                                        const char *const *names, size_t count,
+                                        const s3ckpt_compare_options *options, s3ckpt_error *error);
+
+typedef struct s3ckpt_copied {
+    bool skipped; /* The destination had the checkpoint already. */
+    bool made_to_stand_alone;
+    /* These went through this process, were copied by the store, and had arrived in an earlier attempt. */
+    uint64_t streamed_bytes, server_bytes, resumed_bytes;
+} s3ckpt_copied;
+
+typedef struct s3ckpt_copy_options {
+    size_t struct_size;
+    bool quick; /* Check only that every object has arrived with its size, and do not read it back. */
+    /* An incremental checkpoint goes on needing earlier saves, if the destination holds them all. */
+    bool keep_needs;
+    void *user;
+    /*
+     * This counts the stored bytes, and its first call counts what an interrupted copy left. It runs on any
+     * thread, one call at a time, and must not call the library. The destination's own counts the reading
+     * back.
+     */
+    void (*progress)(void *user, uint64_t bytes_done, uint64_t bytes_total);
+    void (*copied)(void *user, const s3ckpt_copied *copied); /* It runs on the calling thread, at success. */
+} s3ckpt_copy_options;
+#define S3CKPT_COPY_OPTIONS(...)                                                                             \
+    ((s3ckpt_copy_options){.struct_size = sizeof(s3ckpt_copy_options), __VA_ARGS__})
+
+/*
+ * Copies a checkpoint into another root, with its name, step, timeline and pin. It reads the copy back, and
+ * commits it last. The same call takes up an interrupted copy. An incremental checkpoint is made to stand
+ * alone. If another checkpoint has the name there, the result is S3CKPT_EXISTS. No policy is applied.
+ */
+S3CKPT_API s3ckpt_status s3ckpt_copy(s3ckpt_checkpoint *checkpoint, s3ckpt_root *destination,
+                                     const s3ckpt_copy_options *options, s3ckpt_error *error);
+
 /* ---- Diagnosis ---- */
 
 typedef enum s3ckpt_verdict { S3CKPT_CHECK_PASSED, S3CKPT_CHECK_WARNED, S3CKPT_CHECK_FAILED } s3ckpt_verdict;
@@ -904,6 +970,8 @@ template <typename... Numbers> const int64_t *dims_of(Numbers... numbers)
 #undef S3CKPT_RESTORE_OPTIONS
 #undef S3CKPT_EXPORT_OPTIONS
 #undef S3CKPT_FOLLOW_OPTIONS
+#undef S3CKPT_COMPARE_OPTIONS
+#undef S3CKPT_COPY_OPTIONS
 #define S3CKPT_S3_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_s3_options, __VA_ARGS__)
 #define S3CKPT_POLICY(...) S3CKPT_STRUCT(s3ckpt_policy, __VA_ARGS__)
 #define S3CKPT_COLLECTIVE(...) S3CKPT_STRUCT(s3ckpt_collective, __VA_ARGS__)
@@ -915,6 +983,8 @@ template <typename... Numbers> const int64_t *dims_of(Numbers... numbers)
 #define S3CKPT_SAVE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_save_options, __VA_ARGS__)
 #define S3CKPT_RESTORE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_restore_options, __VA_ARGS__)
 #define S3CKPT_EXPORT_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_export_options, __VA_ARGS__)
+#define S3CKPT_COMPARE_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_compare_options, __VA_ARGS__)
+#define S3CKPT_COPY_OPTIONS(...) S3CKPT_STRUCT(s3ckpt_copy_options, __VA_ARGS__)
 #endif
 
 #endif

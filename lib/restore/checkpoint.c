@@ -27,6 +27,8 @@ s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *can
 s3ckpt_status checkpoint_explain(const s3ckpt_checkpoint *checkpoint, s3ckpt_status status,
                                  const struct call *call)
 {
+    if (checkpoint->uncommitted)
+        return status;
     /* Damage that is met before the catalog is loaded needs no flag, since a prune finds it by itself. */
     if (status == S3CKPT_DAMAGED && checkpoint->indexes)
         damage_flag(checkpoint->series, checkpoint->name, &checkpoint->manifest, &checkpoint->catalog, call);
@@ -123,14 +125,11 @@ static s3ckpt_status describe_own_lengths(s3ckpt_checkpoint *checkpoint, const s
     return S3CKPT_OK;
 }
 
-static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head, const struct call *call)
+static s3ckpt_status load_catalog(s3ckpt_checkpoint *checkpoint, const struct call *call)
 {
-    struct store *store = checkpoint->reader;
     const struct catalog *catalog = &checkpoint->catalog;
-    s3ckpt_status status = manifest_load(store, head->name, &head->id, &checkpoint->manifest, call);
-    checkpoint->manifest.id = head->id;
-    TRY(status);
-    TRY(catalog_load(store, head->name, &checkpoint->manifest, &checkpoint->catalog, call));
+    TRY(catalog_load(checkpoint->reader, checkpoint->name, &checkpoint->manifest, &checkpoint->catalog,
+                     call));
     checkpoint->info = manifest_info(&checkpoint->manifest);
     checkpoint->entries = allocate(catalog->entries.count, sizeof *checkpoint->entries);
     checkpoint->indexes = calloc(catalog->writers.count, sizeof *checkpoint->indexes);
@@ -150,28 +149,59 @@ static s3ckpt_status load(s3ckpt_checkpoint *checkpoint, const struct head *head
     return describe_own_lengths(checkpoint, call);
 }
 
+static s3ckpt_checkpoint *checkpoint_new(s3ckpt_root *root, const char *name)
+{
+    s3ckpt_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
+    if (!checkpoint)
+        return NULL;
+    checkpoint->reader = root->series.store;
+    checkpoint->root = root;
+    checkpoint->engine = &root->engine;
+    checkpoint->series = &root->series;
+    checkpoint->process = root->engine.process;
+    text_print(checkpoint->name, NAME_SIZE, "%s", name);
+    return checkpoint;
+}
+
+/* `status` tells whether the manifest could be read. */
+static s3ckpt_status finish_loading(s3ckpt_checkpoint **checkpoint, s3ckpt_status status,
+                                    const struct call *call)
+{
+    status = checkpoint_explain(*checkpoint, status ? status : load_catalog(*checkpoint, call), call);
+    if (status) {
+        s3ckpt_checkpoint_close(*checkpoint);
+        *checkpoint = NULL;
+    }
+    return status;
+}
+
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
                               struct read_ahead *ahead, const struct call *call)
 {
-    s3ckpt_checkpoint *checkpoint = *out = calloc(1, sizeof *checkpoint);
+    s3ckpt_checkpoint *checkpoint = *out = checkpoint_new(root, head->name);
     if (!checkpoint) {
         read_ahead_free(ahead);
         return fail_memory(call->error);
     }
     checkpoint->ahead = ahead;
-    checkpoint->reader = ahead ? read_ahead_finish(ahead, &checkpoint->traffic) : root->series.store;
-    checkpoint->root = root;
-    checkpoint->engine = &root->engine;
-    checkpoint->series = &root->series;
-    checkpoint->process = root->engine.process;
-    memcpy(checkpoint->name, head->name, NAME_SIZE);
+    if (ahead)
+        checkpoint->reader = read_ahead_finish(ahead, &checkpoint->traffic);
     struct call counted = {call->cancel, &checkpoint->traffic, call->error};
-    s3ckpt_status status = checkpoint_explain(checkpoint, load(checkpoint, head, &counted), &counted);
-    if (status) {
-        s3ckpt_checkpoint_close(checkpoint);
-        *out = NULL;
-    }
-    return status;
+    s3ckpt_status status =
+        manifest_load(checkpoint->reader, head->name, &head->id, &checkpoint->manifest, &counted);
+    checkpoint->manifest.id = head->id;
+    return finish_loading(out, status, &counted);
+}
+
+s3ckpt_status checkpoint_load_uncommitted(s3ckpt_checkpoint **out, s3ckpt_root *root, const char *name,
+                                          const struct buffer *manifest, const struct call *call)
+{
+    s3ckpt_checkpoint *checkpoint = *out = checkpoint_new(root, name);
+    if (!checkpoint)
+        return fail_memory(call->error);
+    checkpoint->uncommitted = true;
+    return finish_loading(
+        out, manifest_parse(manifest->data, manifest->size, &checkpoint->manifest, call->error), call);
 }
 
 s3ckpt_status s3ckpt_checkpoint_open(s3ckpt_checkpoint **checkpoint, s3ckpt_root *root, int64_t step,

@@ -18,6 +18,7 @@ struct s3ckpt_checkpoint {
     uint64_t process;     /* This is copied from the root, since closing needs it even if the root is gone. */
     char name[NAME_SIZE]; /* This is the name of its folder. */
     struct manifest manifest;
+    bool uncommitted; /* The store has no manifest for it yet, so its damage is not flagged. */
     s3ckpt_info info;
     struct catalog catalog;
     s3ckpt_entry *entries;        /* There is one for each entry of the catalog. */
@@ -37,6 +38,10 @@ struct s3ckpt_checkpoint {
 /* Opens the checkpoint. It takes over `ahead`, which may be NULL, even if it fails. */
 s3ckpt_status checkpoint_load(s3ckpt_checkpoint **out, s3ckpt_root *root, const struct head *head,
                               struct read_ahead *ahead, const struct call *call);
+
+/* Opens the objects that a copy has stored, by the manifest that it is yet to write. */
+s3ckpt_status checkpoint_load_uncommitted(s3ckpt_checkpoint **out, s3ckpt_root *root, const char *name,
+                                          const struct buffer *manifest, const struct call *call);
 
 /* Begins a public call, as root_enter does. */
 s3ckpt_status checkpoint_enter(s3ckpt_checkpoint *checkpoint, struct cancel *cancel, struct call *call,

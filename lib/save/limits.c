@@ -22,8 +22,8 @@ static double *waits_for(s3ckpt_job *job)
     bool backlog = next < job->batch_count && job->batches[next].state == BATCH_CAPTURED;
     if (job->encoding.running && (backlog || !copying))
         return &limits->processors;
-    /* With nothing to copy or encode, the capture waits for the blocks that uploads hold. */
-    return copying || store == &limits->commit ? &limits->copy : store;
+    /* Otherwise the capture waits for blocks that uploads hold, or an incremental save for its bases. */
+    return copying || (store == &limits->commit && !backlog) ? &limits->copy : store;
 }
 
 void limits_observe(s3ckpt_job *job)

@@ -49,8 +49,10 @@ static bool is_usable(const struct harvest *harvest, const struct chunk *chunk)
 {
     struct wire differences = chunk->differences;
     bool usable = chunk->codec != CODEC_ZEROS && (harvest->allowed >> chunk->base & 1);
+    /* A copy that was made to stand alone starts a new chain, but its chunks keep their differences. */
+    size_t count = 0;
     for (struct layer layer; usable && index_next_difference(&differences, &layer);)
-        usable = harvest->allowed >> layer.base & 1;
+        usable = (harvest->allowed >> layer.base & 1) && ++count < LIMIT_BASES;
     return usable;
 }
 

@@ -183,13 +183,13 @@ static s3ckpt_status upload_begin(struct store *store, const char *key, uint64_t
     return S3CKPT_OK;
 }
 
-static s3ckpt_status upload_resume(struct store *store, const char *key, const char *label, struct buffer *id,
-                                   struct store_upload **upload, const struct call *call)
+static s3ckpt_status upload_resume(struct store *store, const char *key, const char *label, bool copied,
+                                   struct buffer *id, struct store_upload **upload, const struct call *call)
 {
     struct full_key full;
     struct s3_upload *resumed;
     TRY(resolve(store, key, &full, call));
-    TRY(s3_upload_resume(self(store)->client, full.text, label, id, &resumed, call));
+    TRY(s3_upload_resume(self(store)->client, full.text, label, copied, id, &resumed, call));
     *upload = (struct store_upload *)resumed;
     return S3CKPT_OK;
 }
@@ -204,6 +204,20 @@ static s3ckpt_status upload_part(struct store_upload *upload, uint32_t number, c
 {
     struct s3_body bytes = body_of(body, NULL);
     return s3_upload_part((struct s3_upload *)upload, number, &bytes, call);
+}
+
+static bool shares_server(struct store *store, struct store *other)
+{
+    return s3_shares_endpoint(self(store)->client, self(other)->client);
+}
+
+static s3ckpt_status upload_copy(struct store_upload *upload, uint32_t number,
+                                 const struct store_range *range, const struct call *call)
+{
+    struct full_key full;
+    TRY(resolve(range->store, range->key, &full, call));
+    return s3_upload_copy((struct s3_upload *)upload, number, self(range->store)->client, full.text,
+                          range->offset, range->size, call);
 }
 
 static s3ckpt_status upload_complete(struct store_upload *upload, const struct call *call)
@@ -315,6 +329,8 @@ static const struct store_ops OPS = {.put = put,
                                      .has_label = has_label,
                                      .upload_resume = upload_resume,
                                      .upload_has_part = upload_has_part,
+                                     .shares_server = shares_server,
+                                     .upload_copy = upload_copy,
                                      .authenticate = authenticate,
                                      .describe = describe,
                                      .date_upload = date_upload};

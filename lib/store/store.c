@@ -68,3 +68,8 @@ void store_forget(struct store *store)
     if (store->ops->forget)
         store->ops->forget(store);
 }
+
+bool store_shares_server(struct store *store, struct store *other)
+{
+    return store->ops == other->ops && store->ops->shares_server && store->ops->shares_server(store, other);
+}

@@ -35,6 +35,12 @@ typedef s3ckpt_status store_sink(void *user, const void *data, size_t size, s3ck
 /* This sink appends to the struct buffer that is its `user`. */
 store_sink store_append;
 
+struct store_range {
+    struct store *store;
+    const char *key;
+    uint64_t offset, size;
+};
+
 struct store_item {
     const char *key; /* The key of a folder ends in "/". */
     bool folder;
@@ -121,11 +127,16 @@ struct store_ops {
                                const struct call *);
     /*
      * Takes up the upload that `id` names. If that is empty or gone, this begins one with the label, and
-     * replaces `id`. upload_end does not abort such an upload.
+     * replaces `id`. upload_end does not abort such an upload. With `copied`, its parts come by upload_copy.
      */
-    s3ckpt_status (*upload_resume)(struct store *, const char *key, const char *label, struct buffer *id,
-                                   struct store_upload **, const struct call *);
+    s3ckpt_status (*upload_resume)(struct store *, const char *key, const char *label, bool copied,
+                                   struct buffer *id, struct store_upload **, const struct call *);
     bool (*upload_has_part)(struct store_upload *, uint32_t number, uint64_t size);
+    /* Both stores are of this kind. Copying works only if they share a server, and even then it may be
+     * refused. */
+    bool (*shares_server)(struct store *, struct store *other);
+    s3ckpt_status (*upload_copy)(struct store_upload *, uint32_t number, const struct store_range *,
+                                 const struct call *);
 
     /* Only a cache has this. Bytes that it gave have failed their check, so it must drop its copies. */
     void (*forget)(struct store *);
@@ -166,6 +177,9 @@ s3ckpt_status store_put_bytes(struct store *store, const char *key, const void *
 
 /* True if the store is reached over a network. */
 bool store_is_remote(const struct store *store);
+
+/* True if the store's server also holds the other store, and so might copy from it. */
+bool store_shares_server(struct store *store, struct store *other);
 
 /* Call this before reading again what has failed its check. */
 void store_forget(struct store *store);

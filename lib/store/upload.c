@@ -11,6 +11,7 @@ struct upload {
     struct store *store;
     uint64_t part_size;
     const char *label, *bookmark;
+    bool copied;
     pthread_mutex_t lock; /* The lock is held while the upload begins, which sets the next four members. */
     struct store_upload *multipart;
     bool resumable;
@@ -100,8 +101,8 @@ static s3ckpt_status begin_resumable(struct upload *upload, const struct call *c
     if (same_label)
         buffer_print(&id, "%s", buffer_text(&earlier));
     if (status == S3CKPT_OK)
-        status = upload->store->ops->upload_resume(upload->store, upload->key, upload->label, &id,
-                                                   &upload->multipart, call);
+        status = upload->store->ops->upload_resume(upload->store, upload->key, upload->label, upload->copied,
+                                                   &id, &upload->multipart, call);
     if (status == S3CKPT_OK && strcmp(id.data, buffer_text(&earlier)) != 0) {
         abort_by_id(upload, &earlier);
         status = write_bookmark(upload, id.data, call);
@@ -148,6 +149,18 @@ s3ckpt_status upload_send(struct upload *upload, uint32_t number, bool last, con
                              : store->ops->put(store, upload->key, body, call);
     TRY(upload_begin(upload, call));
     return store->ops->upload_part(upload->multipart, number, body, call);
+}
+
+void upload_set_copied(struct upload *upload)
+{
+    upload->copied = true;
+}
+
+s3ckpt_status upload_copy(struct upload *upload, uint32_t number, const struct store_range *range,
+                          const struct call *call)
+{
+    TRY(upload_begin(upload, call));
+    return upload->store->ops->upload_copy(upload->multipart, number, range, call);
 }
 
 s3ckpt_status upload_complete(struct upload *upload, const struct call *call)

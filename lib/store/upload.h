@@ -5,6 +5,7 @@
 #ifndef STORE_UPLOAD_H
 #define STORE_UPLOAD_H
 
+#include "format/keys.h"
 #include "store/store.h"
 
 struct upload;
@@ -33,15 +34,19 @@ void upload_end(struct upload *upload);
  * ---- Uploads that a later process can resume, in a store that is reached over a network ----
  *
  * While such an upload is open, a bookmark holds its label and its id. The bookmark is a small object whose
- * key is the upload's key with this suffix.
+ * key is the upload's key followed by UPLOAD_BOOKMARK.
  */
-#define UPLOAD_BOOKMARK ".s3ckpt-partial"
 
 /*
  * Call this first. The object gets the label, which is borrowed, and must stand for its bytes and part size.
  * An earlier upload of the key is resumed if it has the same label, and is aborted if not.
  */
 void upload_set_label(struct upload *upload, const char *label);
+/* Call this first too, if the store is to copy every part from an object on its own server, by upload_copy.
+ */
+void upload_set_copied(struct upload *upload);
+s3ckpt_status upload_copy(struct upload *upload, uint32_t number, const struct store_range *range,
+                          const struct call *call);
 /* Begins or resumes the multipart upload now. After that, upload_has_part tells what need not be sent. */
 s3ckpt_status upload_begin(struct upload *upload, const struct call *call);
 bool upload_has_part(struct upload *upload, uint32_t number, uint64_t size);

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 from folders import PROJECT, make_folder, make_model
 
-COMMANDS = ["save", "restore", "ls", "inspect", "verify", "prune", "pin", "unpin", "rm", "doctor", "bench"]
+COMMANDS = re.findall(r"\w+", "save restore follow ls inspect verify diff cp prune pin unpin rm doctor bench")
 FIGURES = r"\d+% of 11\.7 MiB, [\d.]+ [KM]iB/s, [\d.]+s left"
 
 

@@ -57,6 +57,8 @@ def test_trainer_pruner_and_restorer(cli, role, bucket, open_uploads, tmp_path):
     assert [item["step"] for item in json.loads(cli("ls", root, "--json", env=restorer).stdout)] == [3]
     cli("restore", root, tmp_path / "restored", env=restorer)
     assert (tmp_path / "restored/weights").read_bytes() == noise(6 * MIB)
+    cli("cp", root, f"{root}/copied", env=pruner)
+    cli("cp", root, tmp_path / "copied", env=restorer)
     assert open_uploads() == []
 
 

@@ -1,0 +1,45 @@
+/*
+ * A cargo is all that a copy must put into a checkpoint's folder at the destination. It follows from the
+ * source alone, so an interrupted copy plans the same objects again, and can keep those that have arrived.
+ */
+#ifndef COPY_CARGO_H
+#define COPY_CARGO_H
+
+#include "restore/checkpoint.h"
+
+/* An extent is a range of an object at the source. */
+struct extent {
+    uint64_t offset, size;
+};
+
+/* A parcel is one object at the destination. */
+struct parcel {
+    struct key key;
+    uint64_t size;
+    bool bulk;
+    /* Its bytes are these extents of the object `source`, end to end, or if there are none, `content`. */
+    struct key source;
+    ARRAY(struct extent) extents;
+    struct buffer content;
+    bool suspect; /* What the destination holds of it has failed its check. */
+};
+typedef ARRAY(struct parcel) parcel_list;
+
+/* It is empty when zeroed. Free it whatever happens. */
+struct cargo {
+    parcel_list parcels;
+    struct commit_id id;
+    struct buffer manifest;
+    need_list needs; /* These are borrowed. The destination must hold them. */
+};
+
+/* Plans a copy of every object as it is. */
+s3ckpt_status cargo_plan_exact(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call);
+/* Plans a copy that also holds what the checkpoint uses of earlier saves, and so needs none of them. */
+s3ckpt_status cargo_plan_alone(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call);
+/* Returns the id of that copy. Its objects have other contents, so they must have other keys. */
+struct commit_id cargo_id_alone(const s3ckpt_checkpoint *checkpoint);
+void cargo_free(struct cargo *cargo);
+void parcels_free(parcel_list *parcels);
+
+#endif
