@@ -13,24 +13,28 @@ UNTHREADED_TESTS += test_transfer test_teams
 $(BUILD)/test/test_gpu_stalls: EXTRA_LIBS += -Wl,--wrap=fopen,--wrap=madvise
 $(BUILD)/test/test_gpu_ranks: EXTRA_LIBS += -Wl,--wrap=dlsym
 
-# For real hardware. The kit carries its shared libraries, so a copy runs on a machine with as new a glibc.
-KIT := $(BUILD)/gpu-kit
-KIT_PROGRAMS := $(addprefix $(BUILD)/test/,test_transfer test_gpu_race test_gpu_ranks gpu_bench)
-TEST_NEEDS_gpu += gpu-kit
+# For real hardware. `make gpu-kit` builds as `make dist` does, for any machine. gpu-kit-here packs this build.
+KIT ?= $(BUILD)/gpu-kit-here
+TEST_NEEDS_gpu += gpu-kit-here $(if $(filter test-full,$(MAKECMDGOALS)),$(if $(HAS_CONDA),gpu-kit))
 
-.PHONY: gpu-kit gpu-test gpu-bench
-gpu-kit: $(KIT)/run
-$(KIT)/run: $(KIT_PROGRAMS) test/gpu/bench_dcp.py test/gpu/resume_frameworks.py examples/frameworks/toy.py test/gpu/run
-	$(RM) -r $(KIT)
-	mkdir -p $(KIT)/lib
-	ldd $(KIT_PROGRAMS) | awk '$$2 == "=>" && $$1 !~ /^lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so/ { print $$3 }' | \
-	    sort -u | xargs cp -L -t $(KIT)/lib
-	cp $^ $(KIT)
+.PHONY: gpu-kit gpu-kit-here gpu-test gpu-bench
+gpu-kit-here: all $(addprefix $(BUILD)/test/,test_transfer test_gpu_race test_gpu_ranks gpu_bench) $(SIM)/libnccl.so.2
+	scripts/pack-gpu-kit $(BUILD) $(KIT) $(BUNDLE)
+
+# The bundle's compiler sees none of this system's headers and libraries, and so is shown cmocka's.
+gpu-kit:
+	@scripts/setup test
+	+@bundle=$$(scripts/bundle) && work=$(BUILD)/gpu-kit-work/$$(basename "$$bundle") && mkdir -p $$work/cmocka && \
+	    ln -sf "$$($(CC) -print-file-name=libcmocka.so)" /usr/include/cmocka.h $$work/cmocka && \
+	    PKG_CONFIG_PATH= PKG_CONFIG_LIBDIR="$$bundle/lib/pkgconfig" $(PARALLEL_MAKE) gpu-kit-here FLAVOUR= BUILD=$$work \
+	    KIT=$(BUILD)/gpu-kit BUNDLE="$$bundle" CC="$$bundle/bin/cc" CFLAGS=-O2 CPPFLAGS="-isystem $$work/cmocka" \
+	    LDFLAGS=-L$$work/cmocka
+	@du -sh $(BUILD)/gpu-kit $(BUILD)/gpu-kit.tar.gz
 
 gpu-test gpu-bench:
 	@scripts/setup test
-	+@$(PARALLEL_MAKE) gpu-kit
-	@$(KIT)/run $(@:gpu-%=%)
+	+@$(PARALLEL_MAKE) gpu-kit-here
+	@$(KIT)/run --result $(BUILD)/$@.json $(@:gpu-%=%)
 
 # The CUDA and NCCL example is the one thing that needs the toolkit. Tests build it where there is one.
 CUDA_HOME ?= /usr/local/cuda

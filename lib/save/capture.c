@@ -249,7 +249,7 @@ static void capture_run(struct task *task)
         submit_scans(job, &next_scan, next);
         if (capture_batches(job, &next, &error) != S3CKPT_OK) {
             /* No mark may follow the copies into the spare memory, so the GPU must settle before the end. */
-            (job->spare_batches ? fail_device : job_fail)(job, &error);
+            (job->spare.size ? fail_device : job_fail)(job, &error);
             break;
         }
     }
@@ -311,15 +311,21 @@ s3ckpt_status capture_into_spare(s3ckpt_job *job, void *stream, struct cancel *c
             hurry(earlier, SIZE_MAX);
             TRY(await_submission(job, earlier, job_is_submitted, cancel, error));
         }
-    const struct engine *engine = job->engine;
-    s3ckpt_status status =
-        copy_to_spare(job->batches + job->batch_count - job->spare_batches, job->spare_batches, error);
-    /* Even after a failure, the trainer must not get ahead of copies that write to the spare memory. */
-    s3ckpt_error *cause = status ? &(s3ckpt_error){0} : error;
-    s3ckpt_status ordered = device_lead(engine->devices, job->spare.device, stream, cause);
-    if (ordered)
-        ordered = device_finish(engine->devices, job->spare.device, engine->options->timeout_seconds, cause);
-    return status ? status : ordered;
+    struct batch *first = job->batches + job->batch_count - job->spare_batches;
+    s3ckpt_error cause;
+    if (copy_to_spare(first, job->spare_batches, &cause) == S3CKPT_OK &&
+        device_lead(job->engine->devices, job->spare.device, stream, &cause) == S3CKPT_OK)
+        return S3CKPT_OK;
+    /* cuda.h lets a strided copy within a GPU fail for its pitch. If the GPU is broken, the next copy says
+     * so. */
+    log_warn(&job->engine->log, &job->commit.warnings,
+             "the snapshot goes straight to the host, since it could not go to the spare memory: %s",
+             cause.message);
+    for (; job->spare_batches; job->spare_batches--)
+        first[job->spare_batches - 1].spare = NULL;
+    job->fenced_devices = job->devices;
+    job->report.spare_bytes = 0;
+    return S3CKPT_OK;
 }
 
 /*

@@ -11,7 +11,8 @@
 
 /* Makes the snapshot wait for the work that is queued on the stream. */
 s3ckpt_status capture_follow(s3ckpt_job *job, void *stream, s3ckpt_error *error);
-/* Copies the batches that have a place in the spare memory there, ahead of later work on the stream. */
+/* Copies the batches that have a place in the spare memory there, ahead of later work on the stream. If that
+ * fails, it leaves them to the fence. */
 s3ckpt_status capture_into_spare(s3ckpt_job *job, void *stream, struct cancel *cancel, s3ckpt_error *error);
 /* Starts the capture. */
 void capture_start(s3ckpt_job *job);

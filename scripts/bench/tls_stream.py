@@ -5,6 +5,7 @@ limit of every benchmark. Here one call moves a whole block.
 """
 
 import ctypes
+import functools
 import socket
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ BUFFER_BYTES = 256 << 10
 # These are the numbers behind OpenSSL's macros.
 PEM, SET_READ_AHEAD, FLUSH, SET_BUFFER_SIZE, SET_SSL, CLOSE = 1, 41, 11, 117, 109, 1
 
-_openssl = ctypes.CDLL("libssl.so.3")
+
+@functools.cache
+def _openssl() -> ctypes.CDLL:
+    return ctypes.CDLL("libssl.so.3")
 
 
 def _call(name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
     """Numbers are passed as wide as a pointer, which suits every argument here."""
-    function = getattr(_openssl, name)
+    function = getattr(_openssl(), name)
     function.restype = returns
     return function(*(ctypes.c_void_p(x) if isinstance(x, int) else x for x in arguments))
 

@@ -51,11 +51,13 @@ static void restore_behind_a_kernel(s3ckpt_root *root, const struct model *model
 
 static void run(struct race race, uint32_t seeds)
 {
-    if (gpus == 0 || (race.refuse_pinning && !gpu.sim_refuse_pinning))
+    if (gpus == 0)
+        skip_because("the driver finds no GPU");
+    if (race.refuse_pinning && !gpu.sim_refuse_pinning)
         skip();
     struct model model;
     CUstream stream = race.default_stream ? NULL : gpu_stream_new();
-    size_t scale = gpu_is_real() ? 16 : 1;
+    size_t scale = gpu.sim_reset ? 1 : 16;
     model_new(&model, gpus, race.large_size * scale, 200, stream);
     s3ckpt_save_options options = S3CKPT_SAVE_OPTIONS(.spare_size = race.spare_size * scale);
     options.spare = race.spare_size ? gpu_alloc(options.spare_size) : NULL;

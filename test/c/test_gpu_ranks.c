@@ -155,8 +155,11 @@ static s3ckpt_status restore(struct trainer *t, bool fallback, uint32_t expected
 
 static void play(struct cast wanted, void (*body)(struct rank *))
 {
-    if (gpu_is_real() && wanted.ranks > gpus)
-        skip();
+    if (gpus == 0)
+        skip_because("there is no GPU, or libnccl.so.2 cannot be loaded; give its path in S3CKPT_TEST_NCCL");
+    /* NCCL refuses two ranks on one GPU. */
+    if (gpu_is_real() && wanted.transport == OVER_NCCL && wanted.ranks > gpus)
+        skip_because("it needs %d GPUs", wanted.ranks);
     cast = wanted;
     url = scratch_root();
     bool passed = run_ranks(cast.ranks, cast.transport, body);

@@ -13,6 +13,7 @@ static const char *url;
 static struct sim_counts before;
 static struct buffer warnings;
 static void *spare;
+static int did_without_spare;
 
 static void note(void *user, s3ckpt_log_level level, const char *message)
 {
@@ -233,6 +234,7 @@ static bool save_with_fault(uint64_t nth, enum sim_fault fault)
     struct sim_counts counts = gpu_counts();
     assert_int_equal(counts.violations, 0);
     assert_true(saved || counts.failed);
+    did_without_spare += saved && strstr(buffer_text(&warnings), "could not go to the spare memory");
 
     gpu.sim_reset(nth);
     ok(model_open(&model, &root, url, NULL, &error));
@@ -265,10 +267,10 @@ static bool restore_with_fault(uint64_t nth, enum sim_fault fault)
     return counts.failed;
 }
 
-static void sweep(bool (*attempt)(uint64_t nth, enum sim_fault fault))
+static void sweep(bool (*attempt)(uint64_t nth, enum sim_fault fault), uint32_t stride)
 {
     uint64_t nth = 1;
-    for (; attempt(nth, SIM_FAIL_ONCE); nth++)
+    for (; attempt(nth, SIM_FAIL_ONCE); nth += stride)
         if (nth % sweep_size(11, 5, 1) == 0)
             attempt(nth, SIM_FAIL_STICKY);
     assert_in_range(nth, 80, 2000);
@@ -276,13 +278,14 @@ static void sweep(bool (*attempt)(uint64_t nth, enum sim_fault fault))
 
 TEST(any_driver_call_of_a_save_may_fail)
 {
-    sweep(save_with_fault);
+    sweep(save_with_fault, 1);
 }
 
 TEST(any_driver_call_of_a_save_through_spare_memory_may_fail)
 {
     spare = gpu_alloc(SPARE_SIZE);
-    sweep(save_with_fault);
+    sweep(save_with_fault, sweep_size(13, 3, 1));
+    assert_true(did_without_spare > 0);
     gpu_free(spare);
     spare = NULL;
 }
@@ -292,7 +295,7 @@ TEST(any_driver_call_of_a_restore_may_fail)
     begin(MIB + 4, 2, 0);
     ok(save(1, NULL));
     ok(s3ckpt_flush(root, &error));
-    sweep(restore_with_fault);
+    sweep(restore_with_fault, 1);
     end();
 }
 

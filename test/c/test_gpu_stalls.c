@@ -230,8 +230,16 @@ static size_t add_fused_adam(int parameters, size_t each)
     return at;
 }
 
+/* TSan takes long over so many bytes, and sees the same code in test_gpu_race. */
+static void skip_under_tsan(void)
+{
+    if (!sweep_size(0, 1, 1))
+        skip();
+}
+
 TEST(a_fence_takes_few_operations_and_aligned_copies_at_the_rate_of_the_link)
 {
+    skip_under_tsan();
     enum { PARAMETERS = 3, TENSORS = 4 * PARAMETERS };
     begin(PARAMETERS * (48 * MIB + 512), 0);
     add_fused_adam(PARAMETERS, 16 * MIB);
@@ -300,6 +308,7 @@ TEST(a_snapshot_into_spare_memory_holds_the_stream_briefly_and_drains_at_a_pace)
 {
     s3ckpt_job *job;
     uint64_t size;
+    skip_under_tsan();
     begin_with_one_tensor(64 * MIB, 0);
     ok(s3ckpt_spare_size(root, state, 1, &size, &error));
     assert_int_equal(size, 0);
@@ -367,6 +376,29 @@ TEST(a_save_is_confirmed_after_its_copies_and_reports_what_overlapped)
     assert_int_equal(s3ckpt_flush(root, &error), S3CKPT_INVALID);
     assert_non_null(strstr(error.message, "2steps failed: 100% changed"));
     assert_int_equal(s3ckpt_restore(root, 2, state, stream, NULL, NULL, &error), S3CKPT_NOT_FOUND);
+    end();
+}
+
+/* The GPU's context is killed before any of these copies has run, so the memory is never touched. */
+TEST(twelve_gigabytes_go_into_spare_memory_in_twelve_simulated_milliseconds)
+{
+    enum { TENSORS = 3 * 291, EACH = 13 << 20 };
+    begin(KIB, 64 * MIB);
+    char *shard = gpu_alloc((size_t)TENSORS * EACH), *spare = gpu_alloc((size_t)TENSORS * EACH);
+    for (size_t i = 0; i < TENSORS; i++) {
+        char name[16];
+        text_print(name, sizeof name, "%zu", i);
+        ok(s3ckpt_add_bytes(state, name, shard + i * EACH, EACH, 0));
+    }
+    gpu.sim_hold(true);
+    ok(save(1, spare, (size_t)TENSORS * EACH, NULL));
+    assert_int_equal((int)(gpu.sim_stream_seconds(stream) * 1e3), 12);
+    assert_int_equal(gpu_counts().full_queue_waits, 0);
+    gpu.sim_fail(1, SIM_FAIL_STICKY);
+    expect(S3CKPT_DEVICE, s3ckpt_flush(root, &error));
+    gpu.sim_reset(0);
+    gpu_free(shard);
+    gpu_free(spare);
     end();
 }
 
@@ -457,6 +489,7 @@ int main(void)
         cmocka_unit_test(a_permuted_tensor_crosses_the_link_in_long_rows_both_ways),
         cmocka_unit_test(a_snapshot_into_spare_memory_holds_the_stream_briefly_and_drains_at_a_pace),
         cmocka_unit_test(a_save_is_confirmed_after_its_copies_and_reports_what_overlapped),
+        cmocka_unit_test(twelve_gigabytes_go_into_spare_memory_in_twelve_simulated_milliseconds),
         cmocka_unit_test(spare_memory_that_cannot_serve_is_refused),
         cmocka_unit_test(closing_does_not_wait_for_a_kernel_that_hangs),
         cmocka_unit_test(pages_are_first_touched_on_the_gpus_own_processors),

@@ -14,7 +14,7 @@
 #include "device/device.h"
 #include "test/support/gpu.h"
 
-enum { TENSORS = 256, ROUNDS = 5, SYNCS_PER_STEP = 10 };
+enum { TENSORS = 256, ROUNDS = 3, SYNCS_PER_STEP = 10 };
 #define STEP_SECONDS 0.5
 
 static s3ckpt_error error;
@@ -73,6 +73,7 @@ static double bare_copy_seconds(void)
 
 struct loop {
     bool save, compute;
+    s3ckpt_save_options options;
 };
 
 /* Reads a loss back several times a step, since such reads queue behind the snapshot's copies. */
@@ -80,7 +81,7 @@ static void one_step(void *argument)
 {
     const struct loop *loop = argument;
     if (loop->save)
-        check(s3ckpt_save(root, ++step, state, stream, NULL, NULL, &error));
+        check(s3ckpt_save(root, ++step, state, stream, &loop->options, NULL, &error));
     for (int i = 0; loop->compute && i < SYNCS_PER_STEP; i++) {
         float loss;
         gpu_spin(STEP_SECONDS / SYNCS_PER_STEP, stream);
@@ -125,9 +126,14 @@ int main(int argc, char **argv)
     double bare = bare_copy_seconds(), start = clock_now();
     check(s3ckpt_reserve(root, state, &error));
     double reserve = clock_now() - start;
-    double snapshot = median_seconds(one_step, &(struct loop){.save = true});
+    s3ckpt_save_options direct = S3CKPT_SAVE_OPTIONS(), spare = direct;
+    check(s3ckpt_spare_size(root, state, 0, &spare.spare_size, &error));
+    spare.spare = gpu_alloc(spare.spare_size);
+    double snapshot = median_seconds(one_step, &(struct loop){true, false, direct});
+    double brief = median_seconds(one_step, &(struct loop){true, false, spare});
     double plain = median_seconds(one_step, &(struct loop){.compute = true});
-    double saving = median_seconds(one_step, &(struct loop){.save = true, .compute = true});
+    double saving = median_seconds(one_step, &(struct loop){true, true, direct});
+    double draining = median_seconds(one_step, &(struct loop){true, true, spare});
     check(s3ckpt_close(root, &error));
     s3ckpt_state_free(state);
 
@@ -136,6 +142,8 @@ int main(int argc, char **argv)
     printf("one pinned copy            %8.2f GB/s\n", gigabytes / bare);
     printf("save, then fence           %8.2f GB/s, %.2f of that\n", gigabytes / snapshot, bare / snapshot);
     printf("lost from a %.2f s step    %8.1f ms\n", plain, 1e3 * (saving - plain));
+    printf("save into spare memory     %8.1f ms\n", 1e3 * brief);
+    printf("lost while that drains     %8.1f ms\n", 1e3 * (draining - plain));
     printf("pinning, once              %8.1f ms\n", 1e3 * reserve);
     return 0;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "device/transfer.h"
@@ -169,7 +170,7 @@ static CUresult pin(void *data, size_t size, unsigned flags)
     sim.counts.pinned_bytes += size;
     double seconds = (double)size * SIM_PIN_SECONDS_PER_BYTE;
     sim.counts.pin_seconds += seconds;
-    sim.counts.main_thread_pin_seconds += gettid() == getpid() ? seconds : 0;
+    sim.counts.main_thread_pin_seconds += syscall(SYS_gettid) == getpid() ? seconds : 0;
     return CUDA_SUCCESS;
 }
 

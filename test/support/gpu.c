@@ -100,7 +100,8 @@ bool gpu_load(void)
 
 bool gpu_load_nccl(void)
 {
-    void *library = gpu_load() ? load("libnccl.so.2") : NULL;
+    const char *named = gpu_is_real() ? getenv("S3CKPT_TEST_NCCL") : NULL;
+    void *library = gpu_load() ? load(named ? named : "libnccl.so.2") : NULL;
     if (library) {
         NCCL_CALLS(LOAD_TYPED)
         TRAINER_NCCL_CALLS(LOAD_TYPED)

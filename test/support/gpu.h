@@ -29,7 +29,8 @@ void gpu_end_call(int result, const char *name);
 /* Whether S3CKPT_TEST_GPU=real asks for real hardware. Otherwise the libraries come from sim/ beside the
  * program. */
 bool gpu_is_real(void);
-/* These load without initialising, and are false if the library is missing. */
+/* These load without initialising, and are false if the library is missing. S3CKPT_TEST_NCCL may name the
+ * real NCCL. */
 bool gpu_load(void);
 bool gpu_load_nccl(void);
 /* Loads and initialises the driver, makes GPU 0 current, and returns the number of GPUs, which may be 0. */

@@ -17,7 +17,7 @@ struct rank {
 
 /*
  * True if every rank returned or exited with 0, in time and within the driver's rules. The calling process
- * must not have initialised the driver. On real hardware each rank takes its own GPU.
+ * must not have initialised the driver. The ranks take the GPUs in turn.
  */
 bool run_ranks(int count, enum transport transport, void (*body)(struct rank *rank));
 /* Waits for every rank, without the driver or NCCL. */

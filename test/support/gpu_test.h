@@ -31,6 +31,9 @@ static inline uint32_t sweep_size(uint32_t least, uint32_t usual, uint32_t full)
 
 #define TEST(name) static void name(void **fixture __attribute__((unused)))
 
+/* The kit reports every skip that has a reason. Use a plain skip() for what only the simulator can do. */
+#define skip_because(...) (print_message("skipping: " __VA_ARGS__), print_message("\n"), skip())
+
 /* The driver holds as much as it did before, and none of its rules was broken. */
 static inline void assert_driver_clean(struct sim_counts before)
 {
