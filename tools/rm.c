@@ -18,9 +18,15 @@ static bool is_after(const struct session *session, const s3ckpt_item *item)
     return in_series;
 }
 
+static int highest_first(const void *left, const void *right)
+{
+    int64_t a = (*(const s3ckpt_item *const *)left)->info->step, b = (*(const s3ckpt_item *const *)right)->info->step;
+    return (a < b) - (a > b);
+}
+
 /*
- * Adds the checkpoint `only`, or if that is NULL all after the step. The newest go first, so that an
- * interruption leaves a series with no hole.
+ * Adds the checkpoint `only`, or if that is NULL all after the step. The highest go first, so that an
+ * interruption leaves a series with no hole, and a base outlives what needs it.
  */
 static s3ckpt_status choose_listed(struct session *session, const char *only, json_t *names)
 {
@@ -28,8 +34,13 @@ static s3ckpt_status choose_listed(struct session *session, const char *only, js
     s3ckpt_status status = s3ckpt_list(session->root, true, &listing, &session->error);
     if (status != S3CKPT_OK)
         return status;
-    for (size_t i = s3ckpt_listing_count(listing); status == S3CKPT_OK && i-- > 0;) {
-        const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+    size_t count = s3ckpt_listing_count(listing);
+    const s3ckpt_item **items = need(calloc(count + 1, sizeof(const s3ckpt_item *)));
+    for (size_t i = 0; i < count; i++)
+        items[i] = s3ckpt_listing_item(listing, i);
+    qsort(items, count, sizeof(const s3ckpt_item *), highest_first);
+    for (size_t i = 0; status == S3CKPT_OK && i < count; i++) {
+        const s3ckpt_item *item = items[i];
         if (only ? strcmp(only, item->info->name) != 0 : !is_after(session, item))
             continue;
         if (!only || json_array_size(names) == 0)
@@ -38,6 +49,7 @@ static s3ckpt_status choose_listed(struct session *session, const char *only, js
             status = session_fail(session, S3CKPT_DENIED,
                                   "%s is pinned, so nothing was deleted; unpin it first", item->info->name);
     }
+    free(items);
     s3ckpt_listing_free(listing);
     return status;
 }

@@ -76,6 +76,7 @@ def test_rm_refuses_to_break_another(cli, save, names, root):
     before = snapshot(root)
     assert "since 3steps needs its data" in cli("rm", root, "--step", 2, "--yes", status=1).stderr
     assert snapshot(root) == before
+    save(root, 2, options=["--rewind"])
     cli("rm", root, "--after", 0, "--yes")
     assert names(root) == []
 

@@ -83,7 +83,7 @@ void bucket_put(const char *key, const char *data, size_t size, const struct sen
     bool differs =
         object->data && !object->damage && (object->size != size || memcmp(object->data, data, size) != 0);
     take_away(object);
-    *object = (struct object){key, true, data, size, listed_time(), DAMAGE_NONE, object->save};
+    *object = (struct object){key, true, data, size, listed_time(), DAMAGE_NONE, object->save, 0, NULL};
     bucket.used += size + ROOM_FOR_A_KEY;
     model_stored(object, differs, sender);
 }

@@ -15,7 +15,10 @@ struct object {
     size_t size;
     int64_t modified_ms;
     enum damage damage;
-    struct save *save; /* the model's note of what it belongs to */
+    /* The model's notes. */
+    struct save *save;
+    double stored_at;
+    const struct process *stored_by;
 };
 
 struct open_upload {

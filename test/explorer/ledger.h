@@ -41,7 +41,7 @@ struct save {
 
     /* The model's notes. */
     struct attempt *attempt;
-    bool known_damaged, pinned, manifest_was_deleted;
+    bool known_damaged, pinned, manifest_was_deleted, mark_was_misjudged;
     const char *swept_by; /* a pruner took it for the remains of a dead save */
 };
 

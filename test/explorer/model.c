@@ -113,6 +113,8 @@ void model_stored(struct object *object, bool differs, const struct sender *send
     take_in(object);
     if (differs && (role == ROLE_MANIFEST || role == ROLE_CONTENT))
         history_fail("one content for a key", "%s was written again with other bytes", object->key);
+    object->stored_at = scheduler_now();
+    object->stored_by = sender->process;
     if (role == ROLE_MARK && object->save->marks > MOST_MARKS && !history.conditions.repeat)
         history_fail("marks stay bounded", "a save of %s has %d marks", name, object->save->marks);
     if (commits)
@@ -201,6 +203,29 @@ static void check_dependents(const struct object *object, const struct sender *s
     }
 }
 
+/* A deleter must see a hold that was there before it began. It deletes those that have expired first. */
+static void check_holds(const struct object *manifest, const struct sender *sender)
+{
+    char start[128];
+    text_print(start, sizeof start, "%s/hold-%s", manifest->save->name, manifest->save->id);
+    for (size_t i = bucket_seek(start); i < bucket.objects.count; i++) {
+        const struct object *hold = bucket.objects.items[i];
+        if (strncmp(hold->key, start, strlen(start)) != 0)
+            break;
+        if (hold->present && hold->stored_at < sender->intent.since && !sender->late && manifest->save->attempt->succeeded)
+            history_fail("a hold holds", "%s deleted %s, which is held", sender->process->name, manifest->key);
+    }
+}
+
+/* The last manifest of a name that goes must be its highest, or a checkpoint that was replaced comes back. */
+static void check_uncovered(const struct save *deleted, const struct sender *sender)
+{
+    const struct save *head = ledger_head(deleted->name);
+    if (head && head->generation < deleted->generation && deleted->attempt->succeeded && !head->manifest_was_deleted &&
+        head->landed_at < deleted->landed_at && head->landed_at < sender->intent.since && !sender->late)
+        history_fail("a replaced save stays replaced", "%s uncovered an earlier save of %s", sender->process->name, head->name);
+}
+
 void model_deleted(struct object *object, const struct sender *sender)
 {
     enum role role = ledger_role(object->key);
@@ -215,6 +240,13 @@ void model_deleted(struct object *object, const struct sender *sender)
     take_in(object);
     if (role == ROLE_PIN)
         release_pin(object);
+    /* A process whose clock is days ahead, and is never corrected, takes a live mark for an expired one. */
+    if (role == ROLE_MARK && !history_clocks_agree() && sender->process->clock_error > 3600 && object->stored_by != sender->process)
+        save->mark_was_misjudged = true;
+    if (role == ROLE_MANIFEST) {
+        check_holds(object, sender);
+        check_uncovered(save, sender);
+    }
     if (!save || role == ROLE_MARK)
         return;
     harmed |= sender->intent.errand == ERRAND_REMOVE;
@@ -282,7 +314,7 @@ void model_save_ended(struct attempt *attempt, s3ckpt_status status, const s3ckp
     if (!status && (!save || (!save->stood_until && !save->rotten)))
         history_fail("success is true", "save %d of %s succeeded, but has never been a whole checkpoint",
                      attempt->number, attempt->name);
-    else if (!status && save->swept_by)
+    else if (!status && save->swept_by && !save->mark_was_misjudged)
         history_fail("success is true", "save %d of %s succeeded, but %s has swept it", attempt->number,
                      attempt->name, save->swept_by);
     if (!status && save && place_below(highest_success, save->place))
