@@ -20,7 +20,8 @@ static bool is_after(const struct session *session, const s3ckpt_item *item)
 
 static int highest_first(const void *left, const void *right)
 {
-    int64_t a = (*(const s3ckpt_item *const *)left)->info->step, b = (*(const s3ckpt_item *const *)right)->info->step;
+    int64_t a = (*(const s3ckpt_item *const *)left)->info->step,
+            b = (*(const s3ckpt_item *const *)right)->info->step;
     return (a < b) - (a > b);
 }
 

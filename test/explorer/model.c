@@ -212,8 +212,10 @@ static void check_holds(const struct object *manifest, const struct sender *send
         const struct object *hold = bucket.objects.items[i];
         if (strncmp(hold->key, start, strlen(start)) != 0)
             break;
-        if (hold->present && hold->stored_at < sender->intent.since && !sender->late && manifest->save->attempt->succeeded)
-            history_fail("a hold holds", "%s deleted %s, which is held", sender->process->name, manifest->key);
+        if (hold->present && hold->stored_at < sender->intent.since && !sender->late &&
+            manifest->save->attempt->succeeded)
+            history_fail("a hold holds", "%s deleted %s, which is held", sender->process->name,
+                         manifest->key);
     }
 }
 
@@ -221,9 +223,11 @@ static void check_holds(const struct object *manifest, const struct sender *send
 static void check_uncovered(const struct save *deleted, const struct sender *sender)
 {
     const struct save *head = ledger_head(deleted->name);
-    if (head && head->generation < deleted->generation && deleted->attempt->succeeded && !head->manifest_was_deleted &&
-        head->landed_at < deleted->landed_at && head->landed_at < sender->intent.since && !sender->late)
-        history_fail("a replaced save stays replaced", "%s uncovered an earlier save of %s", sender->process->name, head->name);
+    if (head && head->generation < deleted->generation && deleted->attempt->succeeded &&
+        !head->manifest_was_deleted && head->landed_at < deleted->landed_at &&
+        head->landed_at < sender->intent.since && !sender->late)
+        history_fail("a replaced save stays replaced", "%s uncovered an earlier save of %s",
+                     sender->process->name, head->name);
 }
 
 void model_deleted(struct object *object, const struct sender *sender)
@@ -241,7 +245,8 @@ void model_deleted(struct object *object, const struct sender *sender)
     if (role == ROLE_PIN)
         release_pin(object);
     /* A process whose clock is days ahead, and is never corrected, takes a live mark for an expired one. */
-    if (role == ROLE_MARK && !history_clocks_agree() && sender->process->clock_error > 3600 && object->stored_by != sender->process)
+    if (role == ROLE_MARK && !history_clocks_agree() && sender->process->clock_error > 3600 &&
+        object->stored_by != sender->process)
         save->mark_was_misjudged = true;
     if (role == ROLE_MANIFEST) {
         check_holds(object, sender);

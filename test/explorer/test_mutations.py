@@ -69,23 +69,33 @@ MUTATIONS = {
         OUTLIVES,
     ),
     "a manifest that cannot be read protects nothing": Mutation(
-        "return summary->examined && save->id.timeline && spare_all_below(known, summary);", "return false;", OUTLIVES
+        "return summary->examined && save->id.timeline && spare_all_below(known, summary);",
+        "return false;",
+        OUTLIVES,
     ),
     "a base loses its manifest before its dependents": Mutation(
         "order = COMPARE(b->step, a->step);", "order = COMPARE(a->step, b->step);", OUTLIVES
     ),
     "a needed save comes back when the one above it goes": Mutation(
-        "bool all = save->soundness != SAVE_UNFINISHED && save_is_dropped(head);", "bool all = false;", "a replaced save stays replaced"
+        "bool all = save->soundness != SAVE_UNFINISHED && save_is_dropped(head);",
+        "bool all = false;",
+        "a replaced save stays replaced",
     ),
     "a commit does not look for deleters of its base": Mutation(
-        "*base = look.standing;", "*base = (struct standing){.committed = true};", f"success is true|{OUTLIVES}"
+        "*base = look.standing;",
+        "*base = (struct standing){.committed = true};",
+        f"success is true|{OUTLIVES}",
     ),
     "a deleter ignores holds": Mutation("spare_held(&known, folders);", "", "a hold holds"),
     "a prune counts a checkpoint whose base is lost": Mutation(
-        "return check_needs(examiner, head, folder != NULL, call);", "return S3CKPT_OK;", "pruning keeps enough|a prune catches up"
+        "return check_needs(examiner, head, folder != NULL, call);",
+        "return S3CKPT_OK;",
+        "pruning keeps enough|a prune catches up",
     ),
-    "a difference is made from any stored chunk": Mutation(
-        "shadow->digest = *digest;", "if (!shadow->digest.bytes[0]) shadow->digest = *digest;", "whole or absent"
+    "a difference is made from a copy that is not its base": Mutation(
+        "shadow->digest = *digest;",
+        "if (!shadow->digest.bytes[0]) shadow->digest = *digest;",
+        "whole or absent",
     ),
     "a rewind leaves no claim": Mutation(
         "write_claim(series, *timeline, &claims, call);",
