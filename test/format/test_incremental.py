@@ -1,27 +1,16 @@
 """What incremental saves store, as the library and the independent reader see it."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import reader
 import s3ckpt
+from goldens import golden_and_fresh
 from increments import DRIFTING, RANKS, STEPS, assert_holds, launch, save, state_of, tensors
 from specimens import noise
 from weights import weights
 
-GOLDEN = Path(__file__).resolve().parents[1] / "golden/incremental-1"
+root = golden_and_fresh("incremental-1", save)
 MIB = 1 << 20
-
-
-@pytest.fixture(params=["golden", "fresh"])
-def root(request, tmp_path):
-    if request.param == "fresh":
-        save(tmp_path)
-    else:
-        shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True)
-    return tmp_path
 
 
 def needs(root):

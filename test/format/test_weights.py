@@ -1,24 +1,13 @@
 """The exponent codec, as the library and the independent reader see it."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import reader
 import s3ckpt
+from goldens import golden_and_fresh
 from weights import FORMS, save, state_of, weights
 
-GOLDEN = Path(__file__).resolve().parents[1] / "golden/exponents-1"
-
-
-@pytest.fixture(params=["golden", "fresh"])
-def root(request, tmp_path):
-    if request.param == "fresh":
-        save(tmp_path)
-    else:
-        shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True)
-    return tmp_path
+root = golden_and_fresh("exponents-1", save)
 
 
 def test_the_library_restores_them(root):
