@@ -363,6 +363,28 @@ TEST(a_peer_that_dies_during_a_restore_ends_it_at_the_deadline)
     play((struct cast){.ranks = 2, .transport = OVER_NCCL}, lose_a_peer);
 }
 
+static void close_behind_a_hung_kernel(struct rank *rank)
+{
+    struct trainer t;
+    begin(&t, rank, 0);
+    gpu.sim_hang(true);
+    gpu_spin(1, t.stream);
+    ok(s3ckpt_close(t.root, &error));
+    t.root = NULL;
+    assert_true(gpu_counts().registrations > t.before.registrations);
+    gpu.sim_hang(false);
+    while (gpu_counts().contexts > t.before.contexts)
+        usleep(1000);
+    end(&t);
+}
+
+TEST(closing_does_not_wait_to_free_nccls_buffers_behind_a_kernel_that_hangs)
+{
+    if (gpu_is_real())
+        skip();
+    play((struct cast){.ranks = 1, .transport = OVER_NCCL}, close_behind_a_hung_kernel);
+}
+
 static bool old_driver;
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
@@ -423,6 +445,7 @@ int main(void)
         cmocka_unit_test(a_driver_failure_on_one_rank_fails_all_and_leaves_them_in_step),
         cmocka_unit_test(bytes_that_change_between_ranks_are_caught),
         cmocka_unit_test(collectives_follow_the_trainers_own_with_a_new_driver_and_an_old_one),
+        cmocka_unit_test(closing_does_not_wait_to_free_nccls_buffers_behind_a_kernel_that_hangs),
         cmocka_unit_test(a_peer_that_dies_during_a_restore_ends_it_at_the_deadline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
