@@ -191,9 +191,12 @@ static int stream_run(void *user, uint64_t to_address, uint64_t from_address)
     char *to = host_pointer(to_address);
     const char *from = host_pointer(from_address);
     memcpy(to, from, at);
-    /* The hardware prefetches within each page, so several pages at once keep more reads in flight. */
+    /*
+     * Intel's processors prefetch within each page, so several pages at once keep more reads in flight. On an
+     * AMD EPYC that takes nearly twice as long as going straight through.
+     */
     const size_t block = (size_t)PAGES_AT_ONCE * PAGE;
-    for (; size - at >= block; at += block)
+    for (; !__builtin_cpu_is("amd") && size - at >= block; at += block)
         for (size_t line = at; line < at + PAGE; line += LINE)
             for (size_t i = line; i < line + block; i += PAGE) {
                 __builtin_prefetch(from + i + LINE);
