@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 from launching import launch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "gpu"))
@@ -31,13 +32,13 @@ def counts(gpu):
     return found
 
 
-def cases_of(module):
+def _cases_of(module):
     return [name.removeprefix("case_") for name in vars(sys.modules[module]) if name.startswith("case_")]
 
 
 def _run(_rank, module, build, folder):
     functions, gpu, outcomes = vars(importlib.import_module(module)), simulated_gpu(build), {}
-    for case in cases_of(module):
+    for case in _cases_of(module):
         try:
             functions[f"case_{case}"](gpu, f"{folder}/{case}")
             outcomes[case] = "a rule of CUDA's was broken" if counts(gpu).violations else ""
@@ -46,6 +47,14 @@ def _run(_rank, module, build, folder):
     return outcomes
 
 
-def run_cases(module, build, folder):
-    """Returns each case's traceback, or an empty string."""
-    return launch(1, _run, module, build, folder, backend=None)[0]
+def cases_as_a_test(module):
+    """Call it below the module's last case."""
+    outcomes = {}
+
+    @pytest.mark.parametrize("case", _cases_of(module))
+    def test(build, tmp_path, case):
+        if not outcomes:
+            outcomes.update(launch(1, _run, module, build, tmp_path, backend=None)[0])
+        assert not outcomes[case], outcomes[case]
+
+    return test

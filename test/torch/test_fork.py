@@ -8,7 +8,7 @@ import traceback
 import pytest
 import s3ckpt
 import torch
-from s3ckpt.torch import Checkpointer
+from s3ckpt.torch import Checkpointer, StorageWriter
 
 
 def in_child(work):
@@ -101,3 +101,11 @@ def test_an_inherited_checkpointer_raises_before_it_gathers_any_state(tmp_path):
 
         in_child(child)
         job.wait()
+
+
+def test_a_child_stages_for_dcp_in_memory_of_its_own():
+    def stage():
+        assert StorageWriter().stage({"a": torch.arange(5)})["a"].sum() == 10
+
+    stage()
+    in_child(stage)

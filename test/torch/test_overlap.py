@@ -9,7 +9,7 @@ import weakref
 import pytest
 import s3ckpt
 import torch
-from on_gpu import cases_of, run_cases
+from on_gpu import cases_as_a_test
 from s3ckpt.torch import Checkpointer
 from torch import nn
 from training import Holder, assert_same, copied
@@ -252,11 +252,4 @@ def case_a_checkpointer_that_is_collected_during_the_confirmation_closes(gpu, ro
     assert job.wait(30).step == 1
 
 
-@pytest.fixture(scope="module")
-def outcomes(build, tmp_path_factory):
-    return run_cases(__name__, build, tmp_path_factory.mktemp("overlap"))
-
-
-@pytest.mark.parametrize("case", cases_of(__name__))
-def test_on_the_simulator(outcomes, case):
-    assert not outcomes[case], outcomes[case]
+test_on_the_simulator = cases_as_a_test(__name__)

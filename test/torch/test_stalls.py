@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launching import launch
-from on_gpu import cases_of, counts, run_cases, simulated_gpu
+from on_gpu import cases_as_a_test, counts, simulated_gpu
 from s3ckpt.torch import Checkpointer, PerRank, StorageWriter, relay
 from s3ckpt.torch.dcp import staging
 from s3ckpt.torch.ranks import Ranks
@@ -139,14 +139,7 @@ def case_what_is_staged_is_not_read_before_the_gpu_has_written_it(gpu, root):
         ).result()
 
 
-@pytest.fixture(scope="module")
-def outcomes(build, tmp_path_factory):
-    return run_cases(__name__, build, tmp_path_factory.mktemp("stalls"))
-
-
-@pytest.mark.parametrize("case", cases_of(__name__))
-def test_on_the_simulator(outcomes, case):
-    assert not outcomes[case], outcomes[case]
+test_on_the_simulator = cases_as_a_test(__name__)
 
 
 @pytest.mark.parametrize("limit", [-1, 1.5, "1GiB"])

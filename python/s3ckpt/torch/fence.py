@@ -100,6 +100,7 @@ class Fence:
             hook.remove()
 
 
+@torch.no_grad()
 def release(job: Job, early: list[torch.Tensor], late: list[torch.UntypedStorage]) -> None:
     """Lets PyTorch reuse the GPU memory that only the save held, such as what a state_dict made.
 

@@ -1,5 +1,6 @@
 """Restores what several GPUs hold alike: each reads a share into place, and NCCL broadcasts it from there."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,12 +23,15 @@ def _nccl_groups(ranks: Ranks, meshes: Iterable[Any]) -> dict[str, Any]:
     """The trainer's groups that this rank is in, by a text that is the same on all their members."""
     groups = [ranks.group]
     for mesh in meshes:
-        if mesh.get_coordinate() is not None:
+        # A mesh has no groups on a rank outside it, or if it was made without a backend.
+        with contextlib.suppress(RuntimeError, AttributeError, IndexError, AssertionError):
             groups += [mesh.get_group(axis) for axis in range(mesh.ndim)]
     return {
         f"{group.group_name} {dist.get_process_group_ranks(group)}": group
         for group in groups
-        if group.size() > 1 and "cuda:nccl" in dist.get_backend_config(group)
+        if isinstance(group, dist.ProcessGroup)
+        and group.size() > 1
+        and "cuda:nccl" in dist.get_backend_config(group)
     }
 
 

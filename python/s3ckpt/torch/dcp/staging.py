@@ -7,6 +7,7 @@ and whatever reads the staged state must call `wait` first.
 import copy
 import ctypes
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -63,6 +64,18 @@ class _Slab:
 #: DCP's users make a new writer for each save, so the process keeps the memory.
 _slabs: list[_Slab] = []
 _lock = threading.Lock()
+#: A forked child has none of their memory, so it may neither use nor unmap them.
+_inherited: list[_Slab] = []
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_slabs)
+    _slabs.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def free() -> None:
