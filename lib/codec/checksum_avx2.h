@@ -8,6 +8,7 @@
 
 typedef uint64_t checksum;
 #define checksum_begin(crc) ((uint32_t) ~(crc))
+#define checksum_add_two(sum, lines) checksum_add(checksum_add(sum, lines), (lines) + LINE)
 #define checksum_end(sum) (~(uint32_t)(sum))
 
 static INLINE checksum checksum_add(checksum sum, const uint8_t *line)

@@ -25,6 +25,15 @@ static INLINE checksum checksum_add(checksum sum, const uint8_t *line)
                                      0x96 /* the exclusive or of all three */);
 }
 
+/* This waits for `sum` only once. Its factors are x^1056 and x^992, which move it on by two lines. */
+static INLINE checksum checksum_add_two(checksum sum, const uint8_t *lines)
+{
+    __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(0x0d3b6092, 0x6992cea2));
+    return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(sum, factors, 0x00),
+                                     _mm512_clmulepi64_epi128(sum, factors, 0x11),
+                                     checksum_add(_mm512_loadu_si512(lines), lines + LINE), 0x96);
+}
+
 static INLINE uint32_t checksum_end(checksum sum)
 {
     return crc32c(UINT32_MAX, &sum, sizeof sum);

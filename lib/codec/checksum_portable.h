@@ -7,6 +7,7 @@
 typedef uint32_t checksum;
 #define checksum_begin(crc) (crc)
 #define checksum_add(sum, line) crc32c(sum, line, LINE)
+#define checksum_add_two(sum, lines) crc32c(sum, lines, (size_t)2 * LINE)
 #define checksum_end(sum) (sum)
 
 #endif

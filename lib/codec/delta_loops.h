@@ -186,18 +186,11 @@ static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t 
     return lengths < 32;
 }
 
-/* Reads a set whose members must be below `bound`. */
-static INLINE bool take_set(struct bit_reader *reader, uint32_t *members, size_t *count, size_t bound)
+/* Reads the gaps of a set that has at most `bound` members. */
+static INLINE bool take_gaps(struct bit_reader *reader, uint32_t *gaps, size_t *count, size_t bound)
 {
-    size_t total = *count = take_bits(reader, COUNT_BITS);
-    if (total > MIN(bound, CHANGES_MAX) || !take_list(reader, members, total))
-        return false;
-    uint64_t next = 0;
-    for (size_t i = 0; i < total; i++) {
-        next += (uint64_t)members[i] + 1;
-        members[i] = (uint32_t)next - 1;
-    }
-    return next <= bound;
+    *count = take_bits(reader, COUNT_BITS);
+    return *count <= MIN(bound, CHANGES_MAX) && take_list(reader, gaps, *count);
 }
 
 /* ---- A class's changes ---- */
@@ -236,19 +229,23 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
     uint32_t *numbers = work->numbers, *steps = work->classes[c].steps, *sizes = work->classes[c].ranks;
     uint64_t *bitmap = work->bitmaps[c];
     size_t count, large;
-    if (!take_set(reader, numbers, &count, elements))
+    if (!take_gaps(reader, numbers, &count, elements))
         return false;
-    *needed = count ? numbers[count - 1] + 1 : 0;
     memset(bitmap, 0, (elements / 64 + 3) * sizeof *bitmap);
     /* Keeping the word in a register spares a load that would wait for the last store. */
-    for (uint64_t i = 0, word = 0, last = 0; i < count; last = numbers[i++] / 64) {
-        word &= -(uint64_t)(numbers[i] / 64 == last);
-        bitmap[numbers[i] / 64] = word |= UINT64_C(1) << numbers[i] % 64;
+    uint64_t rank = UINT64_MAX;
+    for (uint64_t i = 0, word = 0; i < count; i++) {
+        uint64_t last = rank;
+        if ((rank += (uint64_t)numbers[i] + 1) >= elements)
+            return false;
+        word &= -(uint64_t)((rank ^ last) < 64);
+        bitmap[rank / 64] = word |= UINT64_C(1) << rank % 64;
     }
+    *needed = rank + 1;
 
     size_t signs = reader->at;
     reader->at += count;
-    if (!take_set(reader, numbers, &large, count) || reader->at > reader->end)
+    if (!take_gaps(reader, numbers, &large, count) || reader->at > reader->end)
         return false;
     for (size_t first = 0; first < count; first += 32) {
         uint32_t negative = (uint32_t)bits_at(reader->from, signs + first);
@@ -257,8 +254,11 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
     }
     if (!take_list(reader, sizes, large))
         return false;
-    for (size_t i = 0; i < large; i++)
-        steps[numbers[i]] *= sizes[i] + 2;
+    for (uint64_t i = 0, change = 0; i < large; i++, change++) {
+        if ((change += numbers[i]) >= count)
+            return false;
+        steps[change] *= sizes[i] + 2;
+    }
     return true;
 }
 
@@ -313,8 +313,10 @@ static INLINE void prefetch_group(uintptr_t group, size_t width)
 
 static INLINE checksum checksum_group(checksum sum, const uint8_t *group, size_t width)
 {
-    UNROLLED for (size_t i = 0; i < width; i++) sum = checksum_add(sum, group + i * LINE);
-    return sum;
+    if (width == 1)
+        return checksum_add(sum, group);
+    sum = checksum_add_two(sum, group);
+    return width == 2 ? sum : checksum_add_two(sum, group + (size_t)2 * LINE);
 }
 
 /* Returns the number of changes. */
@@ -370,13 +372,15 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
     members[c] = walk->members[c];
     for (size_t g = 0; g < groups; g++) {
         prefetch_group((uintptr_t)raw + g * group_size + PREFETCH_BYTES, width);
-        changed[g] = 0;
+        uint64_t bits = 0;
         EACH_CLASS(c)
         {
-            const uint64_t *word = &work->bitmaps[c][members[c] / 64];
-            changed[g] |= deposit(word[0] >> members[c] % 64 | word[1] << 1 << ~members[c] % 64, masks[g][c]);
+            const uint8_t *bitmap = (const uint8_t *)work->bitmaps[c];
+            uint64_t ranks = bits_at(bitmap, members[c]) | bits_at(bitmap + 1, members[c]) << 8;
+            bits |= deposit(ranks, masks[g][c]);
             members[c] += ones(masks[g][c]);
         }
+        changed[g] = bits;
         if (walk->is_behind)
             sum = checksum_group(sum, raw - (READ_GROUPS - g) * group_size, width);
     }

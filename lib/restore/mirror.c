@@ -342,7 +342,7 @@ static s3ckpt_status place_read(const struct update *update, size_t number, stru
 static s3ckpt_status place_reads(void *user, size_t task, const struct call *call)
 {
     const struct update *update = user;
-    struct staging staging = {.engine = update->checkpoint->engine};
+    struct staging staging = {.engine = update->checkpoint->engine, .uncached = true};
     s3ckpt_status status = S3CKPT_OK;
     size_t end = MIN((task + 1) * READS_PER_TASK, update->plan->reads.count);
     for (size_t i = task * READS_PER_TASK; !status && i < end; i++)

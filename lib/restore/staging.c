@@ -67,8 +67,8 @@ static s3ckpt_status place(struct staging *staging, const struct read_target *ta
 {
     if (target->device != DEVICE_HOST)
         TRY(use_device(staging, target->device, error));
-    return view_move(&target->view, CHUNK_TO_VIEW, moves, staging->engine->devices, target->device, false,
-                     &staging->engine->watchdog, NULL, error);
+    return view_move(&target->view, CHUNK_TO_VIEW, moves, staging->engine->devices, target->device,
+                     staging->uncached, &staging->engine->watchdog, NULL, error);
 }
 
 /*

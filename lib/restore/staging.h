@@ -14,6 +14,7 @@ struct staging {
     size_t used;
     uint64_t devices; /* This has one bit for each GPU that may be copying from the block. */
     double waited;
+    bool uncached; /* Set this to write host memory past the cache. */
 };
 
 /* Finds room for one chunk. If the block is full, it waits for the copies from it to end. */
