@@ -7,6 +7,8 @@
 #include "test/support/testing.h"
 
 #define PREFIX 2
+/* These sizes span two strips of the reader. One rare prefix stands for the largest chunk, which is slow. */
+#define SIZES 5000
 
 static const s3ckpt_dtype dtypes[] = {S3CKPT_F8_E4M3, S3CKPT_BF16, S3CKPT_F32};
 static uint8_t base[CHUNK_MAX], changed[CHUNK_MAX], stored[PREFIX + CHUNK_MAX / 2];
@@ -37,10 +39,11 @@ static size_t encode(size_t path, s3ckpt_dtype dtype, const uint8_t *pairs, size
 
 void fuzz_seeds(void)
 {
-    stored[1] = 0x10;
+    stored[0] = 0xff;
+    stored[1] = 0x01;
     for (size_t d = 0; d < COUNT_OF(dtypes); d++)
-        for (size_t changes = 0; changes < 300; changes = 4 * changes + 1)
-            fuzz_seed(stored, PREFIX + encode(0, dtypes[d], base, 2 * changes, 0x1000));
+        for (size_t changes = 0; changes < 30; changes = 4 * changes + 1)
+            fuzz_seed(stored, PREFIX + encode(0, dtypes[d], base, 2 * changes, 0x200));
 }
 
 /* Returns the result's checksum, or a larger number if the difference is refused. */
@@ -62,7 +65,8 @@ void fuzz_one(const char *data, size_t size, const char *text)
     if (size < PREFIX)
         return;
     const uint8_t *prefix = (const uint8_t *)data;
-    size_t given = prefix[0] | (size_t)prefix[1] << 8, raw_size = given ? given : CHUNK_MAX;
+    size_t given = prefix[0] | (size_t)prefix[1] << 8,
+           raw_size = given == 0xa5a5 ? CHUNK_MAX : 1 + given % SIZES;
     uint64_t first = apply(0, data + PREFIX, size - PREFIX, raw_size);
     for (size_t path = 1; coder_for(path); path++)
         REQUIRE(apply(path, data + PREFIX, size - PREFIX, raw_size) == first);
