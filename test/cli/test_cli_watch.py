@@ -105,3 +105,10 @@ def test_a_save_says_what_limited_it(cli_json, minio, bucket, tmp_path, limit, a
     assert report["limited_by"] == limit, report
     assert advice in report["advice"]
     assert sum(report["limits"].values()) == pytest.approx(report["seconds"], rel=0.05)
+
+
+def test_compressing_on_one_thread_is_charged_to_the_processors(cli_json, root, tmp_path):
+    text = noise(16 * MIB).translate(bytes(range(16)) * 16)
+    folder = make_folder(tmp_path / "in", {"text": text})
+    limits = cli_json("save", folder, root, "--step", 1, "--compress", "on", "--threads", 1)["limits"]
+    assert limits["processors"] > 0 == limits["cap"] + limits["throttling"]

@@ -24,6 +24,7 @@ def test_the_c_example_and_then_the_commands(installed, bucket, tmp_path):
         run("s3ckpt", "save", "train.c", root, "--step", step, **where)
     run("sh", "-ec", example("sh", "s3ckpt "), **where)
     assert steps_in("s3ckpt", root, **where) == [2, 800, 900, 1000]
+    assert steps_in("s3ckpt", "./run", **where) == [1000]
     weights = load_file(tmp_path / "latest/model.safetensors")["weights"]
     assert weights[0, 0] == 1000
     assert np.count_nonzero(weights) == 1
