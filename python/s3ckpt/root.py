@@ -84,6 +84,11 @@ def _collective(collective: Collective) -> Struct:
     )
 
 
+def _log_progress(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.log_progress()
+
+
 class _Open:
     """What must be wound up. It is apart from Root, so that a finalizer can hold it."""
 
@@ -189,7 +194,7 @@ class Root:
             ),
             incremental=incremental,
             longest_chain=longest_chain,
-            interrupted=while_waiting(lambda: [job.log_progress() for job in jobs]),
+            interrupted=while_waiting(lambda: _log_progress(jobs)),
             differing_replicas=choice(
                 "differing_replicas",
                 differing_replicas,

@@ -81,6 +81,10 @@ int main(int, char **argv)
 
     s3ckpt_checkpoint *checkpoint;
     check(s3ckpt_checkpoint_open(&checkpoint, root, 3, nullptr, &error));
+    s3ckpt_root *elsewhere;
+    check(s3ckpt_open(&elsewhere, "copied", nullptr, &error));
+    check(s3ckpt_copy(checkpoint, elsewhere, &S3CKPT_COPY_OPTIONS(.quick = true), &error));
+    check(s3ckpt_close(elsewhere, &error));
     check(s3ckpt_export(checkpoint, "out", &S3CKPT_EXPORT_OPTIONS(.no_sync = true), &error));
     s3ckpt_checkpoint_close(checkpoint);
     s3ckpt_state_free(state);
