@@ -170,14 +170,19 @@ static s3ckpt_status commit(struct copy *copy, const struct call *call)
     TRY(list_folder(copy, call));
     TRY(check_whole(copy, call));
     TRY(copy_pin(copy, call));
-    s3ckpt_status status = store_put_bytes(copy->store, key_manifest(copy->name, &copy->cargo.id).text,
-                                           manifest->data, manifest->size, call);
+    struct key key = key_manifest(copy->name, &copy->cargo.id);
+    s3ckpt_status status = store_put_bytes(copy->store, key.text, manifest->data, manifest->size, call);
     if (!status)
         status = list_folder(copy, call);
     if (!status)
         status = check_whole(copy, call);
     if (!status && !has_head(copy, &copy->cargo.id))
         status = fail(call->error, S3CKPT_IO_ERROR, "its manifest was deleted at once");
+    if (status == S3CKPT_DAMAGED &&
+        store_remove_key(copy->store, key.text, BRIEF_CALL(TIDY_UP_SECONDS, NULL, NULL)) == S3CKPT_OK) {
+        error_prepend(call->error, "it was being deleted during the commit, so copy it again: ");
+        return call->error->status = S3CKPT_IO_ERROR;
+    }
     if (!status || status == S3CKPT_EXISTS || status == S3CKPT_DENIED)
         return status;
     error_prepend(call->error, "it may or may not be committed, which copying it again settles: ");

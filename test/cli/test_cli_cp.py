@@ -206,6 +206,17 @@ def test_a_lost_reply_to_the_manifest_is_settled_by_copying_again(cli, save_step
     assert "skipped" in cli("cp", root, f"s3://{bucket}").stdout
 
 
+def test_a_copy_that_is_removed_during_its_commit_is_absent(cli, names, save_steps, root, bucket, proxy):
+    def remove(_):
+        cli("rm", there, "--step", 1, "--yes")
+
+    there = f"s3://{bucket}"
+    save_steps(root, 1)
+    proxy.on("PutObject", remove, key="manifest")
+    assert "copy it again" in cli("cp", root, there, "--endpoint-url", proxy.endpoint, status=1).stderr
+    assert names(there) == []
+
+
 @pytest.fixture
 def train(cli, tmp_path):
     """Saves incremental steps, in which one tensor is frozen, and the others change."""

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 import s3ckpt
+import torch
 from fault_proxy import FaultProxy, hold
 from launch import wait_until
+from s3ckpt.torch import Checkpointer
 from test_binding import floats
 
 
@@ -80,3 +82,26 @@ def test_each_report_goes_to_the_callback_once_as_numbers(tmp_path, caplog):
     assert caplog.text.count("RuntimeError: the dashboard is down") == 4
     with pytest.raises(s3ckpt.InvalidError, match="on_report"):
         s3ckpt.Root(tmp_path, on_report="tensorboard")
+
+
+def test_an_incremental_pytorch_run_moves_and_resumes(cli, root, tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
+        model[1].weight = model[0].weight.requires_grad_(False)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=1e-6)}
+
+    state, moved = build(1), build(2)
+    with Checkpointer(root, incremental=True) as checkpoints:
+        for step in (1, 2, 3):
+            state["model"](torch.ones(300)).sum().backward()
+            state["optimizer"].step()
+            checkpoints.save(step, state).wait()
+    assert "standing alone" in cli("cp", root, tmp_path).stdout
+    with Checkpointer(tmp_path) as checkpoints:
+        assert checkpoints.resume(moved) == 3
+        checkpoints.save(4, moved)
+    torch.testing.assert_close(moved["model"].state_dict(), state["model"].state_dict(), rtol=0, atol=0)
+    cli("diff", root, tmp_path)
+    changed = cli("diff", f"{root}/2steps", tmp_path, "--select", "model", status=1).stdout
+    assert ("model/2.weight" in changed, "model/1.weight" in changed) == (True, False)
