@@ -102,7 +102,8 @@ s3ckpt_status timeline_claim(struct series *series, int64_t asked_ms, int64_t *t
     for (size_t i = 0; i < heads.count; i++)
         rise_above(timeline, heads.items[i].id.timeline, span);
     write_claim(series, *timeline, &claims, call);
-    return S3CKPT_OK;
+    /* A cancelled call may have written no claim, so the rewind is left to the next. */
+    return cancel_check(call->cancel, call->error);
 }
 
 s3ckpt_status timeline_current(struct series *series, int64_t asked_ms, int64_t *timeline, struct head *top,

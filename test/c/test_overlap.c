@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "root.h"
+#include "save/saver.h"
 #include "test/support/scene.h"
 
 #define TWO_DAYS_MS INT64_C(172800000)
@@ -217,6 +218,28 @@ static void the_clock_orders_rewinds_whose_claims_are_late_or_refused(void **sta
     assert_int_equal(latest_content(scene), 2120);
 }
 
+static void cancel_the_save(struct launch *held)
+{
+    held->read_only = true;
+    s3ckpt_job_cancel(held->root->saver->jobs);
+}
+
+static void a_rewind_that_is_cancelled_is_claimed_by_the_next_save(void **state)
+{
+    struct scene *scene = *state;
+    save_first_steps(scene);
+    struct launch *old = start(scene, S3CKPT_OPTIONS()), *new = start(scene, S3CKPT_OPTIONS());
+    save(old, 400, 1400);
+    new->held_key = "/timelines/";
+    new->meanwhile = cancel_the_save;
+    assert_int_equal(save_with(new, 150, 2150, S3CKPT_SAVE_OPTIONS(.rewind = true)), S3CKPT_CANCELLED);
+    new->read_only = false;
+    save(new, 160, 2160);
+    save(old, 500, 1500);
+    assert_says(warnings_of(old), "another launch has rewound later");
+    assert_int_equal(latest_content(scene), 2160);
+}
+
 static void the_later_fallback_wins(void **state)
 {
     struct scene *scene = *state;
@@ -417,6 +440,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         overlap_test(the_later_rewind_wins_wherever_the_first_stalls),
         overlap_test(the_clock_orders_rewinds_whose_claims_are_late_or_refused),
+        overlap_test(a_rewind_that_is_cancelled_is_claimed_by_the_next_save),
         overlap_test(the_later_fallback_wins),
         overlap_test(a_launch_is_told_of_a_rewind_between_its_saves),
         overlap_test(a_stalled_save_does_not_join_a_later_rewind),

@@ -42,6 +42,7 @@ struct save {
     /* The model's notes. */
     struct attempt *attempt;
     bool known_damaged, pinned, manifest_was_deleted, mark_was_misjudged;
+    double pinned_at;
     const char *swept_by; /* a pruner took it for the remains of a dead save */
 };
 

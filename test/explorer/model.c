@@ -256,7 +256,10 @@ void model_deleted(struct object *object, const struct sender *sender)
         return;
     harmed |= sender->intent.errand == ERRAND_REMOVE;
     check_nothing_lost();
-    if (save->pinned)
+    /* Without a mark, a deleter sees a pin that came meanwhile only once it has deleted the manifest. */
+    bool to_put_back =
+        role == ROLE_MANIFEST && bucket.capacity && !save->marks && save->pinned_at > sender->intent.since;
+    if (save->pinned && !to_put_back)
         history_fail("a pin holds", "%s deleted %s, which is pinned", deleter, object->key);
     if (!stood || save->rotten)
         return;
@@ -382,6 +385,8 @@ void model_pin_succeeded(struct pinning pinning, const char *name)
         return;
     if (!head)
         history_fail("a pin holds", "%s was pinned, but is gone", name);
-    else if (head == pinning.head)
+    if (head == pinning.head && !head->pinned) {
         head->pinned = true;
+        head->pinned_at = scheduler_now();
+    }
 }
