@@ -16,7 +16,7 @@ import torch
 from fault_proxy import FaultProxy, error, hold
 from launching import launch
 from s3ckpt.torch import Checkpointer
-from training import assert_same, local_view, new_state, train
+from training import assert_same, local_view, logged_warnings, new_state, train
 
 UPLOADS = "PutObject UploadPart"
 
@@ -145,6 +145,16 @@ def test_a_second_save_does_not_wait_for_the_firsts_upload(root, proxy):
         gate.set()
         assert [save.wait().store_wait_seconds for save in saves] == [0, 0]
         assert torch.equal(checkpoints.read("best")["w"], state["w"])
+
+
+def test_a_trainer_that_waited_for_the_store_is_warned(root, proxy):
+    gate, state = threading.Event(), {"w": torch.rand(10 << 20)}
+    proxy.on(UPLOADS, hold(gate), key="data", times=None)
+    with Checkpointer(root, memory_budget=32 << 20, compression="off") as checkpoints:
+        with logged_warnings() as messages:
+            threading.Timer(2.5, gate.set).start()
+            waited = checkpoints.save(1, state).wait().store_wait_seconds
+        assert [message for message in messages if f"waited {waited:.1f} s for the store" in message]
 
 
 def interrupt_each_wait(rank, root):
