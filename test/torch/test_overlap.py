@@ -122,6 +122,20 @@ def case_an_average_of_the_weights_is_copied_at_once(gpu, root):
         assert_same(checkpoints.read()["average"], expected)
 
 
+def case_an_average_inside_the_optimizer_is_copied_at_once(gpu, root):
+    """As MoCo's teacher and a VQ-VAE's codebook are, it is updated through `data` and has no gradient."""
+
+    def update(module, _inputs):
+        module.average.data.add_(1)
+
+    for number, requires_grad in enumerate([False, True]):
+        trainer = Trainer()
+        trainer.model[0].average = nn.Parameter(torch.zeros(WIDTH), requires_grad)
+        trainer.optimizer = trainer.state["optimizer"] = torch.optim.AdamW(trainer.model.parameters())
+        trainer.model[0].register_forward_pre_hook(update)
+        assert overlapped(gpu, f"{root}/{number}", trainer).overlapped_bytes == 3 * LEARNED_BYTES
+
+
 def replay(trainer):
     """As a graph's replay does, it runs no hook and raises no version."""
     return lambda _: [each.data.add_(1) for each in trainer.model.parameters()]
@@ -209,6 +223,21 @@ def case_a_change_before_the_fence_fails_the_save_once(gpu, root):
                     job.wait()
             assert [item.step for item in checkpoints.list()] == [2]
             assert_same(saved_view(checkpoints), expected)
+
+
+def case_memory_that_is_freed_before_the_fence_fails_the_save(gpu, root):
+    """Offloading calls `resize_(0)`, which raises no version. A swap also keeps it mapped, as a GPU does."""
+    trainer, cache = Trainer(), torch.UntypedStorage(0)
+    storage = trainer.model[2].weight.untyped_storage()
+    with Checkpointer(root, overlap=True) as checkpoints:
+        trainer.train(2)
+        with gpu.busy():
+            job = checkpoints.save(1, trainer.state)
+            storage._swap_data_ptr_(cache)
+        with pytest.raises(s3ckpt.InvalidError, match=r"float32\[64, 64\], changed"):
+            job.wait()
+        assert not checkpoints.list()
+    storage._swap_data_ptr_(cache)
 
 
 def case_a_restore_is_no_such_change(gpu, root):

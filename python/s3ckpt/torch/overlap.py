@@ -28,8 +28,12 @@ def _leaves(tensor: Any) -> Iterator[torch.Tensor]:
             yield from _leaves(getattr(tensor, name))
 
 
+def _parameters(optimizer: Any) -> list[Any]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 def _tensors_of(optimizer: Any) -> list[_Pair]:
-    held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    held = _parameters(optimizer)
     held += [item for state in optimizer.state.values() if isinstance(state, dict) for item in state.values()]
     pairs = []
     for tensor in held:
@@ -53,6 +57,8 @@ class _Habits:
     versions: dict[int, int] | None = None
     #: The ids of its tensors that something other than a step has changed.
     restless: set[int] = field(default_factory=set)
+    #: The ids of its parameters that had a gradient at its last step. Someone else may update the rest.
+    updated: set[int] = field(default_factory=set)
     captured: bool = False
 
     def allow_overlap(self, optimizer: Any) -> bool:
@@ -77,8 +83,10 @@ class Steps:
             habits.gaps += 1
 
     def after(self, optimizer: Any) -> None:
-        habits = self._habits.get(optimizer)
-        if habits and habits.gaps < _GAPS_WATCHED:
+        if not (habits := self._habits.get(optimizer)):
+            return
+        habits.updated = {id(each) for each in _parameters(optimizer) if each.grad is not None}
+        if habits.gaps < _GAPS_WATCHED:
             habits.versions = {id(pair[1]): _version(pair) for pair in _tensors_of(optimizer)}
 
     def excuse(self) -> None:
@@ -91,7 +99,8 @@ class Steps:
         for optimizer, habits in list(self._habits.items()):
             pairs = _tensors_of(optimizer)
             if habits.allow_overlap(optimizer):
-                steady += [(pair, habits) for pair in pairs]
+                idle = set(map(id, _parameters(optimizer))) - habits.updated
+                steady += [(pair, habits) for pair in pairs if id(pair[0]) not in idle]
                 others |= habits.restless
             else:
                 others.update(id(leaf) for _, leaf in pairs)
@@ -108,7 +117,7 @@ class Watch:
             if (leaf := pair[1]).layout is torch.strided and memory.length(leaf) == leaf.nbytes
         }
         self._starts = sorted(self._by_start)
-        self._late: list[tuple[_Pair, int, _Habits]] = []
+        self._late: list[tuple[_Pair, int, torch.UntypedStorage, int, _Habits]] = []
         self._lock = threading.Lock()
         self._changed: list[str] = []
 
@@ -121,15 +130,16 @@ class Watch:
         size, pair, habits = self._by_start[start]
         if address + length > start + size:
             return False
-        self._late.append((pair, _version(pair), habits))
+        storage = pair[1].untyped_storage()  # Resizing it frees its memory, and raises no version.
+        self._late.append((pair, _version(pair), storage, storage.data_ptr(), habits))
         return True
 
     def end(self) -> None:
         """Compares the versions, once: at the fence, or when the library has read everything."""
         with self._lock:
             late, self._late, self._by_start = self._late, [], {}
-            for pair, version, habits in late:
-                if _version(pair) != version:
+            for pair, version, storage, address, habits in late:
+                if _version(pair) != version or storage.data_ptr() != address:
                     habits.restless.add(id(pair[1]))
                     self._changed.append(f"{pair[0].dtype}{list(pair[0].shape)}")
 
