@@ -59,6 +59,16 @@ def case_a_snapshot_without_room_warns_once_and_saves_all_the_same(gpu, root):
             assert len(messages) == 1 and "has room for 0.0 of the snapshot's 2.1 MB" in messages[0]
 
 
+def case_a_snapshot_that_cannot_grow_keeps_its_memory(gpu, root):
+    state = {"weights": torch.rand(MIB)}
+    with Checkpointer(root, gpu_snapshot=True) as checkpoints, pytest.MonkeyPatch.context() as patch:
+        assert checkpoints.save(1, state).wait().spare_bytes == 4 * MIB
+        patch.setattr(gpu, "free_bytes", MIB)
+        state["more"] = torch.rand(MIB)
+        assert checkpoints.save(2, state).wait().spare_bytes == 4 * MIB
+        assert_same(checkpoints.read(), state)
+
+
 def fresh_adam():
     model = nn.Linear(1024, 2048, bias=False)
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), fused=True)}

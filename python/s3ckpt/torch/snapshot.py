@@ -1,5 +1,7 @@
 """The GPU memory into which a save copies the state first, so that the trainer need not wait for the bus."""
 
+import contextlib
+
 import torch
 
 from ..errors import InvalidError
@@ -27,26 +29,31 @@ class Snapshot:
         if not (self.enabled and described.gpus):
             return None
         wanted = max((root.spare_size(described.state, gpu), gpu) for gpu in described.gpus)
-        if wanted[0] > self._wanted[0] or wanted[1] != self._wanted[1]:
-            self._buffer = None
-            self._buffer, self._wanted = self._allocate(*wanted), wanted
+        if wanted[1] != self._wanted[1]:
+            self._buffer, self._wanted = None, (0, wanted[1])
+        if wanted[0] > self._wanted[0]:
+            self._grow(*wanted)
+            self._wanted = wanted
         if self._buffer is None:
             return None
         described.state.owners.append(self._buffer)
         described.late.append(self._buffer.untyped_storage())
         return self._buffer.data_ptr(), self._buffer.nbytes
 
-    def _allocate(self, wanted: int, gpu: int) -> torch.Tensor | None:
+    def _size(self) -> int:
+        return 0 if self._buffer is None else self._buffer.nbytes
+
+    def _grow(self, wanted: int, gpu: int) -> None:
+        """It gives up its memory only for more, since what PyTorch gets back does not count as free."""
         free, total = torch.cuda.mem_get_info(gpu)
-        size = max(0, min(wanted, self._limit or free - int(_HEADROOM * total)))
-        try:
-            buffer = torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}") if size else None
-        except torch.cuda.OutOfMemoryError:
-            buffer, size = None, 0
-        if size < min(wanted, self._limit or wanted):
+        size = min(wanted, self._limit or free - int(_HEADROOM * total))
+        if size > self._size():
+            self._buffer = None
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                self._buffer = torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}")
+        if self._size() < min(wanted, self._limit or wanted):
             text = "GPU %d has room for %.1f of the snapshot's %.1f MB, so each save waits for the rest"
-            log.warning(text, gpu, size / 1e6, wanted / 1e6)
-        return buffer
+            log.warning(text, gpu, self._size() / 1e6, wanted / 1e6)
 
     def close(self) -> None:
         self._buffer = None
