@@ -446,7 +446,7 @@ typedef struct s3ckpt_save_options {
     const char *name;     /* A named checkpoint is never pruned. Its step may be S3CKPT_NO_STEP. */
     const char *metadata; /* This is a JSON object of up to 64 KiB. Only the coordinator's is stored. */
     s3ckpt_if_exists if_exists;
-    bool blocking; /* Return only after the commit. Host memory is then sent without a copy. */
+    bool blocking; /* Return only after the commit. Host memory then needs no snapshot. */
     bool rewind;   /* Start a new timeline, abandoning the higher steps. */
     bool urgent;   /* Cancel the saves in flight first. */
     /*

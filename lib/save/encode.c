@@ -85,11 +85,14 @@ static bool encode_slice(const struct batch *batch, struct slice *slice, struct 
                          unsigned codecs)
 {
     struct chunk *chunk = &slice->chunk;
+    char *to = batch->block + slice->block_offset;
+    /* Later saves build on this one, so its digest, shadow and stored bytes must come from one reading. */
+    if (batch->job->commit.incremental && slice->bytes != to)
+        slice->bytes = memcpy(to, slice->bytes, chunk->raw_size);
     if (slice->probe || slice->source->role.digesting == DIGESTS_CHUNKS)
         slice->crc64 = crc64(0, slice->bytes, chunk->raw_size);
     if (slice->probe)
         return true;
-    char *to = batch->block + slice->block_offset;
     if (batch->job->commit.incremental && !encode_incrementally(batch->job, slice, scratch, to))
         return false;
     if (slice->reused)

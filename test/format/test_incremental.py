@@ -1,5 +1,7 @@
 """What incremental saves store, as the library and the independent reader see it."""
 
+import threading
+
 import numpy as np
 import pytest
 import reader
@@ -170,6 +172,30 @@ def test_a_difference_is_never_made_from_a_save_that_failed(tmp_path):
         save_step(3, held)
     assert_holds(tmp_path, 3, held)
     assert not list(tmp_path.glob("*/hold-*"))
+
+
+def test_a_stray_write_during_a_blocking_save_damages_no_step(tmp_path):
+    elements, stop = model(8 * MIB), threading.Event()
+    live, some = {"w": ("bf16", elements)}, elements[::251]
+
+    def scribble():
+        while not stop.is_set():
+            np.add(some, 1, out=some)
+
+    with launch(tmp_path) as save_step:
+        thread = threading.Thread(target=scribble)
+        thread.start()
+        try:
+            for step in range(8):
+                save_step(step, live, blocking=True)
+        finally:
+            stop.set()
+            thread.join()
+        save_step(8, live, blocking=True)
+        assert_holds(tmp_path, 8, live)
+        for step in range(8):
+            with save_step.roots[0].open(step) as checkpoint:
+                checkpoint.verify()
 
 
 def test_a_restore_fetches_at_most_half_as_much_again(tmp_path):
