@@ -92,6 +92,9 @@ def test_changed_tensors_bring_a_hugging_face_model_up_to_date(trainer, checkpoi
     assert load() == {"model.layers.1.mlp.up_proj.weight", "lm_head.weight"}
     publish(4)
     assert load() == set()
+    publish(5, "model.norm.weight", "lm_head.weight")
+    next(follower.changed())  # The engine fails on the first tensor, and tries again.
+    assert load() == {"model.norm.weight", "lm_head.weight"}
 
 
 def test_it_outlasts_an_outage_but_does_not_call_one_silence(root, trainer, minio, monkeypatch):

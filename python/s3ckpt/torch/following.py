@@ -113,19 +113,20 @@ class Follower:
         self.restored = restore.finish(report)
 
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields each tensor under `key` that has changed since it was last yielded, whole and on the CPU.
+        """Yields each tensor under `key` that has changed since this last ran to its end.
 
-        The names are those of the model's state dict. It makes no request.
+        Each is whole, on the CPU, and has its name in the model's state dict. It makes no request.
         """
         if self._prefix is None:
             raise InvalidError('changed() needs a key, as in follow(state, key="model")')
         return self._read_changed(self._prefix)
 
     def _read_changed(self, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in list(self._changed):
-            entry, state = self._changed[name], State()
+        changed = self._changed  # A fetch makes a new dict, so what it finds meanwhile is not cleared below.
+        for name, entry in list(changed.items()):
+            state = State()
             tensor = torch.empty(entry.shape, dtype=torch_dtype(entry.dtype, name), device="cpu")
             add_box(state, name, tensor, entry.shape, (0,) * tensor.ndim)
             self._checkpoint.read(state)
-            del self._changed[name]
             yield ".".join(map(str, split(name.removeprefix(prefix)))), tensor
+        changed.clear()
