@@ -34,6 +34,7 @@ struct bucket {
     ARRAY(struct open_upload *) uploads;
     size_t used;     /* each object takes some room beyond its bytes */
     size_t capacity; /* or 0 for no limit */
+    double full_at;  /* when it last refused a write for lack of room */
     bool denies_deletes;
 };
 

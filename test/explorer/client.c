@@ -39,6 +39,7 @@ static s3ckpt_status check_room(size_t size, s3ckpt_error *error)
 {
     if (bucket_has_room(size))
         return S3CKPT_OK;
+    bucket.full_at = scheduler_now();
     error_set(error, S3CKPT_IO_ERROR, "the store is full");
     if (error)
         error->system_error = ENOSPC;

@@ -122,8 +122,11 @@ static void check_pruning(bool full)
 static void check_training(bool full)
 {
     bool has_room = !full || count_prunable() >= 5;
-    const struct attempt *last = run_steady_trainer(3, 1)->moves[3].attempt;
-    if (has_room && !last->succeeded)
+    const struct move *moves = run_steady_trainer(3, 1)->moves;
+    const struct attempt *second = moves[2].attempt, *last = moves[3].attempt;
+    /* A save that builds on another frees no room, since the policy then keeps both. */
+    bool chain_filled_it = full && second->succeeded && second->save->need_count;
+    if (has_room && !last->succeeded && !chain_filled_it)
         history_fail(full ? "a full store can be pruned" : "training goes on",
                      "a steady trainer cannot save");
 }

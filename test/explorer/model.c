@@ -257,8 +257,8 @@ void model_deleted(struct object *object, const struct sender *sender)
     harmed |= sender->intent.errand == ERRAND_REMOVE;
     check_nothing_lost();
     /* Without a mark, a deleter sees a pin that came meanwhile only once it has deleted the manifest. */
-    bool to_put_back =
-        role == ROLE_MANIFEST && bucket.capacity && !save->marks && save->pinned_at > sender->intent.since;
+    bool to_put_back = role == ROLE_MANIFEST && !save->marks && bucket.full_at > sender->intent.since &&
+                       save->pinned_at > sender->intent.since;
     if (save->pinned && !to_put_back)
         history_fail("a pin holds", "%s deleted %s, which is pinned", deleter, object->key);
     if (!stood || save->rotten)

@@ -202,7 +202,8 @@ def _with_masters(outer: Any, masters: list[_Master], key: Key) -> torch.optim.O
                     "belongs to no parameter. Let the engine write a folder, and save that with "
                     "s3ckpt.save_folder"
                 )
-    twin: Any = object.__new__(_twin_class(type(inner)))
+    kind: type = type(inner)
+    twin: Any = object.__new__(_twin_class(kind))
     vars(twin).update(vars(inner))
     twin._optimizer_load_state_dict_post_hooks = inner._optimizer_load_state_dict_post_hooks.copy()
     twin.param_groups = [
