@@ -103,6 +103,8 @@ extern const struct option *const common_options[];
 extern const struct option general_options[], store_options[], which_options[], policy_options[],
     second_store_options[];
 
+bool glob_matches(const char *glob, const char *name);
+
 /* True if --select and --exclude choose the entry. Without --select, all but the bookkeeping is. */
 bool is_selected(const struct command_line *settings, const char *name);
 

@@ -74,21 +74,67 @@ static s3ckpt_status copy_one(struct copier *copier, s3ckpt_checkpoint *checkpoi
                        &copier->from.error);
 }
 
-/* A run that resumes at the destination would not get the checkpoint, so the user must know. */
-static void warn_if_behind(struct copier *copier, const s3ckpt_info *info)
+/* True if this command brought the checkpoint, rather than found it there. */
+static bool was_brought(const struct copier *copier, const char *name)
 {
-    struct session *to = &copier->to;
-    s3ckpt_checkpoint *latest;
-    to->options.name_template = info->name_template;
-    if (!*info->name_template || session_open(to, copier->destination) != S3CKPT_OK ||
-        s3ckpt_checkpoint_open(&latest, to->root, S3CKPT_LATEST, NULL, NULL) != S3CKPT_OK)
+    size_t i;
+    json_t *row;
+    json_array_foreach(copier->rows, i,
+                       row) if (strcmp(json_string_value(json_object_get(row, "name")), name) ==
+                                0) return json_is_false(json_object_get(row, "skipped"));
+    return false;
+}
+
+/* The listing is that of a dry prune at the destination, and `latest` is the latest of the series there. */
+static void warn_of_losses(const struct copier *copier, const s3ckpt_listing *listing,
+                           const s3ckpt_info *latest)
+{
+    const char *outranked = NULL, *dropped = NULL;
+    size_t drops = 0;
+    for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
+        const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+        const s3ckpt_info *info = item->info;
+        if (item->condition != S3CKPT_IS_COMMITTED || strcmp(info->name_template, latest->name_template) != 0)
+            continue;
+        if (info->step > latest->step && !was_brought(copier, info->name))
+            outranked = info->name;
+        dropped = item->deleted ? info->name : dropped;
+        drops += item->deleted;
+    }
+    if (outranked && was_brought(copier, latest->name))
+        complain("warning: %s comes from a rewind, so it is now the latest checkpoint in %s, ahead of %s",
+                 latest->name, copier->destination, outranked);
+    if (drops)
+        complain("warning: by the recorded policy, a prune would delete %zu checkpoint%s in %s, %s %s; pin "
+                 "what must stay",
+                 drops, drops == 1 ? "" : "s", copier->destination, drops == 1 ? "namely" : "such as",
+                 dropped);
+}
+
+/* A copy brings its timeline and its policy, which bear on what a run there resumes from and keeps. */
+static void warn_of_effects(const struct copier *copier, const s3ckpt_info *info)
+{
+    s3ckpt_options options = copier->to.options;
+    options.name_template = info->name_template;
+    options.log = NULL;
+    s3ckpt_root *root;
+    s3ckpt_checkpoint *checkpoint;
+    s3ckpt_listing *listing;
+    if (!*info->name_template || s3ckpt_open(&root, copier->destination, &options, NULL) != S3CKPT_OK)
         return;
-    const char *name = s3ckpt_checkpoint_info(latest)->name;
-    if (strcmp(name, info->name) != 0)
-        complain(
-            "warning: %s stays the latest checkpoint in %s; to go on from %s, restore that step with rewind",
-            name, copier->destination, info->name);
-    s3ckpt_checkpoint_close(latest);
+    if (s3ckpt_checkpoint_open(&checkpoint, root, S3CKPT_LATEST, NULL, NULL) == S3CKPT_OK) {
+        const s3ckpt_info *latest = s3ckpt_checkpoint_info(checkpoint);
+        if (strcmp(latest->name, info->name) != 0)
+            complain(
+                "warning: %s stays the latest checkpoint in %s; to go on from %s, restore that step with "
+                "rewind",
+                latest->name, copier->destination, info->name);
+        s3ckpt_prune_as_recorded(root, 0, true, &listing, NULL);
+        warn_of_losses(copier, listing, latest);
+        s3ckpt_listing_free(listing);
+        s3ckpt_checkpoint_close(checkpoint);
+    }
+    s3ckpt_close(root, NULL);
 }
 
 /* As with cp(1), the destination may end in the checkpoint's own name. */
@@ -121,7 +167,7 @@ static s3ckpt_status copy_chosen(struct copier *copier)
     if (status == S3CKPT_OK)
         status = copy_one(copier, checkpoint);
     if (status == S3CKPT_OK)
-        warn_if_behind(copier, info);
+        warn_of_effects(copier, info);
     s3ckpt_checkpoint_close(checkpoint);
     return status;
 }
@@ -137,7 +183,7 @@ static s3ckpt_status copy_item(struct copier *copier, const s3ckpt_item *item, b
     if (status == S3CKPT_OK)
         status = copy_one(copier, checkpoint);
     if (status == S3CKPT_OK && last)
-        warn_if_behind(copier, item->info);
+        warn_of_effects(copier, item->info);
     s3ckpt_checkpoint_close(checkpoint);
     return status;
 }
@@ -148,6 +194,18 @@ static bool is_wanted(const struct command_line *settings, const s3ckpt_item *it
            (!settings->name_template || strcmp(settings->name_template, item->info->name_template) == 0);
 }
 
+static bool ends_its_series(const struct command_line *settings, const s3ckpt_listing *listing, size_t index)
+{
+    const char *series = s3ckpt_listing_item(listing, index)->info->name_template;
+    for (size_t i = index + 1; i < s3ckpt_listing_count(listing); i++) {
+        const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
+        if (is_wanted(settings, item) && item->condition == S3CKPT_IS_COMMITTED &&
+            strcmp(series, item->info->name_template) == 0)
+            return false;
+    }
+    return true;
+}
+
 /*
  * The oldest goes first, so each finds the saves that it needs. A fault of one checkpoint does not hold up
  * the others, but one of a store ends the copy.
@@ -155,20 +213,18 @@ static bool is_wanted(const struct command_line *settings, const s3ckpt_item *it
 static s3ckpt_status copy_listed(struct copier *copier, const s3ckpt_listing *listing)
 {
     struct session *from = &copier->from;
-    size_t count = 0, failures = 0, last = 0;
+    size_t count = 0, failures = 0;
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++)
-        if (is_wanted(from->settings, s3ckpt_listing_item(listing, i))) {
-            count++;
-            last = *s3ckpt_listing_item(listing, i)->info->name_template ? i : last;
-        }
+        count += is_wanted(from->settings, s3ckpt_listing_item(listing, i));
     if (count == 0)
         return session_fail(from, S3CKPT_NOT_FOUND,
                             "there are no checkpoints in %s; --all takes a run's root",
                             from->settings->operands[0]);
     for (size_t i = 0; i < s3ckpt_listing_count(listing); i++) {
         const s3ckpt_item *item = s3ckpt_listing_item(listing, i);
-        s3ckpt_status status =
-            is_wanted(from->settings, item) ? copy_item(copier, item, i == last) : S3CKPT_OK;
+        s3ckpt_status status = is_wanted(from->settings, item)
+                                   ? copy_item(copier, item, ends_its_series(from->settings, listing, i))
+                                   : S3CKPT_OK;
         bool pruned = status == S3CKPT_PRUNED || status == S3CKPT_NOT_FOUND;
         if (!pruned && status != S3CKPT_DAMAGED && status != S3CKPT_TOO_NEW && status != S3CKPT_EXISTS &&
             status != S3CKPT_OK)

@@ -116,6 +116,24 @@ static void print_result(struct differ *differ, size_t count)
         say("%s and %s are equal, in all %zu entries compared", a, b, count);
 }
 
+/* A mistyped glob among others would leave out entries that the user then takes for equal. */
+static s3ckpt_status check_choice(struct session *session, const char **names, size_t count)
+{
+    const struct texts *globs = &session->settings->select;
+    for (size_t glob = 0; glob < globs->count; glob++) {
+        size_t i = 0;
+        while (i < count && !glob_matches(globs->items[glob], names[i]))
+            i++;
+        if (i == count)
+            return session_fail(session, S3CKPT_INVALID,
+                                "no entry is chosen by --select '%s'; `s3ckpt inspect` shows the names",
+                                globs->items[glob]);
+    }
+    return count == 0 && session->settings->exclude.count > 0
+               ? session_fail(session, S3CKPT_INVALID, "no entry is chosen; `s3ckpt inspect` shows the names")
+               : S3CKPT_OK;
+}
+
 static s3ckpt_status compare(struct differ *differ)
 {
     struct session *session = &differ->sides[0];
@@ -125,11 +143,10 @@ static s3ckpt_status compare(struct differ *differ)
         S3CKPT_COMPARE_OPTIONS(.measure = session->settings->norms, .user = differ,
                                .progress = progress_update, .changed = note_change);
     session_progress(session, "comparing");
-    s3ckpt_status status =
-        count == 0 && session->settings->select.count + session->settings->exclude.count > 0
-            ? session_fail(session, S3CKPT_INVALID, "no entry is chosen; `s3ckpt inspect` shows the names")
-            : s3ckpt_compare(differ->checkpoints[0], differ->checkpoints[1], names, count, &options,
-                             &session->error);
+    s3ckpt_status status = check_choice(session, names, count);
+    if (status == S3CKPT_OK)
+        status = s3ckpt_compare(differ->checkpoints[0], differ->checkpoints[1], names, count, &options,
+                                &session->error);
     if (status == S3CKPT_OK)
         print_result(differ, count);
     free((void *)names);

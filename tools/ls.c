@@ -33,7 +33,7 @@ static void add_row(struct text_table *table, const char *folder, const s3ckpt_i
     const char *note = progress ? progress : item->reason;
     if (table->count == 0)
         table_titles(table, "NAME STEP STATE SIZE STORED COMMITTED NOTE");
-    table_cell(table, "%s%s%s", folder, *folder ? "/" : "", info->name);
+    table_cell(table, "%s%s%s", folder, *folder && folder[strlen(folder) - 1] != '/' ? "/" : "", info->name);
     if (info->step < 0)
         table_cell(table, "-");
     else

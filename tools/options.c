@@ -91,10 +91,15 @@ s3ckpt_export_options export_options(const struct command_line *settings)
                                  .max_shard_bytes = settings->max_shard_size, .no_sync = settings->no_sync);
 }
 
+bool glob_matches(const char *glob, const char *name)
+{
+    return fnmatch(glob, name, FNM_LEADING_DIR) == 0;
+}
+
 static bool matches(const struct texts *globs, const char *name)
 {
     for (size_t i = 0; i < globs->count; i++)
-        if (fnmatch(globs->items[i], name, FNM_LEADING_DIR) == 0)
+        if (glob_matches(globs->items[i], name))
             return true;
     return false;
 }

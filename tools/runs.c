@@ -52,8 +52,10 @@ static s3ckpt_status visit_all(struct runs *runs, s3ckpt_status (*visit)(struct 
         else
             failures += report(visited, &session->error) != EXIT_DONE;
     }
-    if (status == S3CKPT_OK && count == 0)
+    if (status == S3CKPT_OK && count == 0) {
         complain("warning: there are no checkpoints under %s; check the URL", top);
+        metrics_add_run(&runs->metrics, top, false);
+    }
     if (status == S3CKPT_OK && failures)
         return session_fail(session, S3CKPT_IO_ERROR, "%zu of %zu runs under %s were not %s", failures, count,
                             top, done);

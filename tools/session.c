@@ -222,7 +222,9 @@ s3ckpt_status session_locate(struct session *session, const char *url)
         return status;
 
     s3ckpt_checkpoint *checkpoint = NULL;
-    status = session_open(session, *session->parent_url ? session->parent_url : "/");
+    char *parent = text_format("%s/", session->parent_url); /* The slash protects a final space. */
+    status = session_open(session, parent);
+    free(parent);
     if (status == S3CKPT_OK)
         status = s3ckpt_checkpoint_open(&checkpoint, session->root, S3CKPT_LATEST, name, &session->error);
     if (status == S3CKPT_NOT_FOUND || status == S3CKPT_INVALID || status == S3CKPT_DENIED) {

@@ -155,12 +155,22 @@ static s3ckpt_status deliver(struct copy *copy, const struct call *call)
     return status;
 }
 
-static s3ckpt_status copy_pin(struct copy *copy, const struct call *call)
+static s3ckpt_status source_is_pinned(struct copy *copy, bool *pinned, const struct call *call)
 {
     SCOPED(folder_free) struct folder pins = {0};
     TRY(folder_list_part(copy->source->series->store, copy->name, "pin", SIZE_MAX, &pins, call));
-    return folder_is_pinned(&pins) ? store_put_bytes(copy->store, key_pin(copy->name).text, "", 0, call)
-                                   : S3CKPT_OK;
+    *pinned = folder_is_pinned(&pins);
+    return S3CKPT_OK;
+}
+
+/* A quick copy would turn damage that is known into a checkpoint that pruners count as whole. */
+static s3ckpt_status heed_flag(struct copy *copy, const struct call *call)
+{
+    SCOPED(folder_free) struct folder flags = {0};
+    TRY(folder_list_part(copy->source->series->store, copy->name, "damaged-", SIZE_MAX, &flags, call));
+    if (folder_has(&flags, copy->source->manifest.id.save, KEY_FLAG))
+        copy->options.quick = false;
+    return S3CKPT_OK;
 }
 
 /* As in a save's commit, only the listing after the manifest shows that no deleter took the objects. */
@@ -169,7 +179,10 @@ static s3ckpt_status commit(struct copy *copy, const struct call *call)
     const struct buffer *manifest = &copy->cargo.manifest;
     TRY(list_folder(copy, call));
     TRY(check_whole(copy, call));
-    TRY(copy_pin(copy, call));
+    bool pinned;
+    TRY(source_is_pinned(copy, &pinned, call));
+    if (pinned)
+        TRY(store_put_bytes(copy->store, key_pin(copy->name).text, "", 0, call));
     struct key key = key_manifest(copy->name, &copy->cargo.id);
     s3ckpt_status status = store_put_bytes(copy->store, key.text, manifest->data, manifest->size, call);
     if (!status)
@@ -200,14 +213,28 @@ static s3ckpt_status check_earlier_copy(struct copy *copy, const struct call *ca
     return status;
 }
 
+/* The source may have been pinned since the earlier copy. */
+static s3ckpt_status pin_earlier_copy(struct copy *copy, const struct call *call)
+{
+    bool pinned;
+    TRY(source_is_pinned(copy, &pinned, call));
+    return pinned && !folder_is_pinned(&copy->folder)
+               ? s3ckpt_pin(copy->root, S3CKPT_NO_STEP, copy->name, call->error)
+               : S3CKPT_OK;
+}
+
 static s3ckpt_status run(struct copy *copy, const struct call *call)
 {
     TRY(list_folder(copy, call));
     TRY(plan(copy, call));
     TRY(check_name(copy, call->error));
     copy->copied.skipped = has_head(copy, &copy->cargo.id);
-    if (copy->copied.skipped)
-        return check_earlier_copy(copy, call);
+    if (copy->copied.skipped) {
+        TRY(check_earlier_copy(copy, call));
+        return pin_earlier_copy(copy, call);
+    }
+    if (copy->options.quick)
+        TRY(heed_flag(copy, call));
     TRY(deliver(copy, call));
     return commit(copy, call);
 }

@@ -58,6 +58,9 @@ s3ckpt_status s3ckpt_find_roots(s3ckpt_root *root, void (*visit)(void *user, con
     FOR_EACH (const struct table_key, key, found.keys) {
         buffer_truncate(&url, 0);
         buffer_print(&url, "%s%s%s", store->url, key->size ? "/" : "", key->data);
+        /* A final slash protects a name that ends in a space. */
+        if (!url.failed && location_check(url.data, NULL))
+            buffer_print(&url, "/");
         if (url.failed)
             return fail_memory(error);
         visit(user, url.data);

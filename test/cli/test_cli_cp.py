@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -266,3 +267,47 @@ def test_all_of_an_incremental_run_keeps_its_chain(cli, cli_json, train, restore
     assert [row["made_to_stand_alone"] for row in rows] == [True, True]
     assert restores_as(taken, folders[1], "--step", 1)
     assert list(taken.glob("*/hold-*")) == []
+
+
+def test_a_pin_that_came_after_the_copy_follows(cli, cli_json, save_steps, root, out):
+    save_steps(root, 1, 2)
+    cli("cp", root, out, "--all")
+    cli("pin", root, "--step", 1)
+    assert all(row["skipped"] for row in cli_json("cp", root, out, "--all"))
+    assert [item["pinned"] for item in cli_json("ls", out)] == [True, False]
+
+
+def test_a_quick_copy_does_not_pass_known_damage_as_whole(cli, cli_json, save_steps, root, out):
+    save_steps(root, 1)
+    flip_byte(data_files(root / "1steps")[0], 1000)
+    cli("verify", root, status=1)
+    assert "check the source" in cli("cp", root, out, "--quick", status=1).stderr
+    assert [item["state"] for item in cli_json("ls", out)] == ["incomplete"]
+
+
+def test_a_copy_that_overtakes_higher_steps_is_warned_of(cli, save_steps, root, out):
+    save_steps(root, 9)
+    save_steps(root, 1, options=["--rewind"])
+    save_steps(out, 50)
+    assert f"now the latest checkpoint in {out}, ahead of 50steps" in cli("cp", root, out).stderr
+    assert cli("cp", root, out).stderr == ""
+
+
+def test_a_policy_that_would_thin_an_archive_is_warned_of(cli, names, save_steps, root, out):
+    save_steps(root, 1, options=["--keep", 1])
+    assert cli("cp", root, out).stderr == ""
+    save_steps(root, 2, options=["--keep", 1])
+    save_steps(root, 7, options=["--template", "other{step}"])
+    assert f"would delete 1 checkpoint in {out}, namely 1steps" in cli("cp", root, out, "--all").stderr
+    assert sorted(names(out)) == ["1steps", "2steps", "other7"]
+    cli("pin", out / "1steps")
+    assert cli("cp", root, out, "--all").stderr == ""
+
+
+def test_what_earlier_releases_wrote_is_copied_whole(cli, names, out):
+    goldens = sorted((Path(__file__).parents[1] / "golden").iterdir())
+    assert goldens
+    for golden in goldens:
+        cli("cp", golden, out / golden.name, "--all")
+        for name in names(golden):
+            assert snapshot(out / golden.name / name) == snapshot(golden / name)

@@ -85,6 +85,7 @@ def test_trouble_is_neither_equal_nor_different(cli, save, root):
     a, b = (save(step, {"w": np.arange(1000.0)}) for step in (1, 2))
     cli("diff", a, root / "3steps", status=3)
     cli("diff", root / "3steps", a, status=3)
+    assert "'modle/*'" in cli("diff", a, b, "--select", "w", "--select", "modle/*", status=2).stderr
     flip_byte(data_files(b)[0], data_files(b)[0].stat().st_size // 2)
     done = cli("diff", a, b, "--json", status=2)
     assert (done.stdout, "damaged" in done.stderr) == ("", True)

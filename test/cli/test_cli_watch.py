@@ -34,6 +34,13 @@ def test_ls_hints_at_the_runs_below_and_lists_them(cli, cli_json, save_steps, bu
     assert "no checkpoints under" in cli("ls", "-r", f"{top}/mistyped").stderr
 
 
+def test_a_run_whose_name_ends_in_a_space_is_listed_and_pruned(cli, names, save_steps, root):
+    save_steps(f"{root}/run /", 1, 2)
+    cli("prune", "-r", root, "--keep", 1)
+    assert f"{root}/run /2steps " in cli("ls", "-r", root).stdout
+    assert names(f"{root}/run /") == names(f"{root}/run /2steps") == ["2steps"]
+
+
 def test_a_run_that_cannot_be_listed_does_not_hide_the_others(cli, save_steps, minio, bucket):
     top = f"s3://{bucket}"
     for run in "ab":
@@ -77,7 +84,11 @@ def test_metrics_give_the_latest_whole_checkpoint(cli, cli_json, save_steps, tmp
 
 
 def test_metrics_of_an_empty_root_and_wrong_places_for_them(cli, root, tmp_path):
-    assert samples(cli("ls", root, "--prometheus", "-").stdout)["checkpoints", str(root), "committed"] == 0
+    for command in (["ls"], ["ls", "-r"], ["prune", "-r"]):
+        assert (
+            samples(cli(*command, root, "--prometheus", "-").stdout)["checkpoints", str(root), "committed"]
+            == 0
+        )
     assert "cannot write the metrics" in cli("ls", root, "--prometheus", root / "no/file", status=1).stderr
     cli("ls", root, "--prometheus", "-", "--json", status=2)
     cli("prune", root, "--prometheus", "s3://bucket/metrics", status=2)
