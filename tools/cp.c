@@ -11,6 +11,7 @@ struct copier {
     struct session from;
     char *destination;
     const s3ckpt_info *info; /* This checkpoint is being copied. */
+    const char *name;        /* This is its folder's, which may have been renamed by hand. */
     const char *activity;
     double began;
     json_t *rows;
@@ -41,7 +42,7 @@ static void note_copied(void *user, const s3ckpt_copied *copied)
     const s3ckpt_info *info = copier->info;
     double seconds = seconds_now() - copier->began;
     json_t *row = json_object();
-    put(row, "name", text_json(info->name));
+    put(row, "name", text_json(copier->name));
     put(row, "step", info->step < 0 ? json_null() : json_integer(info->step));
     put(row, "skipped", json_boolean(copied->skipped));
     put(row, "made_to_stand_alone", json_boolean(copied->made_to_stand_alone));
@@ -53,19 +54,20 @@ static void note_copied(void *user, const s3ckpt_copied *copied)
     if (settings->json || settings->quiet)
         return;
     if (copied->skipped)
-        say("skipped %s, which is already in %s", info->name, copier->destination);
+        say("skipped %s, which is already in %s", copier->name, copier->destination);
     else
-        say("copied %s to %s: %s in %s%s%s%s", info->name, copier->destination,
+        say("copied %s to %s: %s in %s%s%s%s", copier->name, copier->destination,
             format_size((double)(copied->streamed_bytes + copied->server_bytes + copied->resumed_bytes)).text,
             format_duration(seconds).text, copied->server_bytes ? ", on the server" : "",
             copied->resumed_bytes ? ", resumed" : "",
             copied->made_to_stand_alone ? ", now standing alone" : "");
 }
 
-static s3ckpt_status copy_one(struct copier *copier, s3ckpt_checkpoint *checkpoint)
+static s3ckpt_status copy_one(struct copier *copier, s3ckpt_checkpoint *checkpoint, const char *name)
 {
     const struct command_line *settings = copier->to.settings;
     copier->info = s3ckpt_checkpoint_info(checkpoint);
+    copier->name = name;
     copier->began = seconds_now();
     copier->activity = NULL;
     return s3ckpt_copy(checkpoint, copier->to.root,
@@ -165,8 +167,8 @@ static s3ckpt_status copy_chosen(struct copier *copier)
         drop_name(copier->destination, copier->from.name);
     status = open_destination(copier);
     if (status == S3CKPT_OK)
-        status = copy_one(copier, checkpoint);
-    if (status == S3CKPT_OK)
+        status = copy_one(copier, checkpoint, copier->from.name ? copier->from.name : info->name);
+    if (status == S3CKPT_OK && strcmp(copier->name, info->name) == 0)
         warn_of_effects(copier, info);
     s3ckpt_checkpoint_close(checkpoint);
     return status;
@@ -181,7 +183,7 @@ static s3ckpt_status copy_item(struct copier *copier, const s3ckpt_item *item, b
     s3ckpt_status status =
         s3ckpt_checkpoint_open(&checkpoint, from->root, S3CKPT_LATEST, item->info->name, &from->error);
     if (status == S3CKPT_OK)
-        status = copy_one(copier, checkpoint);
+        status = copy_one(copier, checkpoint, item->info->name);
     if (status == S3CKPT_OK && last)
         warn_of_effects(copier, item->info);
     s3ckpt_checkpoint_close(checkpoint);

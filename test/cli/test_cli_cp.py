@@ -311,3 +311,16 @@ def test_what_earlier_releases_wrote_is_copied_whole(cli, names, out):
         cli("cp", golden, out / golden.name, "--all")
         for name in names(golden):
             assert snapshot(out / golden.name / name) == snapshot(golden / name)
+
+
+def test_a_folder_that_was_renamed_by_hand_is_copied_under_that_name(
+    cli, cli_json, names, save_steps, root, out
+):
+    save_steps(root, 1, 2)
+    (root / "1steps").rename(root / "best")
+    cli("cp", root, out)
+    done = cli("cp", root / "best", out)
+    assert ("copied best" in done.stdout, done.stderr) == (True, "")
+    assert (
+        {row["name"] for row in cli_json("cp", root, out, "--all")} == set(names(out)) == {"best", "2steps"}
+    )
