@@ -178,6 +178,12 @@ s3ckpt_status s3ckpt_relaunch(s3ckpt_root *root, const char *run_id, s3ckpt_erro
     return S3CKPT_OK;
 }
 
+bool s3ckpt_take_warning(s3ckpt_root *root, char *text, size_t size)
+{
+    struct cancel cancel;
+    return root_enter(root, &cancel, NULL) == S3CKPT_OK && log_take_unheard(&root->engine.log, text, size);
+}
+
 s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error)
 {
     struct cancel cancel;

@@ -14,11 +14,12 @@ s3ckpt_status engine_init(struct engine *engine, s3ckpt_options *options, s3ckpt
         return fail(error, S3CKPT_INVALID, "the timeout must not be negative");
     if (options->timeout_seconds == 0)
         options->timeout_seconds = DEFAULT_TIMEOUT;
-    *engine = (struct engine){
-        .options = options,
-        .process = process_identity(),
-        .log = {PTHREAD_MUTEX_INITIALIZER, options->user, options->log, options->progress, &engine->watchdog},
-        .watchdog.timeout_seconds = options->timeout_seconds};
+    *engine =
+        (struct engine){.options = options,
+                        .process = process_identity(),
+                        .log = {PTHREAD_MUTEX_INITIALIZER, options->user, options->log, options->progress,
+                                &engine->watchdog, &engine->unheard_warnings, PTHREAD_MUTEX_INITIALIZER},
+                        .watchdog.timeout_seconds = options->timeout_seconds};
     return S3CKPT_OK;
 }
 
@@ -99,6 +100,7 @@ void engine_free(struct engine *engine)
     else
         free_pool(engine->pool, NULL);
     scratches_free(&engine->scratches);
+    buffer_free(&engine->unheard_warnings);
 }
 
 s3ckpt_status engine_enter(const struct engine *engine, struct cancel *cancel, s3ckpt_error *error)

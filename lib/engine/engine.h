@@ -22,6 +22,7 @@ struct engine {
     /* A transfer starts with one of these numbers of connections, and may grow to those in the options. */
     int nearby_connections, distant_connections;
     struct log log;
+    struct buffer unheard_warnings;
     struct watchdog watchdog;
     struct devices *devices;
     struct pool *pool;

@@ -222,6 +222,13 @@ S3CKPT_API s3ckpt_status s3ckpt_new_run_id(char id[S3CKPT_RUN_ID_SIZE], s3ckpt_e
  */
 S3CKPT_API s3ckpt_status s3ckpt_relaunch(s3ckpt_root *root, const char *run_id, s3ckpt_error *error);
 
+/*
+ * A root with no `log` callback keeps up to 64 KiB of the warnings that belong to no report, such as that of
+ * a failed sweep. This moves the oldest into `text`, cut to `size`, and returns false if there is none. The
+ * `interrupted` callback may call it.
+ */
+S3CKPT_API bool s3ckpt_take_warning(s3ckpt_root *root, char *text, size_t size);
+
 /* For several GPUs in one process, this names a GPU's stream, in place of the one given to calls. */
 S3CKPT_API s3ckpt_status s3ckpt_use_stream(s3ckpt_root *root, int device, void *stream, s3ckpt_error *error);
 

@@ -17,21 +17,12 @@ log = logging.getLogger("s3ckpt")
 
 #: A save's progress is logged at most this often.
 PROGRESS_SECONDS = 10.0
-#: A trainer that waited this long for uploads to free staging memory is told.
-_NOTABLE_WAIT_SECONDS = 1.0
 
 
 def announce(operation: str, report: Report, on_report: ReportCallback | None) -> None:
     """Logs the report of a "save" or "restore", and offers it to the callback, which cannot fail it."""
     for warning in report.warnings:
         log.warning("%s", warning)
-    if report.store_wait_seconds >= _NOTABLE_WAIT_SECONDS:
-        log.warning(
-            "training waited %.1f s for the store, since the save of %s did not fit in the staging memory; "
-            "raise memory_budget, or save less often",
-            report.store_wait_seconds,
-            report.name,
-        )
     log.info("%s of %s", operation, report)
     try:
         if on_report is not None:

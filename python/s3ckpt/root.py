@@ -84,30 +84,37 @@ def _collective(collective: Collective) -> Struct:
     )
 
 
-def _log_progress(jobs: list[Job]) -> None:
-    for job in jobs:
-        job.log_progress()
-
-
 class _Open:
     """What must be wound up. It is apart from Root, so that a finalizer can hold it."""
 
-    def __init__(self, handle: Any, options: Struct, jobs: list[Job]) -> None:
-        self.handle = handle
-        self.options = options
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.options: Struct | None = None
         self.owner = Owner("this root was opened before a fork; open another in the child")
-        self.jobs = jobs
+        self.jobs: list[Job] = []
         self.checkpoints: list[Checkpoint | Follower] = []
 
     def adopt(self, opened: Checkpoint | Follower) -> None:
         self.checkpoints = [*(each for each in self.checkpoints if not each.closed), opened]
 
+    def log_warnings(self) -> None:
+        line = ffi.new("char[]", 4096)
+        while self.handle is not None and lib.s3ckpt_take_warning(self.handle, line, len(line)):
+            log.warning("%s", text(line))
+
+    def log_news(self) -> None:
+        self.log_warnings()
+        for job in self.jobs:
+            job.log_progress()
+
     def reap(self) -> None:
+        self.log_warnings()
         # A report's callback may start another save, so the list can change meanwhile.
         ended = [job for job in tuple(self.jobs) if job.done()]
         self.jobs[:] = [job for job in self.jobs if job not in ended]
 
     def close(self) -> None:
+        self.log_warnings()
         handle, self.handle = self.handle, None
         if handle is None or self.owner.inherited:
             return
@@ -166,7 +173,7 @@ class Root:
             raise InvalidError(f"on_report is a function that takes a dict, not {on_report!r}")
         self.url = os.fspath(url)
         self._on_report = on_report
-        jobs: list[Job] = []
+        self._open = _Open()
         self.rank, self.world_size = (collective.rank, collective.size) if collective else (rank, world_size)
         options = Struct(
             "options",
@@ -194,7 +201,7 @@ class Root:
             ),
             incremental=incremental,
             longest_chain=longest_chain,
-            interrupted=while_waiting(lambda: _log_progress(jobs)),
+            interrupted=while_waiting(self._open.log_news),
             differing_replicas=choice(
                 "differing_replicas",
                 differing_replicas,
@@ -204,7 +211,7 @@ class Root:
         )
         opened = ffi.new("s3ckpt_root **")
         call(lib.s3ckpt_open, opened, string(url), options.pointer)
-        self._open = _Open(opened[0], options, jobs)
+        self._open.handle, self._open.options = opened[0], options
         self._owner = self._open.owner
         weakref.finalize(self, self._open.abandon)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import s3ckpt
+import safetensors.torch
 import torch
 from fault_proxy import FaultProxy, error, hold
 from launching import launch
@@ -155,6 +156,18 @@ def test_a_trainer_that_waited_for_the_store_is_warned(root, proxy):
             threading.Timer(2.5, gate.set).start()
             waited = checkpoints.save(1, state).wait().store_wait_seconds
         assert [message for message in messages if f"waited {waited:.1f} s for the store" in message]
+
+
+def test_a_warning_that_belongs_to_no_report_is_logged_once(tmp_path):
+    (tmp_path / "folder/original").mkdir(parents=True)
+    safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "folder/model.safetensors")
+    pointer = f"version https://example.com/spec/v1\noid sha256:{'0' * 64}\nsize 548118077\n"
+    for name in ("pytorch_model.bin", "original/consolidated.00.pth"):
+        (tmp_path / "folder" / name).write_text(pointer)
+    with logged_warnings() as messages:
+        s3ckpt.save_folder(tmp_path / "folder", tmp_path / "root", 1)
+    assert ["Git LFS pointer" in message for message in messages] == [True, True]
+    assert len(set(messages)) == 2
 
 
 def interrupt_each_wait(rank, root):
