@@ -82,6 +82,8 @@ void bucket_put(const char *key, const char *data, size_t size, const struct sen
     struct object *object = record_of(key);
     bool differs =
         object->data && !object->damage && (object->size != size || memcmp(object->data, data, size) != 0);
+    if (object->save && object->data && !object->present)
+        model_revived(object);
     take_away(object);
     *object = (struct object){key, true, data, size, listed_time(), DAMAGE_NONE, object->save, 0, NULL};
     bucket.used += size + ROOM_FOR_A_KEY;

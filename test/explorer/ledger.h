@@ -43,6 +43,7 @@ struct save {
     struct attempt *attempt;
     bool known_damaged, pinned, manifest_was_deleted, mark_was_misjudged;
     double pinned_at;
+    bool revived;         /* before its commit, a repeated request stored again what a sweep had deleted */
     const char *swept_by; /* a pruner took it for the remains of a dead save */
 };
 

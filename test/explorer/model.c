@@ -230,6 +230,11 @@ static void check_uncovered(const struct save *deleted, const struct sender *sen
                      sender->process->name, head->name);
 }
 
+void model_revived(const struct object *object)
+{
+    object->save->revived |= ledger_role(object->key) == ROLE_CONTENT && !object->save->manifest;
+}
+
 void model_deleted(struct object *object, const struct sender *sender)
 {
     enum role role = ledger_role(object->key);
@@ -237,6 +242,14 @@ void model_deleted(struct object *object, const struct sender *sender)
     const char *deleter = sender->process->name;
     bool stood = save && save->stands;
     tell_change("deletes", object, sender);
+    /* A grace period that is shorter than a stall may sweep a save twice, the second time after its commit.
+     */
+    if (save && role != ROLE_MARK && save->revived && save->manifest &&
+        sender->intent.since < save->landed_at) {
+        object->damage = DAMAGE_SHORTENED;
+        model_damaged(object);
+        return;
+    }
     if (save)
         check_dependents(object, sender, save->marks);
     if (save && role == ROLE_MANIFEST)

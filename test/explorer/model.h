@@ -56,6 +56,8 @@ void model_reset(void);
 /* ---- From the bucket ---- */
 
 void model_stored(struct object *object, bool differs, const struct sender *sender);
+/* An object that was deleted is about to be stored again. */
+void model_revived(const struct object *object);
 void model_deleted(struct object *object, const struct sender *sender);
 void model_damaged(struct object *object);
 
