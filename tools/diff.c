@@ -13,6 +13,18 @@ struct differ {
     struct text_table table;
 };
 
+/* A file's mode and an empty folder are bookkeeping, but unlike the rest of it do not depend on the sharding.
+ */
+static bool is_compared(const struct command_line *settings, const char *name)
+{
+    static const char *const attributes[] = {".s3ckpt/executable/", ".s3ckpt/private/", ".s3ckpt/group-only/",
+                                             ".s3ckpt/folder/"};
+    for (size_t i = 0; i < sizeof attributes / sizeof *attributes; i++)
+        if (strncmp(name, attributes[i], strlen(attributes[i])) == 0)
+            return is_selected(settings, name) || is_selected(settings, name + strlen(attributes[i]));
+    return is_selected(settings, name);
+}
+
 /* Merges the two sorted lists of entries. The caller frees the result, whose names are borrowed. */
 static const char **chosen_names(const struct differ *differ, size_t *count)
 {
@@ -24,7 +36,7 @@ static const char **chosen_names(const struct differ *differ, size_t *count)
         const s3ckpt_entry *left = s3ckpt_checkpoint_entry(a, i), *right = s3ckpt_checkpoint_entry(b, j);
         int order = i == in_a ? 1 : j == in_b ? -1 : strcmp(left->name, right->name);
         const char *name = order <= 0 ? left->name : right->name;
-        if (is_selected(differ->sides[0].settings, name))
+        if (is_compared(differ->sides[0].settings, name))
             names[(*count)++] = name;
         i += order <= 0;
         j += order >= 0;

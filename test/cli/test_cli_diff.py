@@ -39,6 +39,19 @@ def test_it_names_what_was_added_removed_and_changed(cli, cli_json, save):
     assert cli_json("diff", a.parent, b) == cli_json("diff", a.parent, a.parent, "--step", 1) == []
 
 
+def test_a_mode_and_an_empty_folder_are_differences(cli, cli_json, root, tmp_path):
+    folder = make_folder(tmp_path / "in", {"run.sh": b"true", "note": b"text"})
+    cli("save", folder, root, "--step", 1)
+    (folder / "run.sh").chmod(0o755)
+    (folder / "logs").mkdir()
+    cli("save", folder, root, "--step", 2)
+    steps = root / "1steps", root / "2steps"
+    added = {row["name"] for row in cli_json("diff", *steps, status=1)}
+    assert added == {".s3ckpt/executable/run.sh", ".s3ckpt/folder/logs"}
+    assert cli_json("diff", *steps, "--select", "note") == []
+    assert cli_json("diff", *steps, "--exclude", "run.sh", "--exclude", "logs") == []
+
+
 @pytest.mark.parametrize("place", [0, MIB - 1, MIB, -1])
 def test_one_bit_in_any_window_is_found(cli_json, save, place):
     weights = np.random.default_rng(0).standard_normal((2300, 1001), np.float32)
