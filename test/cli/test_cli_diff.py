@@ -32,7 +32,7 @@ def test_it_names_what_was_added_removed_and_changed(cli, cli_json, save):
     assert [row["after"]["shape"] for row in rows if row["name"] == "shape"] == [[3, 2]]
     shown = cli("diff", a, b, status=1).stdout
     assert "f32 [2, 3] -> f32 [3, 2]" in shown
-    assert "6 differences, in 9 entries" in shown
+    assert "6 differences, in 10 entries" in shown  # One is the mode of the safetensors file.
     assert cli("diff", a, b, "-q", status=1).stdout == ""
     assert "are equal" in cli("diff", a, b, "--select", "s*", "--exclude", "shape").stdout
     assert "no entry is chosen" in cli("diff", a, b, "--select", "mistyped", status=2).stderr
