@@ -27,6 +27,7 @@ c_suites = $(foreach flavour,$(FLAVOURS),\
 chosen = $(if $(ONLY),$(foreach suite,$1,$(if $(strip $(foreach word,$(ONLY),$(findstring $(word),$(suite)))),$(suite))),$1)
 test_needs = $(foreach suite,$(call chosen,$(pytest_suites)),$(TEST_NEEDS_$(suite)))
 
+# Suites spend much of their time waiting, so one more runs than there are processors.
 .PHONY: test test-full
 test: SUITE_SECONDS ?= 1500
 test-full: SUITE_SECONDS ?= 2400
@@ -37,7 +38,7 @@ test test-full:
 	+@$(foreach flavour,$(FLAVOURS),$(if $(filter $(BUILD)/$(flavour)/%,$(call chosen,$(c_suites))),\
 	    $(PARALLEL_MAKE) FLAVOUR=$(flavour) BUILD=$(BUILD)/$(flavour) test-programs &&)) true
 	@tools=$$(scripts/setup python) && unset MAKEFLAGS MAKELEVEL MFLAGS && S3CKPT_BUILD=$(BUILD) \
-	    $$tools/bin/python scripts/run_tests.py --logs $(BUILD)/logs --jobs $(JOBS) --timeout $(SUITE_SECONDS) \
+	    $$tools/bin/python scripts/run_tests.py --logs $(BUILD)/logs --jobs $$(($(JOBS) + 1)) --timeout $(SUITE_SECONDS) \
 	    $(foreach suite,$(call chosen,$(pytest_suites)),--pytest $(suite) "$(call pytest_command,$(suite))") \
 	    $(addprefix --skip=,$(call chosen,$(skipped_suites))) -- $(call chosen,$(c_suites))
 

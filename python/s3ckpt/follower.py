@@ -6,7 +6,7 @@ from typing import Any
 from ._native import Owner, Struct, address, call, ffi, lib, string
 from .checkpoint import Checkpoint
 from .errors import Error, InProgressError, InvalidError, StoreError
-from .job import announce, log
+from .job import announce, log_warnings
 from .options import ReportCallback
 from .preparation import Preparation
 from .records import Report
@@ -84,13 +84,12 @@ class Follower:
             call(lib.s3ckpt_follower_fetch, self._pointer, 0, fetched)
         except InProgressError as error:
             trouble = str(error)
-            if trouble.partition(":")[0] != self._trouble.partition(":")[0]:
-                log.warning("%s", trouble)
         except Error as error:
             if self._preparation:
                 self._preparation.raise_own(error)
             raise
         finally:
+            log_warnings(self._root)
             if fetched[0] or not lib.s3ckpt_follower_report(self._pointer):
                 self._hold(Checkpoint(fetched[0], self._owner, borrowed=True) if fetched[0] else None)
         self._trouble = trouble

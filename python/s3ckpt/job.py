@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._native import Owner, call, describe, ffi, lib
+from ._native import Owner, call, describe, ffi, lib, text
 from .errors import Error
 from .options import ReportCallback
 from .records import Progress, Report
@@ -17,6 +17,13 @@ log = logging.getLogger("s3ckpt")
 
 #: A save's progress is logged at most this often.
 PROGRESS_SECONDS = 10.0
+
+
+def log_warnings(root: Any) -> None:
+    """Logs the C root's warnings that belong to no report."""
+    line = ffi.new("char[]", 4096)
+    while lib.s3ckpt_take_warning(root, line, len(line)):
+        log.warning("%s", text(line))
 
 
 def announce(operation: str, report: Report, on_report: ReportCallback | None) -> None:

@@ -26,7 +26,7 @@ from ._native import (
 from .checkpoint import Checkpoint
 from .errors import Error, InvalidError
 from .follower import Follower
-from .job import Confirmation, Job, announce, log
+from .job import Confirmation, Job, announce, log, log_warnings
 from .options import Collective, IfExists, Policy, ReportCallback, S3Options
 from .preparation import Preparation, Prepare
 from .records import Item, Report
@@ -98,9 +98,8 @@ class _Open:
         self.checkpoints = [*(each for each in self.checkpoints if not each.closed), opened]
 
     def log_warnings(self) -> None:
-        line = ffi.new("char[]", 4096)
-        while self.handle is not None and lib.s3ckpt_take_warning(self.handle, line, len(line)):
-            log.warning("%s", text(line))
+        if self.handle is not None:
+            log_warnings(self.handle)
 
     def log_news(self) -> None:
         self.log_warnings()

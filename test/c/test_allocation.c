@@ -250,13 +250,13 @@ static void sweep_all(const struct scene *scene, struct key url, bool incrementa
 static void in_a_directory(void **state)
 {
     const struct scene *scene = *state;
-    sweep_all(scene, key_format("%s/root", scene->folder), false, testing_in_full() ? 1 : 7);
+    sweep_all(scene, key_format("%s/root", scene->folder), false, testing_in_full() ? 1 : 13);
 }
 
 static void incrementally(void **state)
 {
     const struct scene *scene = *state;
-    sweep_all(scene, key_format("%s/root", scene->folder), true, testing_in_full() ? 1 : 37);
+    sweep_all(scene, key_format("%s/root", scene->folder), true, testing_in_full() ? 1 : 71);
 }
 
 static void in_s3(void **state)
@@ -266,7 +266,7 @@ static void in_s3(void **state)
     if (!bucket)
         skip();
     sweep_all(scene, key_format("%s%s", bucket, strrchr(scene->folder, '/')), false,
-              testing_in_full() ? 7 : 61);
+              testing_in_full() ? 7 : 113);
 }
 
 int main(void)

@@ -87,9 +87,15 @@ def test_connections_are_kept_and_spread_over_the_addresses(client, stand_in):
     assert len({request.address for request in server.requests}) >= 3
 
 
+def reply_and_close(request):
+    """Reads the body and announces the close, since either lapse would now and then reset the connection."""
+    _ = request.body
+    return Reply(headers={"etag": '"e"', "connection": "close"}, close=True)
+
+
 def test_new_connections_share_a_lookup_and_still_spread(client, stand_in):
     server = stand_in(
-        lambda _: Reply(headers={"etag": '"e"'}, close=True), hosts=[f"127.0.0.{i}" for i in range(1, 5)]
+        reply_and_close, hosts=[f"127.0.0.{i}" for i in range(1, 5)]
     )
     store = client(server, {"no_proxy": "*"}, endpoint=f"http://spread.test:{server.port}")
     start = time.monotonic()
@@ -102,7 +108,7 @@ def test_new_connections_share_a_lookup_and_still_spread(client, stand_in):
 
 def test_shared_addresses_keep_both_families(client, stand_in):
     try:
-        server = stand_in(lambda _: Reply(headers={"etag": '"e"'}, close=True), hosts=["127.0.0.1", "::1"])
+        server = stand_in(reply_and_close, hosts=["127.0.0.1", "::1"])
     except OSError:
         pytest.skip("this machine has no IPv6 on loopback")
     store = client(server, {"no_proxy": "*"}, endpoint=f"http://localhost:{server.port}")
