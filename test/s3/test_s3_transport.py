@@ -94,9 +94,7 @@ def reply_and_close(request):
 
 
 def test_new_connections_share_a_lookup_and_still_spread(client, stand_in):
-    server = stand_in(
-        reply_and_close, hosts=[f"127.0.0.{i}" for i in range(1, 5)]
-    )
+    server = stand_in(reply_and_close, hosts=[f"127.0.0.{i}" for i in range(1, 5)])
     store = client(server, {"no_proxy": "*"}, endpoint=f"http://spread.test:{server.port}")
     start = time.monotonic()
     store.put("k", b"x", count=150, threads=1)
