@@ -35,7 +35,7 @@ struct repacker {
     struct index_builder builder;
     bool building, short_of_memory;
     uint64_t borrowed_bytes; /* So many of the chunks walked so far lay in bases. */
-    parcel_list parcels;     /* The data objects come in order, and the index last. */
+    outgoing_list objects;   /* The data objects come in order, and the index last. */
 };
 
 static int by_place(const void *left, const void *right)
@@ -157,26 +157,26 @@ static s3ckpt_status pack_moves(struct repacker *repacker, struct writer_id id, 
     const s3ckpt_checkpoint *checkpoint = repacker->whole->checkpoint;
     const struct index_base own = {
         .name = checkpoint->name, .save = checkpoint->manifest.id.save, .writer = id};
-    parcel_list *parcels = &repacker->parcels;
+    outgoing_list *objects = &repacker->objects;
     FOR_EACH (struct move, move, repacker->moves) {
-        if (!parcels->count || !of_one_object(move - 1, move)) {
+        if (!objects->count || !of_one_object(move - 1, move)) {
             const struct index_base *base =
                 move->base ? &repacker->index.head.bases.items[move->base - 1] : &own;
-            struct parcel parcel = {
-                .key = key_data(checkpoint->name, repacker->whole->id.save, id, (uint32_t)parcels->count),
+            struct outgoing_object object = {
+                .key = key_data(checkpoint->name, repacker->whole->id.save, id, (uint32_t)objects->count),
                 .bulk = true,
                 .source = key_data(base->name, base->save, base->writer, move->object)};
-            if (parcels->count == LIMIT_OBJECTS)
+            if (objects->count == LIMIT_OBJECTS)
                 return fail(error, S3CKPT_INVALID, "%s uses too many objects to stand alone",
                             checkpoint->name);
-            if (!array_push(parcels, parcel))
+            if (!array_push(objects, object))
                 return fail_memory(error);
         }
-        struct parcel *parcel = &parcels->items[parcels->count - 1];
-        move->new_object = (uint32_t)parcels->count - 1;
-        move->new_offset = parcel->size;
-        parcel->size += move->from.size;
-        if (!array_push(&parcel->extents, move->from))
+        struct outgoing_object *object = &objects->items[objects->count - 1];
+        move->new_object = (uint32_t)objects->count - 1;
+        move->new_offset = object->size;
+        object->size += move->from.size;
+        if (!array_push(&object->extents, move->from))
             return fail_memory(error);
     }
     return S3CKPT_OK;
@@ -185,18 +185,18 @@ static s3ckpt_status pack_moves(struct repacker *repacker, struct writer_id id, 
 static s3ckpt_status finish_index(struct repacker *repacker, struct catalog_writer *listed,
                                   s3ckpt_error *error)
 {
-    parcel_list *parcels = &repacker->parcels;
+    outgoing_list *objects = &repacker->objects;
     struct index_summary summary = repacker->index.head.summary;
-    SCOPED(array_free) uint64_t *sizes = allocate(parcels->count, sizeof *sizes);
+    SCOPED(array_free) uint64_t *sizes = allocate(objects->count, sizeof *sizes);
     struct key key = key_index(repacker->whole->checkpoint->name, repacker->whole->id.save, listed->id);
-    if (!sizes || !array_push(parcels, (struct parcel){.key = key}))
+    if (!sizes || !array_push(objects, (struct outgoing_object){.key = key}))
         return fail_memory(error);
     summary.base_count = 0;
     summary.object_sizes = sizes;
-    summary.object_count = listed->object_count = parcels->count - 1;
+    summary.object_count = listed->object_count = objects->count - 1;
     for (size_t i = 0; i < summary.object_count; i++)
-        sizes[i] = parcels->items[i].size;
-    struct parcel *index = &parcels->items[parcels->count - 1];
+        sizes[i] = objects->items[i].size;
+    struct outgoing_object *index = &objects->items[objects->count - 1];
     TRY(index_finish(&repacker->builder, &summary, &index->content, &listed->head, error));
     index->size = listed->index_size = index->content.size;
     return S3CKPT_OK;
@@ -228,22 +228,22 @@ static s3ckpt_status repack_writer(void *user, size_t writer, const struct call 
     return status;
 }
 
-static s3ckpt_status take_parcels(struct repacking *whole, struct cargo *cargo, uint64_t *stored_bytes,
+static s3ckpt_status take_objects(struct repacking *whole, struct cargo *cargo, uint64_t *stored_bytes,
                                   s3ckpt_error *error)
 {
     struct catalog *catalog = &whole->catalog;
     for (size_t writer = 0; writer < catalog->writers.count; writer++) {
-        parcel_list *parcels = &whole->writers[writer].parcels;
+        outgoing_list *objects = &whole->writers[writer].objects;
         catalog->writers.items[writer].first_object = catalog->object_sizes.count;
-        if (!array_reserve(&cargo->parcels, parcels->count) ||
-            !array_reserve(&catalog->object_sizes, parcels->count))
+        if (!array_reserve(&cargo->objects, objects->count) ||
+            !array_reserve(&catalog->object_sizes, objects->count))
             return fail_memory(error);
-        FOR_EACH (const struct parcel, parcel, *parcels) {
-            cargo->parcels.items[cargo->parcels.count++] = *parcel;
-            if (parcel->bulk)
-                *stored_bytes += catalog->object_sizes.items[catalog->object_sizes.count++] = parcel->size;
+        FOR_EACH (const struct outgoing_object, object, *objects) {
+            cargo->objects.items[cargo->objects.count++] = *object;
+            if (object->bulk)
+                *stored_bytes += catalog->object_sizes.items[catalog->object_sizes.count++] = object->size;
         }
-        parcels->count = 0;
+        objects->count = 0;
     }
     return S3CKPT_OK;
 }
@@ -265,13 +265,13 @@ static s3ckpt_status plan(struct repacking *whole, struct cargo *cargo, const st
     struct manifest manifest = checkpoint->manifest;
     manifest.id = cargo->id = whole->id;
     manifest.needs.count = manifest.stored_bytes = 0;
-    TRY(take_parcels(whole, cargo, &manifest.stored_bytes, call->error));
+    TRY(take_objects(whole, cargo, &manifest.stored_bytes, call->error));
     struct key key = key_catalog(checkpoint->name, whole->id.save, manifest.catalog_nonce);
-    if (!array_push(&cargo->parcels, (struct parcel){.key = key}))
+    if (!array_push(&cargo->objects, (struct outgoing_object){.key = key}))
         return fail_memory(call->error);
-    struct parcel *parcel = &cargo->parcels.items[cargo->parcels.count - 1];
-    TRY(catalog_write(catalog, &parcel->content, &manifest.catalog, call->error));
-    parcel->size = parcel->content.size;
+    struct outgoing_object *object = &cargo->objects.items[cargo->objects.count - 1];
+    TRY(catalog_write(catalog, &object->content, &manifest.catalog, call->error));
+    object->size = object->content.size;
     return manifest_write(&manifest, &cargo->manifest, call->error);
 }
 
@@ -297,7 +297,7 @@ s3ckpt_status cargo_plan_alone(struct cargo *cargo, s3ckpt_checkpoint *checkpoin
     whole.catalog.layouts = checkpoint->catalog.layouts;
     s3ckpt_status status = plan(&whole, cargo, call);
     for (size_t i = 0; i < writers; i++)
-        parcels_free(&whole.writers[i].parcels);
+        outgoing_free(&whole.writers[i].objects);
     free(whole.writers);
     whole.catalog.layouts.items = NULL;
     catalog_free(&whole.catalog);

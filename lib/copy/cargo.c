@@ -6,12 +6,13 @@
 
 static s3ckpt_status add_object(void *user, const char *key, uint64_t size, s3ckpt_error *error)
 {
-    parcel_list *parcels = user;
-    struct parcel parcel = {.key = key_format("%s", key), .size = size, .bulk = key_data_number(key) >= 0};
-    parcel.source = parcel.key;
-    if (array_push(&parcel.extents, (struct extent){0, size}) && array_push(parcels, parcel))
+    outgoing_list *objects = user;
+    struct outgoing_object object = {
+        .key = key_format("%s", key), .size = size, .bulk = key_data_number(key) >= 0};
+    object.source = object.key;
+    if (array_push(&object.extents, (struct extent){0, size}) && array_push(objects, object))
         return S3CKPT_OK;
-    free(parcel.extents.items);
+    free(object.extents.items);
     return fail_memory(error);
 }
 
@@ -30,24 +31,24 @@ s3ckpt_status cargo_plan_exact(struct cargo *cargo, s3ckpt_checkpoint *checkpoin
     const struct manifest *manifest = &checkpoint->manifest;
     cargo->id = manifest->id;
     cargo->needs = manifest->needs;
-    TRY(catalog_objects(&checkpoint->catalog, manifest, checkpoint->name, add_object, &cargo->parcels,
+    TRY(catalog_objects(&checkpoint->catalog, manifest, checkpoint->name, add_object, &cargo->objects,
                         call->error));
     return record_fetch(checkpoint->series->store, key_manifest(checkpoint->name, &manifest->id).text, 0, 0,
                         keep_manifest, cargo, call);
 }
 
-void parcels_free(parcel_list *parcels)
+void outgoing_free(outgoing_list *objects)
 {
-    FOR_EACH (struct parcel, parcel, *parcels) {
-        free(parcel->extents.items);
-        buffer_free(&parcel->content);
+    FOR_EACH (struct outgoing_object, object, *objects) {
+        free(object->extents.items);
+        buffer_free(&object->content);
     }
-    free(parcels->items);
-    *parcels = (parcel_list){0};
+    free(objects->items);
+    *objects = (outgoing_list){0};
 }
 
 void cargo_free(struct cargo *cargo)
 {
-    parcels_free(&cargo->parcels);
+    outgoing_free(&cargo->objects);
     buffer_free(&cargo->manifest);
 }

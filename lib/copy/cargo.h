@@ -12,8 +12,8 @@ struct extent {
     uint64_t offset, size;
 };
 
-/* A parcel is one object at the destination. */
-struct parcel {
+/* This is one object at the destination. */
+struct outgoing_object {
     struct key key;
     uint64_t size;
     bool bulk;
@@ -23,11 +23,11 @@ struct parcel {
     struct buffer content;
     bool suspect; /* What the destination holds of it has failed its check. */
 };
-typedef ARRAY(struct parcel) parcel_list;
+typedef ARRAY(struct outgoing_object) outgoing_list;
 
 /* It is empty when zeroed. Free it whatever happens. */
 struct cargo {
-    parcel_list parcels;
+    outgoing_list objects;
     struct commit_id id;
     struct buffer manifest;
     need_list needs; /* These are borrowed. The destination must hold them. */
@@ -40,6 +40,6 @@ s3ckpt_status cargo_plan_alone(struct cargo *cargo, s3ckpt_checkpoint *checkpoin
 /* Returns the id of that copy. Its objects have other contents, so they must have other keys. */
 struct commit_id cargo_id_alone(const s3ckpt_checkpoint *checkpoint);
 void cargo_free(struct cargo *cargo);
-void parcels_free(parcel_list *parcels);
+void outgoing_free(outgoing_list *objects);
 
 #endif

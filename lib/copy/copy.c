@@ -96,8 +96,8 @@ static s3ckpt_status check_name(const struct copy *copy, s3ckpt_error *error)
 static s3ckpt_status check_whole(struct copy *copy, const struct call *call)
 {
     TRY(check_name(copy, call->error));
-    FOR_EACH (const struct parcel, parcel, copy->cargo.parcels)
-        TRY(folder_expect(&copy->folder, parcel->key.text, parcel->size, call->error));
+    FOR_EACH (const struct outgoing_object, object, copy->cargo.objects)
+        TRY(folder_expect(&copy->folder, object->key.text, object->size, call->error));
     if (copy->cargo.needs.count && check_needs(copy, call) != S3CKPT_OK)
         return call->error->status == S3CKPT_NOT_FOUND ? call->error->status = S3CKPT_DAMAGED
                                                        : call->error->status;
@@ -109,16 +109,16 @@ static void suspect(void *user, const char *key, const char *entry, const char *
     struct copy *copy = user;
     (void)entry;
     (void)problem;
-    FOR_EACH (struct parcel, parcel, copy->cargo.parcels)
-        if (strcmp(parcel->key.text, key) == 0)
-            parcel->suspect = copy->suspects = true;
+    FOR_EACH (struct outgoing_object, object, copy->cargo.objects)
+        if (strcmp(object->key.text, key) == 0)
+            object->suspect = copy->suspects = true;
 }
 
 static s3ckpt_status verify(struct copy *copy, const struct call *call)
 {
     s3ckpt_checkpoint *arrived;
-    FOR_EACH (struct parcel, parcel, copy->cargo.parcels)
-        parcel->suspect = false;
+    FOR_EACH (struct outgoing_object, object, copy->cargo.objects)
+        object->suspect = false;
     s3ckpt_status status =
         checkpoint_load_uncommitted(&arrived, copy->root, copy->name, &copy->cargo.manifest, call);
     if (status == S3CKPT_DAMAGED)
@@ -134,7 +134,7 @@ static s3ckpt_status ship_and_verify(struct copy *copy, const struct call *call)
     struct passage passage = {copy->source->series->store, copy->store, &copy->root->engine, &copy->options,
                               &copy->copied};
     copy->copied.streamed_bytes = copy->copied.server_bytes = copy->copied.resumed_bytes = 0;
-    s3ckpt_status status = ship(&passage, &copy->cargo.parcels, &copy->folder, call);
+    s3ckpt_status status = ship(&passage, &copy->cargo.objects, &copy->folder, call);
     /* Only the source can lack an object, or hold too short a one. */
     TRY(checkpoint_explain(copy->source, status, call));
     TRY(list_folder(copy, call));

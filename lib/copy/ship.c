@@ -10,7 +10,7 @@
 #define SERVER_PART (64 * MIB)
 
 struct consignment {
-    const struct parcel *parcel;
+    const struct outgoing_object *object;
     bool on_server;
     uint64_t part_size;
     size_t first_part, part_count; /* The parts of all consignments are numbered in one sequence. */
@@ -39,19 +39,19 @@ static void count_bytes(struct shipment *shipment, uint64_t *how, uint64_t bytes
         options->progress(options->user, shipment->done, shipment->total);
 }
 
-static s3ckpt_status read_part(struct store *from, const struct parcel *parcel, uint64_t start, uint64_t size,
-                               struct buffer *bytes, const struct call *call)
+static s3ckpt_status read_part(struct store *from, const struct outgoing_object *object, uint64_t start,
+                               uint64_t size, struct buffer *bytes, const struct call *call)
 {
     if (!buffer_extend(bytes, size))
         return fail_memory(call->error);
     buffer_truncate(bytes, 0);
-    if (!parcel->extents.count)
-        buffer_append(bytes, parcel->content.data + start, size);
-    FOR_EACH (const struct extent, extent, parcel->extents) {
+    if (!object->extents.count)
+        buffer_append(bytes, object->content.data + start, size);
+    FOR_EACH (const struct extent, extent, object->extents) {
         uint64_t skipped = MIN(start, extent->size), taken = MIN(extent->size - skipped, size - bytes->size);
         start -= skipped;
         if (taken)
-            TRY(from->ops->get(from, parcel->source.text, extent->offset + skipped, taken, store_append,
+            TRY(from->ops->get(from, object->source.text, extent->offset + skipped, taken, store_append,
                                bytes, call));
     }
     return S3CKPT_OK;
@@ -61,27 +61,27 @@ static s3ckpt_status send_part(struct shipment *shipment, struct consignment *co
                                const struct call *call)
 {
     const struct passage *passage = shipment->passage;
-    const struct parcel *parcel = consignment->parcel;
-    uint64_t start = part * consignment->part_size, size = MIN(parcel->size - start, consignment->part_size);
+    const struct outgoing_object *object = consignment->object;
+    uint64_t start = part * consignment->part_size, size = MIN(object->size - start, consignment->part_size);
     uint32_t number = (uint32_t)part + 1;
     if (consignment->label[0]) {
         TRY(upload_begin(consignment->upload, call));
-        if (!parcel->suspect && upload_has_part(consignment->upload, number, size)) {
+        if (!object->suspect && upload_has_part(consignment->upload, number, size)) {
             count_bytes(shipment, &passage->copied->resumed_bytes, size);
             return S3CKPT_OK;
         }
     }
     if (consignment->on_server) {
-        struct store_range range = {passage->from, parcel->source.text,
-                                    parcel->extents.items[0].offset + start, size};
+        struct store_range range = {passage->from, object->source.text,
+                                    object->extents.items[0].offset + start, size};
         TRY(upload_copy(consignment->upload, number, &range, call));
         count_bytes(shipment, &passage->copied->server_bytes, size);
         return S3CKPT_OK;
     }
     SCOPED(buffer_free) struct buffer bytes = {0};
-    TRY(read_part(passage->from, parcel, start, size, &bytes, call));
+    TRY(read_part(passage->from, object, start, size, &bytes, call));
     struct store_body body = {&(struct iovec){bytes.data, size}, 1, size, crc32c(0, bytes.data, size),
-                              parcel->bulk};
+                              object->bulk};
     TRY(upload_send(consignment->upload, number, number == consignment->part_count, &body, call));
     count_bytes(shipment, &passage->copied->streamed_bytes, size);
     return S3CKPT_OK;
@@ -119,8 +119,8 @@ static size_t width(void *user)
 }
 
 /* Stores refuse in too many ways to tell apart, so this tries one small part, and then aborts its upload. */
-static s3ckpt_status try_server(const struct passage *passage, const struct parcel *parcel, bool *works,
-                                const struct call *call)
+static s3ckpt_status try_server(const struct passage *passage, const struct outgoing_object *object,
+                                bool *works, const struct call *call)
 {
     struct store *to = passage->to;
     *works = false;
@@ -130,11 +130,11 @@ static s3ckpt_status try_server(const struct passage *passage, const struct parc
     const struct call quiet = {call->cancel, call->traffic, &error};
     SCOPED(buffer_free) struct buffer id = {0};
     struct store_upload *upload;
-    if (to->ops->upload_resume(to, parcel->key.text, "trial", true, &id, &upload, &quiet) == S3CKPT_OK) {
-        struct store_range whole = {passage->from, parcel->source.text, 0, MIN(parcel->size, STORE_MIN_PART)};
+    if (to->ops->upload_resume(to, object->key.text, "trial", true, &id, &upload, &quiet) == S3CKPT_OK) {
+        struct store_range whole = {passage->from, object->source.text, 0, MIN(object->size, STORE_MIN_PART)};
         *works = to->ops->upload_copy(upload, 1, &whole, &quiet) == S3CKPT_OK;
         to->ops->upload_end(upload);
-        to->ops->abort_upload(to, parcel->key.text, id.data, BRIEF_CALL(TIDY_UP_SECONDS, NULL, NULL));
+        to->ops->abort_upload(to, object->key.text, id.data, BRIEF_CALL(TIDY_UP_SECONDS, NULL, NULL));
     }
     if (!*works)
         log_print(&passage->engine->log, S3CKPT_LOG_INFO,
@@ -143,31 +143,31 @@ static s3ckpt_status try_server(const struct passage *passage, const struct parc
 }
 
 /* A store copies no range out of an object of under 5 MiB, and such a one is as quickly sent. */
-static bool suits_server(const struct parcel *parcel)
+static bool suits_server(const struct outgoing_object *object)
 {
-    return parcel->bulk && parcel->extents.count == 1 && parcel->size > STORE_MIN_PART;
+    return object->bulk && object->extents.count == 1 && object->size > STORE_MIN_PART;
 }
 
-static s3ckpt_status consign(struct shipment *shipment, const struct parcel *parcel, bool on_server,
+static s3ckpt_status consign(struct shipment *shipment, const struct outgoing_object *object, bool on_server,
                              s3ckpt_error *error)
 {
     const struct passage *passage = shipment->passage;
     uint64_t asked = passage->engine->options->part_size, usual = on_server ? SERVER_PART : STREAMED_PART;
-    uint64_t part_size = MAX(asked ? asked : usual, parcel->size / STORE_MAX_PARTS + 1);
-    size_t parts = MAX((parcel->size + part_size - 1) / part_size, 1);
+    uint64_t part_size = MAX(asked ? asked : usual, object->size / STORE_MAX_PARTS + 1);
+    size_t parts = MAX((object->size + part_size - 1) / part_size, 1);
     struct consignment *consignment = &shipment->consignments.items[shipment->consignments.count++];
-    *consignment = (struct consignment){.parcel = parcel,
+    *consignment = (struct consignment){.object = object,
                                         .on_server = on_server,
                                         .part_size = part_size,
                                         .first_part = shipment->parts,
                                         .part_count = parts,
-                                        .upload = upload_new(passage->to, parcel->key.text, part_size),
+                                        .upload = upload_new(passage->to, object->key.text, part_size),
                                         .parts_left = parts};
     if (!consignment->upload)
         return fail_memory(error);
     shipment->parts += parts;
     if (!on_server)
-        shipment->largest_buffer = MAX(shipment->largest_buffer, MIN(part_size, parcel->size));
+        shipment->largest_buffer = MAX(shipment->largest_buffer, MIN(part_size, object->size));
     /* A key stands for one content, so the label need only tell how that is cut up and sent. */
     if (on_server || (parts > 1 && store_is_remote(passage->to))) {
         text_print(consignment->label, sizeof consignment->label, "%s%" PRIu64, on_server ? "copy" : "send",
@@ -179,35 +179,35 @@ static s3ckpt_status consign(struct shipment *shipment, const struct parcel *par
     return S3CKPT_OK;
 }
 
-static s3ckpt_status run(struct shipment *shipment, const parcel_list *parcels, const struct folder *folder,
+static s3ckpt_status run(struct shipment *shipment, const outgoing_list *objects, const struct folder *folder,
                          const struct call *call)
 {
     const struct passage *passage = shipment->passage;
     bool server_asked = false, server_copies = false;
     uint64_t present = 0;
-    if (!array_reserve(&shipment->consignments, parcels->count))
+    if (!array_reserve(&shipment->consignments, objects->count))
         return fail_memory(call->error);
-    FOR_EACH (const struct parcel, parcel, *parcels) {
-        shipment->total += parcel->size;
-        if (!parcel->suspect &&
-            folder_expect((void *)folder, parcel->key.text, parcel->size, NULL) == S3CKPT_OK) {
-            present += parcel->size;
+    FOR_EACH (const struct outgoing_object, object, *objects) {
+        shipment->total += object->size;
+        if (!object->suspect &&
+            folder_expect((void *)folder, object->key.text, object->size, NULL) == S3CKPT_OK) {
+            present += object->size;
             continue;
         }
-        if (suits_server(parcel) && !server_asked)
-            TRY(try_server(passage, parcel, &server_copies, call));
-        server_asked |= suits_server(parcel);
-        TRY(consign(shipment, parcel, server_copies && suits_server(parcel), call->error));
+        if (suits_server(object) && !server_asked)
+            TRY(try_server(passage, object, &server_copies, call));
+        server_asked |= suits_server(object);
+        TRY(consign(shipment, object, server_copies && suits_server(object), call->error));
     }
     count_bytes(shipment, &passage->copied->resumed_bytes, present);
     return workers_each_within(passage->engine->network, width, shipment->parts, ship_part, shipment, call);
 }
 
-s3ckpt_status ship(const struct passage *passage, const parcel_list *parcels, const struct folder *folder,
+s3ckpt_status ship(const struct passage *passage, const outgoing_list *objects, const struct folder *folder,
                    const struct call *call)
 {
     struct shipment shipment = {.passage = passage, .lock = PTHREAD_MUTEX_INITIALIZER};
-    s3ckpt_status status = run(&shipment, parcels, folder, call);
+    s3ckpt_status status = run(&shipment, objects, folder, call);
     FOR_EACH (struct consignment, consignment, shipment.consignments)
         upload_end(consignment->upload);
     free(shipment.consignments.items);

@@ -13,8 +13,8 @@ struct passage {
     s3ckpt_copied *copied; /* Shipping adds to its counts of bytes. */
 };
 
-/* Sends the parcels that the folder lacks, and those that are suspect. */
-s3ckpt_status ship(const struct passage *passage, const parcel_list *parcels, const struct folder *folder,
+/* Sends the objects that the folder lacks, and those that are suspect. */
+s3ckpt_status ship(const struct passage *passage, const outgoing_list *objects, const struct folder *folder,
                    const struct call *call);
 
 #endif
