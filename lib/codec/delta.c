@@ -53,7 +53,7 @@ size_t delta_encode(struct coder *coder, s3ckpt_dtype dtype, const void *base, c
 s3ckpt_status delta_apply(struct coder *coder, const void *stored, size_t stored_size, void *raw, size_t size,
                           uint32_t *raw_crc32c)
 {
-    struct delta_pass pass = {.size = size};
+    struct delta_pass pass = {.size = size, .wants_crc32c = raw_crc32c != NULL};
     if (size > CHUNK_MAX || stored_size < sizeof pass.header || stored_size > size / 2)
         return S3CKPT_DAMAGED;
     memcpy(&pass.header, stored, sizeof pass.header);
@@ -63,11 +63,13 @@ s3ckpt_status delta_apply(struct coder *coder, const void *stored, size_t stored
         return S3CKPT_DAMAGED;
     if (!(pass.work = work_of(coder)))
         return S3CKPT_NO_MEMORY;
-    /* In this copy the reader may load whole words past the end. */
+    /* In this copy the reader may load whole vectors past the end. */
     pass.stored_size = stored_size - sizeof pass.header;
-    memset(mempcpy(pass.work->stored, (const uint8_t *)stored + sizeof pass.header, pass.stored_size), 0, 16);
+    memset(mempcpy(pass.work->stored, (const uint8_t *)stored + sizeof pass.header, pass.stored_size), 0,
+           (size_t)2 * LINE);
     if (!coder->delta_path->apply(&pass, raw))
         return S3CKPT_DAMAGED;
-    *raw_crc32c = pass.raw_crc32c;
+    if (raw_crc32c)
+        *raw_crc32c = pass.raw_crc32c;
     return S3CKPT_OK;
 }

@@ -22,8 +22,8 @@ size_t delta_encode(struct coder *coder, s3ckpt_dtype dtype, const void *base, c
 
 /*
  * Applies an untrusted difference to the base in `raw`, in place, and gives the result's checksum for the
- * caller to compare. It may return S3CKPT_DAMAGED or S3CKPT_NO_MEMORY, and `raw` may then be partly changed.
- * A wrong base shows either as damage or in the checksum.
+ * caller to compare, unless `raw_crc32c` is NULL. It may return S3CKPT_DAMAGED or S3CKPT_NO_MEMORY, and `raw`
+ * may then be partly changed. A wrong base shows either as damage or in the checksum.
  */
 s3ckpt_status delta_apply(struct coder *coder, const void *stored, size_t stored_size, void *raw, size_t size,
                           uint32_t *raw_crc32c);

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
-#define deposit _pdep_u64
+#define nth_bit(bits, n) _tzcnt_u64(_pdep_u64(UINT64_C(1) << (n), bits))
 
 static INLINE __m256i load(const uint8_t *from, size_t i)
 {
@@ -73,7 +73,30 @@ static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
     } while (bits);
 }
 
+typedef uint32_t lanes __attribute__((vector_size(32)));
+
+static INLINE lanes words_at(const uint8_t *from, lanes places)
+{
+    __m256i window = load(from + places[0] / 8, 0);
+    places -= places[0] & ~7U;
+    __m256i low = _mm256_permutevar8x32_epi32(window, (__m256i)(places / 32));
+    __m256i high = _mm256_permutevar8x32_epi32(window, (__m256i)(places / 32 + 1));
+    return (lanes)(_mm256_srlv_epi32(low, (__m256i)(places % 32)) |
+                   _mm256_sllv_epi32(high, (__m256i)(32 - places % 32)));
+}
+
+static INLINE size_t group_of(const uint16_t *before, uint16_t rank)
+{
+    __m256i later[4];
+    UNROLLED for (size_t i = 0; i < 4; i++) later[i] =
+        _mm256_cmpgt_epi16(load((const uint8_t *)before, i), _mm256_set1_epi16((short)rank));
+    uint64_t mask = mask_of(_mm256_packs_epi16(later[0], later[1]), _mm256_packs_epi16(later[2], later[3]));
+    return READ_GROUPS - 1 - (size_t)__builtin_popcountll(mask);
+}
+
 #include "codec/checksum_avx2.h"
+#include "codec/delta_tally.h"
+
 #include "codec/delta_loops.h"
 
 /* pdep takes hundreds of cycles before Zen 3. */

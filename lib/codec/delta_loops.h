@@ -5,8 +5,12 @@
  *   TARGET                              the attribute of functions that use the path's instructions
  *   differing(a, b, width)              gives the mask of the elements in which two groups differ
  *   find_above(group, width, limits, masks)  gives, for each limit, the mask of the keys above it
- *   deposit(bits, mask)                 spreads the low bits over the mask
  *   list_bits(bits, first, to)          writes first + i for each set bit i, and may clobber 64 numbers
+ *   nth_bit(bits, n)                    gives the place of the set bit that has n set bits below it
+ *   lanes                               a vector of 32-bit numbers
+ *   words_at(from, places)              gives the 32 bits at each of these places, which count bits. A place
+ *                                       is 0 to 31 past the one before, or else the result may be anything
+ *   struct tally, tally_of, locate      as in delta_tally.h, which a path may include
  *
  * It also includes one of the checksum_*.h files.
  */
@@ -32,17 +36,6 @@ static INLINE uint64_t low_bits(uint64_t bits, size_t count)
 static INLINE uint32_t highest_bit(uint32_t bits)
 {
     return (uint32_t)(31 - __builtin_clz(bits));
-}
-
-static INLINE size_t list_bitmap(const uint64_t *bitmap, size_t words, uint32_t *to)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < words; i++) {
-        uint64_t bits = bitmap[i];
-        list_bits(bits, (uint32_t)(64 * i), to + count);
-        count += ones(bits);
-    }
-    return count;
 }
 
 /* ---- Lists of numbers ---- */
@@ -138,6 +131,20 @@ static INLINE void put_set(struct bit_writer *writer, const uint32_t *restrict m
     put_list(writer, gaps, count);
 }
 
+enum { LANES = sizeof(lanes) / sizeof(uint32_t) };
+
+static INLINE lanes load_lanes(const void *from)
+{
+    lanes numbers;
+    memcpy(&numbers, from, sizeof numbers);
+    return numbers;
+}
+
+static INLINE void store_lanes(void *to, lanes numbers)
+{
+    memcpy(to, &numbers, sizeof numbers);
+}
+
 struct bit_reader {
     const uint8_t *from;
     size_t at, end; /* These count bits. A reader that has passed its end has failed, and yields zeros. */
@@ -156,33 +163,51 @@ static INLINE uint64_t take_bits(struct bit_reader *reader, size_t count)
     return reader->at > reader->end ? 0 : low_bits(bits_at(reader->from, at), count);
 }
 
+/* Writes the places of the next `count` ones. It may go on to the end of a word. */
+static INLINE bool find_ones(const struct bit_reader *reader, uint32_t *places, size_t count)
+{
+    const uint8_t *from = reader->from;
+    for (size_t at = reader->at, end = reader->end, found = 0; found < count; at += 56) {
+        if (at >= end)
+            return false;
+        uint64_t bits = low_bits(bits_at(from, at), 56);
+        list_bits(bits, (uint32_t)at, places + found);
+        found += ones(bits);
+    }
+    return true;
+}
+
+/* The place of a number's one tells where its value lies, so no number waits for the one before it. */
 static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t count)
 {
     if (!count)
         return true;
-    size_t order = take_bits(reader, ORDER_BITS), found = 0;
-    const uint8_t *from = reader->from;
-    for (size_t at = reader->at; found < count; at += 56) {
-        if (at >= reader->end)
-            return false;
-        uint64_t bits = low_bits(bits_at(from, at), 56);
-        list_bits(bits, (uint32_t)at, numbers + found);
-        found += ones(bits);
-    }
-    size_t start = reader->at, at = numbers[count - 1] + 1, lengths = 0;
+    uint32_t order = (uint32_t)take_bits(reader, ORDER_BITS), start = (uint32_t)reader->at;
+    numbers[0] = start - 1;
+    if (!find_ones(reader, numbers + 1, count))
+        return false;
+    uint32_t values = numbers[count] + 1;
     /* The lengths add up to this, so the loop needs no check of the end. */
-    reader->at = at + (at - start - count) + count * order;
+    reader->at = values + (values - start - count) + count * order;
     if (reader->at > reader->end)
         return false;
-    uint32_t bias = 1U << order;
-    for (size_t i = 0; i < count; i++) {
-        size_t length = numbers[i] - start + order;
-        start = numbers[i] + 1;
-        lengths |= length;
-        uint64_t top = UINT64_C(1) << length % 64;
-        numbers[i] = (uint32_t)((bits_at(from, at) & (top - 1)) + top) - bias;
-        at += length;
+    const uint8_t *from = reader->from;
+    lanes numbering, all_lengths = {0}, one = (lanes){0} + 1;
+    for (uint32_t i = 0; i < LANES; i++)
+        numbering[i] = i;
+    /* Lanes past the end of the list get numbers without zeros. */
+    store_lanes(numbers + count + 1, numbering + values);
+    /* A value begins after the zeros of the numbers before it, and `order` more bits for each of them. */
+    lanes shifts = numbering * (order - 1) + (values - start + 1);
+    for (size_t i = 0; i < count; i += LANES, shifts += LANES * (order - 1)) {
+        lanes before = load_lanes(numbers + i), lengths = load_lanes(numbers + i + 1) - before + (order - 1);
+        lanes tops = one << lengths % 32;
+        all_lengths |= lengths;
+        store_lanes(numbers + i, (words_at(from, before + shifts) & (tops - 1)) + tops - (1U << order));
     }
+    uint32_t lengths = 0;
+    for (size_t i = 0; i < LANES; i++)
+        lengths |= all_lengths[i];
     return lengths < 32;
 }
 
@@ -222,26 +247,20 @@ static LOOP void put_class(struct bit_writer *writer, struct delta_work *work, s
     put_list(writer, work->numbers, large_count);
 }
 
-/* Fills the class's bitmap and steps. `needed` is the least number of elements that the class must have. */
+/* Fills the class's ranks and steps. `needed` is the least number of elements that the class must have. */
 static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, size_t c, size_t elements,
                             size_t *needed)
 {
-    uint32_t *numbers = work->numbers, *steps = work->classes[c].steps, *sizes = work->classes[c].ranks;
-    uint64_t *bitmap = work->bitmaps[c];
+    uint32_t *numbers = work->numbers, *sizes = work->sizes;
+    uint32_t *steps = work->classes[c].steps, *ranks = work->classes[c].ranks;
     size_t count, large;
-    if (!take_gaps(reader, numbers, &count, elements))
+    if (!take_gaps(reader, ranks, &count, elements))
         return false;
-    memset(bitmap, 0, (elements / 64 + 3) * sizeof *bitmap);
-    /* Keeping the word in a register spares a load that would wait for the last store. */
     uint64_t rank = UINT64_MAX;
-    for (uint64_t i = 0, word = 0; i < count; i++) {
-        uint64_t last = rank;
-        if ((rank += (uint64_t)numbers[i] + 1) >= elements)
-            return false;
-        word &= -(uint64_t)((rank ^ last) < 64);
-        bitmap[rank / 64] = word |= UINT64_C(1) << rank % 64;
-    }
-    *needed = rank + 1;
+    UNROLLED for (size_t i = 0; i < count; i++) ranks[i] = (uint32_t)(rank += (uint64_t)ranks[i] + 1);
+    if ((*needed = rank + 1) > elements)
+        return false;
+    memset(ranks + count, 0xff, RANKS_AT_ONCE * sizeof *ranks);
 
     size_t signs = reader->at;
     reader->at += count;
@@ -266,11 +285,12 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
 
 struct walk {
     checksum sum;
+    bool is_summed;
     bool is_behind; /* The reader has changed a strip, and checksums it while it works on the next. */
     struct delta_work *work;
     struct delta_header header;
-    uint64_t members[CLASSES]; /* So many elements of each class have gone by. */
-    uint32_t *next_step[CLASSES];
+    uint64_t members[CLASSES];    /* So many elements of each class have gone by. */
+    uint32_t *next_step[CLASSES]; /* The rank of the same change lies LIST_ROOM numbers further on. */
     uint8_t class_by_key[256];
 };
 
@@ -335,7 +355,7 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
         prefetch_group((uintptr_t)raw + offset + PREFETCH_BYTES, width);
         uint64_t changed = differing(base + offset, raw + offset, width);
         find_classes(base + offset, width, header.limits, masks[g]);
-        list_bits(changed, (uint32_t)(g * GROUP_ELEMENTS), work->places + count);
+        list_bits(changed, (uint32_t)(g * GROUP_ELEMENTS), work->strip.places + count);
         count += ones(changed);
         sum = checksum_group(sum, raw + offset, width);
     }
@@ -348,7 +368,7 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
         }
     memcpy(walk->members, members, sizeof members);
     for (size_t i = 0; i < count; i++) {
-        size_t place = work->places[i], g = place / GROUP_ELEMENTS;
+        size_t place = work->strip.places[i], g = place / GROUP_ELEMENTS;
         uint32_t old = element_at(base, place, width), step = element_at(raw, place, width) - old;
         size_t c = walk->class_by_key[key_of(old, width)];
         uint32_t *next = take_step(walk, c, &taken);
@@ -359,42 +379,66 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
     return count;
 }
 
-static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, size_t width)
+/* Gives each class's mask for each group of a strip. Groups past the end have no members. */
+static INLINE void classify_strip(struct walk *walk, const uint8_t *raw, size_t groups, size_t width,
+                                  uint64_t *masks)
 {
-    struct delta_work *work = walk->work;
     struct delta_header header = walk->header;
-    uint64_t members[CLASSES], masks[READ_GROUPS][CLASSES], changed[READ_GROUPS], taken = 0;
     size_t group_size = GROUP_ELEMENTS * width;
     checksum sum = walk->sum;
-    for (size_t g = 0; g < groups; g++)
-        find_classes(raw + g * group_size, width, header.limits, masks[g]);
-    EACH_CLASS(c)
-    members[c] = walk->members[c];
+    bool is_behind = walk->is_behind;
     for (size_t g = 0; g < groups; g++) {
-        prefetch_group((uintptr_t)raw + g * group_size + PREFETCH_BYTES, width);
-        uint64_t bits = 0;
-        EACH_CLASS(c)
-        {
-            const uint8_t *bitmap = (const uint8_t *)work->bitmaps[c];
-            uint64_t ranks = bits_at(bitmap, members[c]) | bits_at(bitmap + 1, members[c]) << 8;
-            bits |= deposit(ranks, masks[g][c]);
-            members[c] += ones(masks[g][c]);
-        }
-        changed[g] = bits;
-        if (walk->is_behind)
+        /* Memory is half as fast again if the two halves of the next strip are asked for in turn. */
+        prefetch_group((uintptr_t)raw + (READ_GROUPS + g % 2 * (READ_GROUPS / 2) + g / 2) * group_size,
+                       width);
+        uint64_t above[CLASSES - 1];
+        find_above(raw + g * group_size, width, header.limits, above);
+        UNROLLED for (size_t c = 1; c < CLASSES; c++) masks[c * READ_GROUPS + g] = above[c - 1];
+        if (is_behind)
             sum = checksum_group(sum, raw - (READ_GROUPS - g) * group_size, width);
     }
     walk->sum = sum;
-    walk->is_behind = true;
+    walk->is_behind = walk->is_summed;
+    UNROLLED for (size_t g = 0; g < READ_GROUPS; g += sizeof(lanes) / sizeof *masks)
+    {
+        lanes left = ~(lanes){0};
+        UNROLLED for (size_t c = 1; c < CLASSES; c++)
+        {
+            lanes above = load_lanes(&masks[c * READ_GROUPS + g]);
+            store_lanes(&masks[(c - 1) * READ_GROUPS + g], left ^ above);
+            left = above;
+        }
+    }
+    for (size_t g = groups; g < READ_GROUPS; g++)
+        EACH_CLASS(c)
+    masks[c * READ_GROUPS + g] = 0;
+}
+
+/* Only the classes are found for every element. All other work is in proportion to the changes. */
+static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, size_t width)
+{
+    _Alignas(LINE) uint64_t masks[CLASSES * READ_GROUPS];
+    uint16_t *spots = walk->work->strip.spots;
+    uint32_t *steps = walk->work->strip.steps;
+    size_t count = 0;
+    classify_strip(walk, raw, groups, width, masks);
     EACH_CLASS(c)
-    walk->members[c] = members[c];
-    for (size_t i = 0, count = list_bitmap(changed, groups, work->places); i < count; i++) {
-        size_t place = work->places[i];
-        uint32_t element = element_at(raw, place, width);
-        element += *take_step(walk, walk->class_by_key[key_of(element, width)], &taken);
+    {
+        struct tally tally = tally_of(&masks[c * READ_GROUPS]);
+        uint32_t *next = walk->next_step[c], passed = (uint32_t)walk->members[c];
+        for (size_t found = RANKS_AT_ONCE; found == RANKS_AT_ONCE; count += found, next += found) {
+            found = locate(&tally, next + LIST_ROOM, passed, (uint16_t)(c * STRIP_MAX), spots + count);
+            memcpy(steps + count, next, RANKS_AT_ONCE * sizeof *steps);
+        }
+        walk->next_step[c] = next;
+        walk->members[c] += tally.total;
+    }
+    for (size_t i = 0; i < count; i++) {
+        size_t mask = spots[i] / GROUP_ELEMENTS, rank = spots[i] % GROUP_ELEMENTS;
+        size_t place = mask % READ_GROUPS * GROUP_ELEMENTS + nth_bit(masks[mask], rank);
+        uint32_t element = element_at(raw, place, width) + steps[i];
         memcpy(raw + place * width, &element, width);
     }
-    pass_steps(walk, taken);
 }
 
 #define FOR_WIDTH(width, function, ...)                                                                      \
@@ -482,6 +526,7 @@ static LOOP bool apply(struct delta_pass *pass, uint8_t *raw)
         return false;
     struct walk walk;
     walk_begin(&walk, pass);
+    walk.is_summed = pass->wants_crc32c;
     size_t tail = pass->size % group_size, end = pass->size - tail;
     for (size_t at = 0; at < end; at += READ_GROUPS * group_size)
         change(&walk, raw + at, MIN(READ_GROUPS * group_size, end - at));
@@ -491,7 +536,8 @@ static LOOP bool apply(struct delta_pass *pass, uint8_t *raw)
     uint8_t last[GROUP_ELEMENTS * WIDTH_MAX] = {0};
     change(&walk, memcpy(last, raw + end, tail), group_size);
     memcpy(raw + end, last, tail);
-    pass->raw_crc32c = crc32c(crc, raw + summed, pass->size - summed);
+    if (pass->wants_crc32c)
+        pass->raw_crc32c = crc32c(crc, raw + summed, pass->size - summed);
     /* The padding was counted in the first class. */
     walk.members[0] -= GROUP_ELEMENTS - tail / width;
     for (size_t c = 0; c < CLASSES; c++)

@@ -12,7 +12,10 @@ enum { CLASSES = 4, COUNT_BITS = 19, ORDER_BITS = 5, CHANGES_MAX = 1 << 18 };
  * A strip of so many groups is worked on while it is in the first-level cache. The writer reads twice as much
  * memory, which its short strips keep busy.
  */
-enum { WRITE_GROUPS = 8, READ_GROUPS = 32, STRIP_MAX = READ_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+enum { WRITE_GROUPS = 8, READ_GROUPS = 64, STRIP_MAX = READ_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+
+/* The reader looks for so many changes of a class at a time. */
+enum { RANKS_AT_ONCE = 32 };
 
 /* Loops work on whole groups of a list, and the writer counts changes only after each strip. */
 enum { LIST_ROOM = CHANGES_MAX + STRIP_MAX + 80 };
@@ -21,17 +24,19 @@ struct delta_header {
     uint8_t width, limits[CLASSES - 1];
 };
 
-/* This is some 14 MiB of addresses, of which a chunk touches a part that grows with its changes. */
+/* This is some 15 MiB of addresses, of which a chunk touches a part that grows with its changes. */
 struct delta_work {
     /* A change takes at most 41 bits for its rank, 1 for its sign, and 37 + 63 if it is large. */
     uint8_t stored[18 * CHANGES_MAX];
-    _Alignas(LINE) uint32_t places[STRIP_MAX + GROUP_ELEMENTS];
-    /* For the reader, each class has a bit for each of its elements, which is set if that changed. */
-    uint64_t bitmaps[CLASSES][CHUNK_MAX / 64 + 9];
+    /* These list a strip's changes. The writer has their places, and the reader their spots and steps. */
+    struct {
+        _Alignas(LINE) uint32_t places[STRIP_MAX + GROUP_ELEMENTS], steps[STRIP_MAX + RANKS_AT_ONCE];
+        uint16_t spots[STRIP_MAX + RANKS_AT_ONCE];
+    } strip;
     struct {
         uint32_t steps[LIST_ROOM], ranks[LIST_ROOM];
     } classes[CLASSES];
-    uint32_t numbers[LIST_ROOM];
+    uint32_t numbers[LIST_ROOM], sizes[LIST_ROOM];
 };
 
 struct delta_pass {
@@ -39,6 +44,7 @@ struct delta_pass {
     struct delta_work *work; /* The bits that follow the header are in its `stored`. */
     size_t stored_size;      /* Encoding computes this, and applying is given it. */
     size_t size;
+    bool wants_crc32c; /* Applying computes the checksum only if this is set. */
     uint32_t raw_crc32c;
 };
 

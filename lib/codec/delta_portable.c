@@ -35,17 +35,17 @@ static INLINE void find_above(const uint8_t *group, size_t width, const uint8_t 
     }
 }
 
-/* Few of the bits are set. */
-static INLINE uint64_t deposit(uint64_t bits, uint64_t mask)
+/* Counts the set bits up to each byte, to find the byte in which this one lies. */
+static INLINE size_t nth_bit(uint64_t bits, size_t n)
 {
-    uint64_t spread = 0;
-    int count = __builtin_popcountll(mask);
-    for (int passed = 0; bits && __builtin_ctzll(bits) < count; bits &= bits - 1) {
-        for (; passed < __builtin_ctzll(bits); passed++)
-            mask &= mask - 1;
-        spread |= mask & -mask;
-    }
-    return spread;
+    const uint64_t each_byte = 0x0101010101010101;
+    uint64_t twos = bits - (bits >> 1 & 0x55 * each_byte);
+    uint64_t fours = (twos & 0x33 * each_byte) + (twos >> 2 & 0x33 * each_byte);
+    uint64_t up_to = ((fours + (fours >> 4)) & 0x0f * each_byte) * each_byte;
+    uint64_t bytes_passed = ((0x80 | n) * each_byte - up_to) >> 7 & each_byte;
+    size_t first = 8 * (size_t)(bytes_passed * each_byte >> 56);
+    n -= (uint8_t)(up_to << 8 >> first);
+    return first + (uint8_t)(set_bit_positions[0][(uint8_t)(bits >> first)] >> 8 * n);
 }
 
 static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
@@ -54,7 +54,27 @@ static INLINE void list_bits(uint64_t bits, uint32_t first, uint32_t *to)
         *to++ = first + (uint32_t)__builtin_ctzll(bits);
 }
 
+typedef uint32_t lanes __attribute__((vector_size(16)));
+
+static INLINE lanes words_at(const uint8_t *from, lanes places)
+{
+    lanes words = {0};
+    UNROLLED for (size_t i = 0; i < 4; i++) words[i] =
+        (uint32_t)(load_word(from + places[i] / 8) >> places[i] % 8);
+    return words;
+}
+
+static INLINE size_t group_of(const uint16_t *before, uint16_t rank)
+{
+    size_t group = 0;
+    UNROLLED for (size_t step = READ_GROUPS / 2; step; step /= 2) group +=
+        step & -(size_t)(before[group + step] <= rank);
+    return group;
+}
+
 #include "codec/checksum_portable.h"
+#include "codec/delta_tally.h"
+
 #include "codec/delta_loops.h"
 
 static bool is_supported(void)

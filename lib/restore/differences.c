@@ -113,15 +113,17 @@ s3ckpt_status differences_apply(const struct differences *differences, struct co
                                 const struct read *read, void *raw, uint32_t crc32c, size_t *layer)
 {
     struct wire rest = read->chunk.differences;
-    *layer = 0;
+    bool is_known = true; /* `crc32c` is that of `raw` as it now is. */
     for (struct layer next; index_next_difference(&rest, &next);) {
         struct difference_span wanted = span_of(read, &next);
         const struct difference_span *span = array_find(&differences->spans, &wanted, compare_within);
-        if (crc32c != next.crc32c_before || !span)
+        if ((is_known && crc32c != next.crc32c_before) || !span)
             return S3CKPT_DAMAGED;
-        ++*layer;
+        if (layer)
+            ++*layer;
+        is_known = layer || !wire_more(&rest);
         TRY(delta_apply(coder, span->bytes.data + (next.offset - span->start), next.stored_size, raw,
-                        read->chunk.raw_size, &crc32c));
+                        read->chunk.raw_size, is_known ? &crc32c : NULL));
     }
-    return crc32c == read->chunk.crc32c ? S3CKPT_OK : S3CKPT_DAMAGED;
+    return is_known && crc32c == read->chunk.crc32c ? S3CKPT_OK : S3CKPT_DAMAGED;
 }

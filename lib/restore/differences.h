@@ -21,8 +21,9 @@ s3ckpt_status differences_fetch(struct differences *differences, s3ckpt_checkpoi
 void differences_free(struct differences *differences);
 
 /*
- * Applies the read's differences to `raw`, whose checksum is `crc32c`, and checks every result, even where
- * there are none. With S3CKPT_DAMAGED, *layer is the number of the layer that is at fault.
+ * Applies the read's differences to `raw`, whose checksum is `crc32c`, and checks the result, even where
+ * there are none. Unless `layer` is NULL, it checks after each difference, which is slower, and adds 1 to
+ * *layer for each that it begins. So with S3CKPT_DAMAGED, that counts up to the layer at fault.
  */
 s3ckpt_status differences_apply(const struct differences *differences, struct coder *coder,
                                 const struct read *read, void *raw, uint32_t crc32c, size_t *layer);

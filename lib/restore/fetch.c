@@ -36,7 +36,7 @@ struct receiver {
     const struct differences *differences;
     struct staging staging;
     ARRAY(size_t) failed; /* The chunks of these reads did not pass their check. */
-    size_t bad_layer;     /* The last of them failed at this layer. */
+    size_t *bad_layer;    /* While one of them is fetched again, this learns at which layer it fails. */
 
     size_t next, end;
     uint64_t position;
@@ -121,14 +121,15 @@ static s3ckpt_status end_chunk(struct receiver *receiver, s3ckpt_error *error)
     const struct read *reads = fetch->plan->reads.items;
     const struct chunk *chunk = &reads[receiver->next].chunk;
     s3ckpt_status decoded = S3CKPT_OK;
-    receiver->bad_layer = 0;
+    if (receiver->bad_layer)
+        *receiver->bad_layer = 0;
     if (chunk->codec != CODEC_RAW)
         decoded = codec_decode(receiver->scratch->coder, chunk->codec, receiver->scratch->stored,
                                chunk->stored_size, receiver->raw, chunk->raw_size,
                                cache_use_for(receiver, chunk), &receiver->crc);
     if (!decoded)
         decoded = differences_apply(receiver->differences, receiver->scratch->coder, &reads[receiver->next],
-                                    receiver->raw, receiver->crc, &receiver->bad_layer);
+                                    receiver->raw, receiver->crc, receiver->bad_layer);
     if (decoded == S3CKPT_NO_MEMORY)
         return fail_memory(error);
     bool good = !decoded;
@@ -216,14 +217,16 @@ static s3ckpt_status request(struct receiver *receiver, size_t first, size_t end
     return S3CKPT_OK;
 }
 
-static s3ckpt_status request_with_differences(struct receiver *receiver, size_t number)
+static s3ckpt_status request_with_differences(struct receiver *receiver, size_t number, size_t *bad_layer)
 {
     const struct chunk_fetch *fetch = receiver->fetch;
     SCOPED(differences_free) struct differences own = {0};
     TRY(differences_fetch(&own, fetch->checkpoint, &fetch->plan->reads.items[number], 1, receiver->call));
     receiver->differences = &own;
+    receiver->bad_layer = bad_layer;
     s3ckpt_status status = request(receiver, number, number + 1);
     receiver->differences = &fetch->differences;
+    receiver->bad_layer = NULL;
     return status;
 }
 
@@ -231,21 +234,21 @@ static s3ckpt_status request_with_differences(struct receiver *receiver, size_t 
 static s3ckpt_status fetch_again(struct receiver *receiver, size_t number)
 {
     const struct chunk_fetch *fetch = receiver->fetch;
-    size_t failures = receiver->failed.count;
+    size_t failures = receiver->failed.count, bad_layer = 0;
     store_forget(fetch->checkpoint->reader);
     for (int attempt = 1; attempt < FETCH_ATTEMPTS; attempt++) {
         atomic_fetch_add(&fetch->checkpoint->traffic.retries, 1);
-        TRY(request_with_differences(receiver, number));
+        TRY(request_with_differences(receiver, number, &bad_layer));
         if (receiver->failed.count == failures)
             return S3CKPT_OK;
         receiver->failed.count = failures;
     }
     const struct read *read = &fetch->plan->reads.items[number];
     struct layer layer;
-    chunk_layer(&read->chunk, receiver->bad_layer, &layer);
+    chunk_layer(&read->chunk, bad_layer, &layer);
     checkpoint_flag_base(fetch->checkpoint, read->writer, layer.base, receiver->call);
     if (fetch->damaged) {
-        fetch->damaged[number] = (uint8_t)(receiver->bad_layer + 1);
+        fetch->damaged[number] = (uint8_t)(bad_layer + 1);
         return S3CKPT_OK;
     }
     error_set(receiver->call->error, S3CKPT_DAMAGED,

@@ -217,10 +217,9 @@ static s3ckpt_status advance(void *user, size_t index, const struct call *call)
         if (!scratch)
             return fail_memory(call->error);
         struct digest digest;
-        size_t layer;
-        good = !differences_apply(&update->differences, scratch->coder, &read, slot->raw, slot->crc32c,
-                                  &layer) &&
-               chunk_digest(slot->raw, chunk->raw_size, &digest) && !digest_compare(&digest, &chunk->digest);
+        good =
+            !differences_apply(&update->differences, scratch->coder, &read, slot->raw, slot->crc32c, NULL) &&
+            chunk_digest(slot->raw, chunk->raw_size, &digest) && !digest_compare(&digest, &chunk->digest);
         scratch_give(scratches, scratch);
     }
     hold(slot, good ? update->mirror->round : 0, chunk->crc32c, chunk->digest);

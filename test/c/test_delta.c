@@ -98,6 +98,9 @@ static size_t round_trip(s3ckpt_dtype dtype, size_t size)
             assert_int_equal(delta_apply(coder, stored, written, old, size, &applied_crc), S3CKPT_OK);
             assert_false(memcmp(old, raw, size));
             assert_int_equal(applied_crc, crc);
+            assert_int_equal(delta_apply(coder, stored, written, memcpy(old, base, size), size, NULL),
+                             S3CKPT_OK);
+            assert_false(memcmp(old, raw, size));
         }
         if (written && !path) {
             apply_as_documented(written, memcpy(old, base, size), size);
@@ -161,6 +164,25 @@ static void the_extreme_places_and_steps_survive(void **state)
     }
     memcpy(raw, base, CHUNK_MAX);
     assert_int_equal(round_trip(S3CKPT_BF16, CHUNK_MAX), 23);
+}
+
+/* The runs fill whole strips of one class, and end on either side of what the reader locates at a time. */
+static void runs_of_changes_survive(void **state)
+{
+    (void)state;
+    static const s3ckpt_dtype dtypes[] = {S3CKPT_F8_E4M3, S3CKPT_BF16, S3CKPT_F32};
+    static const size_t lengths[] = {RANKS_AT_ONCE - 1, RANKS_AT_ONCE, RANKS_AT_ONCE + 1, 2 * STRIP_MAX + 1};
+    for (size_t i = 0; i < COUNT_OF(dtypes) * COUNT_OF(lengths) * 2; i++) {
+        size_t width = float_width(dtypes[i % 3]), size = (size_t)16 * STRIP_MAX * width;
+        if (i < COUNT_OF(dtypes) * COUNT_OF(lengths))
+            memset(base, 0x3c, size);
+        else
+            fill_noise(base, size, i);
+        memcpy(raw, base, size);
+        for (size_t at = 0; at < lengths[i % 4]; at++)
+            add_to(raw, STRIP_MAX + at, width, 1);
+        assert_true(round_trip(dtypes[i % 3], size) > 0);
+    }
 }
 
 /* Without the classes, the places and signs of a 2% change would alone take 8.1 bits each. */
@@ -254,6 +276,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_size_width_and_step_survives),
         cmocka_unit_test(the_extreme_places_and_steps_survive),
+        cmocka_unit_test(runs_of_changes_survive),
         cmocka_unit_test(a_change_takes_few_bits),
         cmocka_unit_test(what_does_not_suit_is_left_alone),
         cmocka_unit_test(the_documented_example_applies),

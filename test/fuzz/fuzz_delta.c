@@ -8,7 +8,7 @@
 
 #define PREFIX 2
 /* These sizes span two strips of the reader. One rare prefix stands for the largest chunk, which is slow. */
-#define SIZES 5000
+#define SIZES 10000
 
 static const s3ckpt_dtype dtypes[] = {S3CKPT_F8_E4M3, S3CKPT_BF16, S3CKPT_F32};
 static uint8_t base[CHUNK_MAX], changed[CHUNK_MAX], stored[PREFIX + CHUNK_MAX / 2];
