@@ -19,7 +19,7 @@ static s3ckpt_status load_previous(struct commit *commit, const struct head *las
                                    struct manifest *manifest, const struct call *call)
 {
     struct series *series = commit->series;
-    struct head *previous = &commit->footing.previous;
+    struct head *previous = &commit->base_choice.previous;
     if (last->name[0] && last->id.timeline == commit->place.timeline) {
         *previous = *last;
         return manifest_parse(text->data, text->size, manifest, call->error);
@@ -45,16 +45,17 @@ static int64_t step_of(const struct commit *commit, const struct need *base)
 static s3ckpt_status list_allowed(struct commit *commit, const struct manifest *previous, s3ckpt_error *error)
 {
     need_list *bases = &commit->bases;
-    if (!manifest_is_incremental(previous) || strcmp(previous->name, commit->footing.previous.name) != 0 ||
+    if (!manifest_is_incremental(previous) ||
+        strcmp(previous->name, commit->base_choice.previous.name) != 0 ||
         strcmp(previous->name_template, commit->series->name_template) != 0)
         return S3CKPT_OK;
     for (size_t i = 0; i <= previous->needs.count; i++) {
         struct need base = i < previous->needs.count ? previous->needs.items[i] : manifest_as_need(previous);
         if (step_of(commit, &base) >= commit->step)
             break;
-        commit->footing.restart = MAX(i + 1, base.chain_saves) >= commit->longest_chain ||
-                                  base.chain_bytes / CHAIN_SIZES >= previous->bytes;
-        if (commit->footing.restart) {
+        commit->base_choice.restart = MAX(i + 1, base.chain_saves) >= commit->longest_chain ||
+                                      base.chain_bytes / CHAIN_SIZES >= previous->bytes;
+        if (commit->base_choice.restart) {
             bases->count = bases->count && bases->items[0].chain_saves == 1;
             break;
         }
@@ -83,7 +84,7 @@ static s3ckpt_status hold_bases(struct commit *commit, const struct call *call)
             return fail(call->error, S3CKPT_NOT_FOUND, "it needs data from %s, which is being deleted",
                         bases->items[i].name);
     }
-    commit->footing.last_step = step_of(commit, last);
+    commit->base_choice.last_step = step_of(commit, last);
     return S3CKPT_OK;
 }
 
@@ -108,7 +109,7 @@ void commit_choose_bases(struct commit *commit, const struct head *last, const s
         log_warn(commit->series->log, &commit->warnings,
                  "%s is written whole, since it cannot build on the checkpoint before it: %s", commit->name,
                  error.message);
-    commit->footing = (struct footing){0};
+    commit->base_choice = (struct base_choice){0};
     commit->bases.count = 0;
     commit_release_hold(commit, call->traffic);
 }

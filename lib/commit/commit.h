@@ -21,8 +21,8 @@ struct placement {
     struct head top; /* This is the latest checkpoint, if the series was scanned for it. */
 };
 
-/* A footing tells every rank of an incremental save what it may refer to. Zeroed, it allows nothing. */
-struct footing {
+/* This tells every rank of an incremental save what it may refer to. Zeroed, it allows nothing. */
+struct base_choice {
     struct head previous; /* The ranks look for their chunks in this checkpoint's indexes. */
     int64_t last_step;    /* They may use its save and those that it needs, up to this step. */
     bool restart; /* The chain is full. Its first save is worth using only if it holds most of the state. */
@@ -46,8 +46,8 @@ struct commit {
     struct commit_id found; /* This checkpoint had the name when the save began. It is zero if none had. */
     struct placement place; /* On other ranks it is a guess, until the outcome brings the timeline. */
     struct buffer index;    /* This is the rank's own index, as it was stored. */
-    struct footing footing;
-    need_list bases; /* The footing allows these saves. Publishing drops those that no rank has used. */
+    struct base_choice base_choice;
+    need_list bases; /* The base choice allows these saves. Publishing drops those that no rank has used. */
     struct key hold; /* This is empty unless a hold may be in the store. */
     struct merge merge;
     struct manifest manifest; /* It borrows `metadata` and `bases`. */
@@ -65,9 +65,9 @@ struct commit {
 s3ckpt_status commit_admit(struct commit *commit, const struct call *call);
 
 /*
- * Sets the footing of an incremental save, and holds its bases against deleters (bases.c). `last` is the
+ * Chooses the bases of an incremental save, and holds them against deleters (bases.c). `last` is the
  * checkpoint that this launch committed last, with its manifest's text, or is zeroed. Whatever goes wrong
- * only leaves the footing empty, so that the save is written whole.
+ * only leaves the choice empty, so that the save is written whole.
  */
 void commit_choose_bases(struct commit *commit, const struct head *last, const struct buffer *last_manifest,
                          const struct call *call);

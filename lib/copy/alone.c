@@ -5,7 +5,7 @@
  */
 #include <string.h>
 
-#include "copy/cargo.h"
+#include "copy/plan.h"
 #include "format/limits.h"
 
 /* Unused bytes are copied too where that saves a request. */
@@ -228,18 +228,18 @@ static s3ckpt_status repack_writer(void *user, size_t writer, const struct call 
     return status;
 }
 
-static s3ckpt_status take_objects(struct repacking *whole, struct cargo *cargo, uint64_t *stored_bytes,
+static s3ckpt_status take_objects(struct repacking *whole, struct copy_plan *plan, uint64_t *stored_bytes,
                                   s3ckpt_error *error)
 {
     struct catalog *catalog = &whole->catalog;
     for (size_t writer = 0; writer < catalog->writers.count; writer++) {
         outgoing_list *objects = &whole->writers[writer].objects;
         catalog->writers.items[writer].first_object = catalog->object_sizes.count;
-        if (!array_reserve(&cargo->objects, objects->count) ||
+        if (!array_reserve(&plan->objects, objects->count) ||
             !array_reserve(&catalog->object_sizes, objects->count))
             return fail_memory(error);
         FOR_EACH (const struct outgoing_object, object, *objects) {
-            cargo->objects.items[cargo->objects.count++] = *object;
+            plan->objects.items[plan->objects.count++] = *object;
             if (object->bulk)
                 *stored_bytes += catalog->object_sizes.items[catalog->object_sizes.count++] = object->size;
         }
@@ -248,7 +248,7 @@ static s3ckpt_status take_objects(struct repacking *whole, struct cargo *cargo, 
     return S3CKPT_OK;
 }
 
-static s3ckpt_status plan(struct repacking *whole, struct cargo *cargo, const struct call *call)
+static s3ckpt_status make_plan(struct repacking *whole, struct copy_plan *plan, const struct call *call)
 {
     const s3ckpt_checkpoint *checkpoint = whole->checkpoint;
     const struct catalog *source = &checkpoint->catalog;
@@ -263,20 +263,20 @@ static s3ckpt_status plan(struct repacking *whole, struct cargo *cargo, const st
     TRY(workers_each(checkpoint->engine->network, source->writers.count, repack_writer, whole, call));
 
     struct manifest manifest = checkpoint->manifest;
-    manifest.id = cargo->id = whole->id;
+    manifest.id = plan->id = whole->id;
     manifest.needs.count = manifest.stored_bytes = 0;
-    TRY(take_objects(whole, cargo, &manifest.stored_bytes, call->error));
+    TRY(take_objects(whole, plan, &manifest.stored_bytes, call->error));
     struct key key = key_catalog(checkpoint->name, whole->id.save, manifest.catalog_nonce);
-    if (!array_push(&cargo->objects, (struct outgoing_object){.key = key}))
+    if (!array_push(&plan->objects, (struct outgoing_object){.key = key}))
         return fail_memory(call->error);
-    struct outgoing_object *object = &cargo->objects.items[cargo->objects.count - 1];
+    struct outgoing_object *object = &plan->objects.items[plan->objects.count - 1];
     TRY(catalog_write(catalog, &object->content, &manifest.catalog, call->error));
     object->size = object->content.size;
-    return manifest_write(&manifest, &cargo->manifest, call->error);
+    return manifest_write(&manifest, &plan->manifest, call->error);
 }
 
 /* Only the last part of the save id changes, so it keeps its order among those of other saves. */
-struct commit_id cargo_id_alone(const s3ckpt_checkpoint *checkpoint)
+struct commit_id copy_id_alone(const s3ckpt_checkpoint *checkpoint)
 {
     struct commit_id id = checkpoint->manifest.id, other;
     save_id_make("", 0, id.save, checkpoint->name, other.save);
@@ -285,17 +285,17 @@ struct commit_id cargo_id_alone(const s3ckpt_checkpoint *checkpoint)
     return id;
 }
 
-s3ckpt_status cargo_plan_alone(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call)
+s3ckpt_status copy_plan_alone(struct copy_plan *plan, s3ckpt_checkpoint *checkpoint, const struct call *call)
 {
     size_t writers = checkpoint->catalog.writers.count;
     struct repacking whole = {.checkpoint = checkpoint,
-                              .id = cargo_id_alone(checkpoint),
+                              .id = copy_id_alone(checkpoint),
                               .writers = allocate(writers, sizeof *whole.writers),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
     if (!whole.writers)
         return fail_memory(call->error);
     whole.catalog.layouts = checkpoint->catalog.layouts;
-    s3ckpt_status status = plan(&whole, cargo, call);
+    s3ckpt_status status = make_plan(&whole, plan, call);
     for (size_t i = 0; i < writers; i++)
         outgoing_free(&whole.writers[i].objects);
     free(whole.writers);

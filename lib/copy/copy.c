@@ -1,11 +1,11 @@
 /*
- * A copy ships a checkpoint's objects, reads them back, and only then writes the manifest. Its save id was
+ * A copy sends a checkpoint's objects, reads them back, and only then writes the manifest. Its save id was
  * not made for the destination, so no sweep takes it for a dead save meanwhile, however long it is
  * interrupted.
  */
 #include <string.h>
 
-#include "copy/ship.h"
+#include "copy/send.h"
 #include "format/limits.h"
 #include "root.h"
 #include "series/needs.h"
@@ -18,7 +18,7 @@ struct copy {
     const char *name;
     s3ckpt_copy_options options;
     s3ckpt_copied copied;
-    struct cargo cargo;
+    struct copy_plan plan;
     struct folder folder; /* This is the latest listing at the destination. */
     struct key hold;      /* It keeps pruners from the bases. It is empty if none was written. */
     bool suspects;
@@ -66,26 +66,26 @@ static s3ckpt_status hold_needs(struct copy *copy, bool *held, const struct call
     return status == S3CKPT_NOT_FOUND ? S3CKPT_OK : status;
 }
 
-static s3ckpt_status plan(struct copy *copy, const struct call *call)
+static s3ckpt_status make_plan(struct copy *copy, const struct call *call)
 {
     const struct manifest *manifest = &copy->source->manifest;
-    struct commit_id alone = cargo_id_alone(copy->source);
+    struct commit_id alone = copy_id_alone(copy->source);
     bool exact = !manifest->needs.count || has_head(copy, &manifest->id);
     if (!exact && copy->options.keep_needs && !folder_head(&copy->folder) &&
         !folder_has(&copy->folder, alone.save, KEY_OBJECT))
         TRY(hold_needs(copy, &exact, call));
     copy->copied.made_to_stand_alone = !exact;
-    s3ckpt_status status = exact ? cargo_plan_exact(&copy->cargo, copy->source, call)
-                                 : cargo_plan_alone(&copy->cargo, copy->source, call);
+    s3ckpt_status status = exact ? copy_plan_exact(&copy->plan, copy->source, call)
+                                 : copy_plan_alone(&copy->plan, copy->source, call);
     return checkpoint_explain(copy->source, status, call);
 }
 
 /* Judges the latest listing: the name must be free or ours, and no deleter may be at work on our save. */
 static s3ckpt_status check_name(const struct copy *copy, s3ckpt_error *error)
 {
-    if (folder_head(&copy->folder) && !has_head(copy, &copy->cargo.id))
+    if (folder_head(&copy->folder) && !has_head(copy, &copy->plan.id))
         return fail(error, S3CKPT_EXISTS, "another checkpoint has that name there; `s3ckpt rm` deletes it");
-    if (folder_has(&copy->folder, copy->cargo.id.save, KEY_MARK))
+    if (folder_has(&copy->folder, copy->plan.id.save, KEY_MARK))
         return fail(
             error, S3CKPT_IO_ERROR,
             "an earlier copy of it is being deleted there; let `s3ckpt prune` or `s3ckpt rm` finish that, "
@@ -96,9 +96,9 @@ static s3ckpt_status check_name(const struct copy *copy, s3ckpt_error *error)
 static s3ckpt_status check_whole(struct copy *copy, const struct call *call)
 {
     TRY(check_name(copy, call->error));
-    FOR_EACH (const struct outgoing_object, object, copy->cargo.objects)
+    FOR_EACH (const struct outgoing_object, object, copy->plan.objects)
         TRY(folder_expect(&copy->folder, object->key.text, object->size, call->error));
-    if (copy->cargo.needs.count && check_needs(copy, call) != S3CKPT_OK)
+    if (copy->plan.needs.count && check_needs(copy, call) != S3CKPT_OK)
         return call->error->status == S3CKPT_NOT_FOUND ? call->error->status = S3CKPT_DAMAGED
                                                        : call->error->status;
     return S3CKPT_OK;
@@ -109,7 +109,7 @@ static void suspect(void *user, const char *key, const char *entry, const char *
     struct copy *copy = user;
     (void)entry;
     (void)problem;
-    FOR_EACH (struct outgoing_object, object, copy->cargo.objects)
+    FOR_EACH (struct outgoing_object, object, copy->plan.objects)
         if (strcmp(object->key.text, key) == 0)
             object->suspect = copy->suspects = true;
 }
@@ -117,10 +117,10 @@ static void suspect(void *user, const char *key, const char *entry, const char *
 static s3ckpt_status verify(struct copy *copy, const struct call *call)
 {
     s3ckpt_checkpoint *arrived;
-    FOR_EACH (struct outgoing_object, object, copy->cargo.objects)
+    FOR_EACH (struct outgoing_object, object, copy->plan.objects)
         object->suspect = false;
     s3ckpt_status status =
-        checkpoint_load_uncommitted(&arrived, copy->root, copy->name, &copy->cargo.manifest, call);
+        checkpoint_load_uncommitted(&arrived, copy->root, copy->name, &copy->plan.manifest, call);
     if (status == S3CKPT_DAMAGED)
         suspect(copy, call->error->key, NULL, NULL);
     TRY(status);
@@ -129,12 +129,12 @@ static s3ckpt_status verify(struct copy *copy, const struct call *call)
     return status;
 }
 
-static s3ckpt_status ship_and_verify(struct copy *copy, const struct call *call)
+static s3ckpt_status send_and_verify(struct copy *copy, const struct call *call)
 {
-    struct passage passage = {copy->source->series->store, copy->store, &copy->root->engine, &copy->options,
-                              &copy->copied};
+    struct copy_route route = {copy->source->series->store, copy->store, &copy->root->engine, &copy->options,
+                               &copy->copied};
     copy->copied.streamed_bytes = copy->copied.server_bytes = copy->copied.resumed_bytes = 0;
-    s3ckpt_status status = ship(&passage, &copy->cargo.objects, &copy->folder, call);
+    s3ckpt_status status = send_objects(&route, &copy->plan.objects, &copy->folder, call);
     /* Only the source can lack an object, or hold too short a one. */
     TRY(checkpoint_explain(copy->source, status, call));
     TRY(list_folder(copy, call));
@@ -144,12 +144,12 @@ static s3ckpt_status ship_and_verify(struct copy *copy, const struct call *call)
 /* Bytes may have been damaged on their way, now or in an earlier attempt, so such objects go once more. */
 static s3ckpt_status deliver(struct copy *copy, const struct call *call)
 {
-    s3ckpt_status status = ship_and_verify(copy, call);
+    s3ckpt_status status = send_and_verify(copy, call);
     if (status != S3CKPT_DAMAGED || !copy->suspects)
         return status;
     log_print(&copy->root->engine.log, S3CKPT_LOG_WARNING, "copying again what failed its check: %s",
               call->error->message);
-    status = ship_and_verify(copy, call);
+    status = send_and_verify(copy, call);
     if (status == S3CKPT_DAMAGED)
         error_append(call->error, "; it arrived so twice, so check the source with `s3ckpt verify`");
     return status;
@@ -176,20 +176,20 @@ static s3ckpt_status heed_flag(struct copy *copy, const struct call *call)
 /* As in a save's commit, only the listing after the manifest shows that no deleter took the objects. */
 static s3ckpt_status commit(struct copy *copy, const struct call *call)
 {
-    const struct buffer *manifest = &copy->cargo.manifest;
+    const struct buffer *manifest = &copy->plan.manifest;
     TRY(list_folder(copy, call));
     TRY(check_whole(copy, call));
     bool pinned;
     TRY(source_is_pinned(copy, &pinned, call));
     if (pinned)
         TRY(store_put_bytes(copy->store, key_pin(copy->name).text, "", 0, call));
-    struct key key = key_manifest(copy->name, &copy->cargo.id);
+    struct key key = key_manifest(copy->name, &copy->plan.id);
     s3ckpt_status status = store_put_bytes(copy->store, key.text, manifest->data, manifest->size, call);
     if (!status)
         status = list_folder(copy, call);
     if (!status)
         status = check_whole(copy, call);
-    if (!status && !has_head(copy, &copy->cargo.id))
+    if (!status && !has_head(copy, &copy->plan.id))
         status = fail(call->error, S3CKPT_IO_ERROR, "its manifest was deleted at once");
     if (status == S3CKPT_DAMAGED &&
         store_remove_key(copy->store, key.text, BRIEF_CALL(TIDY_UP_SECONDS, NULL, NULL)) == S3CKPT_OK) {
@@ -204,7 +204,7 @@ static s3ckpt_status commit(struct copy *copy, const struct call *call)
 
 static s3ckpt_status check_earlier_copy(struct copy *copy, const struct call *call)
 {
-    s3ckpt_status status = folder_has(&copy->folder, copy->cargo.id.save, KEY_FLAG)
+    s3ckpt_status status = folder_has(&copy->folder, copy->plan.id.save, KEY_FLAG)
                                ? fail(call->error, S3CKPT_DAMAGED, "a reader found damage in it")
                                : check_whole(copy, call);
     if (status == S3CKPT_DAMAGED)
@@ -226,9 +226,9 @@ static s3ckpt_status pin_earlier_copy(struct copy *copy, const struct call *call
 static s3ckpt_status run(struct copy *copy, const struct call *call)
 {
     TRY(list_folder(copy, call));
-    TRY(plan(copy, call));
+    TRY(make_plan(copy, call));
     TRY(check_name(copy, call->error));
-    copy->copied.skipped = has_head(copy, &copy->cargo.id);
+    copy->copied.skipped = has_head(copy, &copy->plan.id);
     if (copy->copied.skipped) {
         TRY(check_earlier_copy(copy, call));
         return pin_earlier_copy(copy, call);
@@ -258,7 +258,7 @@ s3ckpt_status s3ckpt_copy(s3ckpt_checkpoint *checkpoint, s3ckpt_root *destinatio
     /* While the outcome is unknown the hold must stay, and a pruner deletes it once it has expired. */
     if (copy.hold.text[0] && status != S3CKPT_IN_DOUBT)
         store_remove_key(copy.store, copy.hold.text, BRIEF_CALL(TIDY_UP_SECONDS, NULL, NULL));
-    cargo_free(&copy.cargo);
+    copy_plan_free(&copy.plan);
     folder_free(&copy.folder);
     if (status) {
         error_prepend(&detail, "copy of %s to %s failed: ", copy.name, copy.store->url);

@@ -6,7 +6,7 @@ struct axis {
     size_t count, to, from;
 };
 
-struct copy_plan {
+struct driver_plan {
     const struct lane *lane;
     bool to_host, from_host;
     size_t width;
@@ -14,14 +14,14 @@ struct copy_plan {
     s3ckpt_error *error;
 };
 
-static bool can_be_rows(const struct copy_plan *plan, struct axis axis)
+static bool can_be_rows(const struct driver_plan *plan, struct axis axis)
 {
     size_t most = (size_t)plan->lane->max_pitch;
     return axis.to >= plan->width && axis.from >= plan->width && axis.to <= most && axis.from <= most;
 }
 
 /* The driver takes the distance between slices as a number of rows. */
-static bool can_be_slices(const struct copy_plan *plan, struct axis axis)
+static bool can_be_slices(const struct driver_plan *plan, struct axis axis)
 {
     struct axis rows = plan->rows;
     return axis.to % rows.to == 0 && axis.from % rows.from == 0 && axis.to / rows.to >= rows.count &&
@@ -38,7 +38,7 @@ static struct axis axis_of(const struct transfer *transfer, int d)
 }
 
 /* Moves the one or two loops that save the most calls from the transfer into the plan. */
-static void take_axes(struct copy_plan *plan, struct transfer *transfer)
+static void take_axes(struct driver_plan *plan, struct transfer *transfer)
 {
     int rows = -1, slices = -1;
     size_t most = 1;
@@ -73,7 +73,7 @@ static void take_axes(struct copy_plan *plan, struct transfer *transfer)
 
 static int submit(void *user, uint64_t to, uint64_t from)
 {
-    const struct copy_plan *plan = user;
+    const struct driver_plan *plan = user;
     const struct lane *lane = plan->lane;
     if (plan->slices.count > 1) {
         CUDA_MEMCPY3D copy = {PLANE(plan, to, from), .srcHeight = plan->slices.from / plan->rows.from,
@@ -100,11 +100,11 @@ s3ckpt_status lane_copy(const struct lane *lane, enum device_direction direction
     transfer_simplify(&rest);
     if (rest.run == 0)
         return S3CKPT_OK;
-    struct copy_plan plan = {.lane = lane,
-                             .to_host = direction == DEVICE_TO_HOST,
-                             .from_host = direction == HOST_TO_DEVICE,
-                             .width = rest.run,
-                             .error = error};
+    struct driver_plan plan = {.lane = lane,
+                               .to_host = direction == DEVICE_TO_HOST,
+                               .from_host = direction == HOST_TO_DEVICE,
+                               .width = rest.run,
+                               .error = error};
     take_axes(&plan, &rest);
     return (s3ckpt_status)transfer_walk(&rest, rest.ndim, submit, &plan);
 }

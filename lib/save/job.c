@@ -88,7 +88,7 @@ void job_release(s3ckpt_job *job)
     free(job->receipts.items);
     buffer_free(&job->commit.warnings);
     pthread_cond_destroy(&job->changed);
-    pthread_cond_destroy(&job->herald.woken);
+    pthread_cond_destroy(&job->reporter.woken);
     pthread_mutex_destroy(&job->lock);
     free(job);
 }
@@ -162,7 +162,7 @@ s3ckpt_progress s3ckpt_job_progress(s3ckpt_job *job)
     if (!usable(job))
         return (s3ckpt_progress){.silent_rank = -1};
     LOCKED(&job->lock);
-    return herald_progress(job);
+    return reporter_progress(job);
 }
 
 const s3ckpt_report *s3ckpt_job_report(s3ckpt_job *job)

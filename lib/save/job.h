@@ -13,10 +13,10 @@
 #define SAVE_JOB_H
 
 #include "engine/engine.h"
-#include "save/herald.h"
 #include "save/limits.h"
 #include "save/peers.h"
 #include "save/plan.h"
+#include "save/reporter.h"
 #include "save/saver.h"
 
 enum job_state {
@@ -142,7 +142,7 @@ struct s3ckpt_job {
     struct capture capture;
     struct encoding encoding;
     struct stream stream;
-    struct herald herald;
+    struct progress_reporter reporter;
     struct limit_clock limit_clock;
     s3ckpt_report report;
 };

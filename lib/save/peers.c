@@ -10,7 +10,7 @@
 #define DONE "done-"
 #define FAILED "failed-"
 /* A rank waits no longer for the coordinator to begin a save, since its trainer may be waiting meanwhile. */
-#define FOOTING_SECONDS 60.0
+#define BASE_CHOICE_SECONDS 60.0
 
 static struct key folder_key(const struct peers *peers)
 {
@@ -244,13 +244,13 @@ static s3ckpt_status follow(struct peers *peers, const struct receipt *receipt, 
     return status;
 }
 
-static s3ckpt_status hear_footing(struct peers *peers, const char *key, const struct call *call)
+static s3ckpt_status hear_base_choice(struct peers *peers, const char *key, const struct call *call)
 {
     struct ranks *ranks = peers->ranks;
     struct commit *commit = peers->commit;
-    struct footing *footing = &commit->footing;
+    struct base_choice *choice = &commit->base_choice;
     SCOPED(note_free) struct note note = {0};
-    double give_up = clock_now() + MIN(FOOTING_SECONDS, commit->series->timeout_seconds / 2);
+    double give_up = clock_now() + MIN(BASE_CHOICE_SECONDS, commit->series->timeout_seconds / 2);
     TRY(note_read(ranks, key, &note, call));
     for (double pause = 0; !note.found && clock_now() < give_up;) {
         if (pause > CANCEL_POLL_SECONDS)
@@ -258,27 +258,28 @@ static s3ckpt_status hear_footing(struct peers *peers, const char *key, const st
         TRY(notes_pause(ranks, &pause, call));
         TRY(note_read(ranks, key, &note, call));
     }
-    if (note.found && note.data.size == sizeof *footing)
-        memcpy(footing, note.data.data, sizeof *footing);
+    if (note.found && note.data.size == sizeof *choice)
+        memcpy(choice, note.data.data, sizeof *choice);
     else
         log_warn(
             ranks->log, &commit->warnings,
             "rank %d writes its part of %s whole, since the coordinator named no base in time; every rank "
             "must have the same incremental option",
             ranks->rank, commit->name);
-    footing->previous.name[NAME_SIZE - 1] = footing->previous.id.save[SAVE_ID_SIZE - 1] = '\0';
+    choice->previous.name[NAME_SIZE - 1] = choice->previous.id.save[SAVE_ID_SIZE - 1] = '\0';
     return S3CKPT_OK;
 }
 
-s3ckpt_status peers_share_footing(struct peers *peers, const struct call *call)
+s3ckpt_status peers_share_base_choice(struct peers *peers, const struct call *call)
 {
     struct ranks *ranks = peers->ranks;
+    /* The key keeps this name so that ranks of different releases still find the note. */
     struct key key = note_key(ranks, KIND "%08" PRIx32 "/footing", peers->round);
     if (ranks->world_size == 1)
         return S3CKPT_OK;
-    return is_coordinator(ranks) ? note_post(ranks, key.text, NULL, &peers->commit->footing,
-                                             sizeof peers->commit->footing, call)
-                                 : hear_footing(peers, key.text, call);
+    return is_coordinator(ranks) ? note_post(ranks, key.text, NULL, &peers->commit->base_choice,
+                                             sizeof peers->commit->base_choice, call)
+                                 : hear_base_choice(peers, key.text, call);
 }
 
 s3ckpt_status peers_poll(struct peers *peers, const struct call *call)

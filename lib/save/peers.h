@@ -24,10 +24,10 @@ s3ckpt_status peers_begin(struct peers *peers, s3ckpt_error *error);
 void peers_end(struct peers *peers);
 
 /*
- * The coordinator tells the others the footing that it has chosen. A rank that does not hear it in time has
+ * The coordinator tells the others which bases it has chosen. A rank that does not hear it in time has
  * none, and writes its part whole.
  */
-s3ckpt_status peers_share_footing(struct peers *peers, const struct call *call);
+s3ckpt_status peers_share_base_choice(struct peers *peers, const struct call *call);
 /* Fails if the save has failed on another rank. Call it now and then during the upload. */
 s3ckpt_status peers_poll(struct peers *peers, const struct call *call);
 /* Commits the save, or waits for the coordinator to do so. Call it once this rank's index is stored. */

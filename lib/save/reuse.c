@@ -26,7 +26,7 @@ static s3ckpt_status fetch_receipt(const struct commit *commit, struct receipt *
                                    const struct call *call)
 {
     struct store *store = commit->series->store;
-    const struct head *previous = &commit->footing.previous;
+    const struct head *previous = &commit->base_choice.previous;
     SCOPED(manifest_free) struct manifest manifest = {0};
     SCOPED(catalog_free) struct catalog catalog = {0};
     TRY(manifest_load(store, previous->name, &previous->id, &manifest, call));
@@ -39,46 +39,47 @@ static s3ckpt_status fetch_receipt(const struct commit *commit, struct receipt *
 }
 
 /* This gathers the chunks of the previous index. */
-struct harvest {
+struct chunk_search {
     struct reuse *reuse;
     uint64_t allowed; /* This has a bit for each of the bases. */
     uint64_t bytes, usable_bytes;
 };
 
-static bool is_usable(const struct harvest *harvest, const struct chunk *chunk)
+static bool is_usable(const struct chunk_search *search, const struct chunk *chunk)
 {
     struct wire differences = chunk->differences;
-    bool usable = chunk->codec != CODEC_ZEROS && (harvest->allowed >> chunk->base & 1);
+    bool usable = chunk->codec != CODEC_ZEROS && (search->allowed >> chunk->base & 1);
     /* A copy that was made to stand alone starts a new chain, but its chunks keep their differences. */
     size_t count = 0;
     for (struct layer layer; usable && index_next_difference(&differences, &layer);)
-        usable = (harvest->allowed >> layer.base & 1) && ++count < LIMIT_BASES;
+        usable = (search->allowed >> layer.base & 1) && ++count < LIMIT_BASES;
     return usable;
 }
 
-static s3ckpt_status harvest_piece(struct harvest *harvest, struct piece piece, s3ckpt_error *error)
+static s3ckpt_status search_piece(struct chunk_search *search, struct piece piece, s3ckpt_error *error)
 {
-    struct reuse *reuse = harvest->reuse;
+    struct reuse *reuse = search->reuse;
     for (struct chunk chunk; index_next_chunk(&piece, &reuse->index.head.summary, &chunk);) {
-        harvest->bytes += chunk.raw_size;
-        if (!is_usable(harvest, &chunk))
+        search->bytes += chunk.raw_size;
+        if (!is_usable(search, &chunk))
             continue;
-        harvest->usable_bytes += chunk.raw_size;
+        search->usable_bytes += chunk.raw_size;
         if (!array_push(&reuse->chunks, chunk))
             return fail_memory(error);
     }
     return wire_verdict(&piece.chunks, error);
 }
 
-static s3ckpt_status harvest_block(struct harvest *harvest, const struct buffer *content, s3ckpt_error *error)
+static s3ckpt_status search_block(struct chunk_search *search, const struct buffer *content,
+                                  s3ckpt_error *error)
 {
     struct wire block = wire_over(content->data, content->size);
     for (struct record record; index_next_record(&block, &record);) {
         for (struct piece piece; index_next_piece(&record, &piece);)
-            TRY(harvest_piece(harvest, piece, error));
+            TRY(search_piece(search, piece, error));
         for (struct claim claim; index_next_claim(&record, &claim);)
             if (wire_more(&claim.copy.chunks))
-                TRY(harvest_piece(harvest, claim.copy, error));
+                TRY(search_piece(search, claim.copy, error));
     }
     return S3CKPT_OK;
 }
@@ -93,23 +94,23 @@ static int compare_chunks(const void *left, const void *right)
 static s3ckpt_status gather_chunks(struct reuse *reuse, const struct commit *commit, struct writer_id writer,
                                    s3ckpt_error *error)
 {
-    const struct footing *footing = &commit->footing;
+    const struct base_choice *choice = &commit->base_choice;
     const struct index_summary *summary = &reuse->index.head.summary;
-    struct harvest harvest = {.reuse = reuse};
+    struct chunk_search search = {.reuse = reuse};
     if (!(summary->features & FEATURE_BIT(FEATURE_INCREMENTAL)))
         return S3CKPT_OK;
-    struct index_base own = {footing->previous.name, footing->previous.id.save, writer, summary->object_sizes,
+    struct index_base own = {choice->previous.name, choice->previous.id.save, writer, summary->object_sizes,
                              summary->object_count};
     for (size_t i = 0; i <= summary->base_count && i < LIMIT_BASES; i++) {
         int64_t step;
         reuse->bases[i] = i ? summary->bases[i - 1] : own;
         if (name_to_step(commit->series->name_template, reuse->bases[i].name, &step) &&
-            step <= footing->last_step)
-            harvest.allowed |= UINT64_C(1) << i;
+            step <= choice->last_step)
+            search.allowed |= UINT64_C(1) << i;
     }
     for (size_t i = 0; i < reuse->index.head.blocks.count; i++)
-        TRY(harvest_block(&harvest, &reuse->index.blocks[i].content, error));
-    if (footing->restart && harvest.usable_bytes < harvest.bytes / 2)
+        TRY(search_block(&search, &reuse->index.blocks[i].content, error));
+    if (choice->restart && search.usable_bytes < search.bytes / 2)
         reuse->chunks.count = 0;
     array_sort(&reuse->chunks, compare_chunks);
     return S3CKPT_OK;
@@ -118,7 +119,7 @@ static s3ckpt_status gather_chunks(struct reuse *reuse, const struct commit *com
 s3ckpt_status reuse_load(struct reuse *reuse, const struct commit *commit, const struct last_commit *last,
                          const struct call *call)
 {
-    const struct head *previous = &commit->footing.previous;
+    const struct head *previous = &commit->base_choice.previous;
     if (!previous->name[0])
         return S3CKPT_OK;
     bool remembered = strcmp(last->receipt.save, previous->id.save) == 0;

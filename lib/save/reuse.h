@@ -28,7 +28,7 @@ struct reuse {
     ARRAY(struct chunk) chunks; /* These may be used, and are sorted by digest. */
 };
 
-/* Loads what the commit's footing allows. After a failure, the reuse finds nothing. */
+/* Loads what the commit's choice of bases allows. After a failure, the reuse finds nothing. */
 s3ckpt_status reuse_load(struct reuse *reuse, const struct commit *commit, const struct last_commit *last,
                          const struct call *call);
 void reuse_free(struct reuse *reuse);

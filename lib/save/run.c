@@ -32,13 +32,13 @@ static s3ckpt_status job_status(s3ckpt_job *job, s3ckpt_error *error)
     return job->error.status ? error_copy(error, &job->error) : S3CKPT_OK;
 }
 
-static s3ckpt_status find_footing(s3ckpt_job *job, const struct call *call)
+static s3ckpt_status find_bases(s3ckpt_job *job, const struct call *call)
 {
     struct commit *commit = &job->commit;
     struct saver *saver = job->saver;
     if (commit->publishes)
         commit_choose_bases(commit, &saver->last.head, &saver->last.manifest, call);
-    TRY(peers_share_footing(&job->peers, call));
+    TRY(peers_share_base_choice(&job->peers, call));
     if (reuse_load(&job->reuse, commit, &saver->last, call) && job_going(job))
         log_warn(commit->series->log, &commit->warnings, "rank %d writes its part of %s whole: %s",
                  job->peers.ranks->rank, commit->name, call->error->message);
@@ -54,7 +54,7 @@ static s3ckpt_status admit(s3ckpt_job *job, const struct call *call)
     if (job->among_peers)
         TRY(peers_begin(&job->peers, call->error));
     TRY(commit_admit(&job->commit, call));
-    return job->commit.incremental ? find_footing(job, call) : S3CKPT_OK;
+    return job->commit.incremental ? find_bases(job, call) : S3CKPT_OK;
 }
 
 static s3ckpt_status confirm(s3ckpt_job *job, s3ckpt_error *error)
@@ -275,7 +275,7 @@ void job_run(struct task *task)
     s3ckpt_status status = S3CKPT_OK;
     bool failed = false;
     heartbeat_start(job->peers.ranks->heartbeat);
-    herald_start(job);
+    reporter_start(job);
     pthread_mutex_lock(&job->lock);
     for (enum job_state state; (state = job_next_state(job, status)) != JOB_ENDED;) {
         job->state = state;
@@ -288,7 +288,7 @@ void job_run(struct task *task)
         pthread_mutex_lock(&job->lock);
     }
     heartbeat_stop(job->peers.ranks->heartbeat);
-    herald_stop(job);
+    reporter_stop(job);
     write_result(job, failed ? &error : NULL);
     stream_end(job);
     peers_end(&job->peers);

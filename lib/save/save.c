@@ -135,7 +135,7 @@ static s3ckpt_job *new_job(s3ckpt_root *root, uint32_t round)
                                    .writer.rank = (uint32_t)root->ranks.rank,
                                    .world_size = root->ranks.world_size},
                         .peers = {.ranks = &root->ranks, .commit = &job->commit, .round = round},
-                        .herald = {.woken = PTHREAD_COND_INITIALIZER, .others.silent_rank = -1},
+                        .reporter = {.woken = PTHREAD_COND_INITIALIZER, .others.silent_rank = -1},
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .changed = PTHREAD_COND_INITIALIZER};
     s3ckpt_job **link = &root->saver->jobs;
@@ -165,7 +165,7 @@ static s3ckpt_status start(s3ckpt_job *job, int64_t step, const s3ckpt_state *st
         job_fail(job, error);
     job->saver->due = job->urgent ? job->started : job->cancel.deadline;
     job->report.blocked_seconds = clock_now() - job->started;
-    herald_init(job);
+    reporter_init(job);
     capture_start(job);
     workers_submit(job->saver->commit, &job->commit_task);
     if (!status && job->blocking) {

@@ -15,9 +15,10 @@ struct saver *saver_new(int copy_threads)
                             .gpu_wait = workers_new("s3ckpt-gpu-wait", 1, false),
                             .commit = workers_new("s3ckpt-commit", 1, false),
                             .sweep = workers_new("s3ckpt-sweep", 1, true),
-                            .herald = workers_new("s3ckpt-progress", 1, false),
+                            .reporter = workers_new("s3ckpt-progress", 1, false),
                             .copiers = workers_new("s3ckpt-copy", copy_threads, false)};
-    if (saver->capture && saver->gpu_wait && saver->commit && saver->sweep && saver->herald && saver->copiers)
+    if (saver->capture && saver->gpu_wait && saver->commit && saver->sweep && saver->reporter &&
+        saver->copiers)
         return saver;
     saver_free(saver);
     return NULL;
@@ -29,7 +30,7 @@ void saver_free(struct saver *saver)
         return;
     workers_free(saver->commit);
     workers_free(saver->sweep);
-    workers_free(saver->herald);
+    workers_free(saver->reporter);
     workers_free(saver->capture);
     workers_free(saver->gpu_wait);
     workers_free(saver->copiers);
@@ -70,7 +71,7 @@ void saver_end_sweep(struct saver *saver, struct cancel *cancel)
         return;
     struct cancel due = {.deadline = saver->due, .parent = cancel};
     struct cancel patience = {.deadline = clock_now() + TIDY_UP_SECONDS, .parent = &due};
-    for (; atomic_load(&saver->sweeping) || atomic_load(&saver->heralds); clock_sleep(0.001))
+    for (; atomic_load(&saver->sweeping) || atomic_load(&saver->reporters); clock_sleep(0.001))
         if (cancel_check(&patience, NULL) != S3CKPT_OK)
             cancel_request(&saver->stop_sweeping);
     if (saver)

@@ -7,7 +7,7 @@
 
 struct saver {
     /* Each of these is one thread, and so takes the saves in order. */
-    struct workers *capture, *gpu_wait, *commit, *sweep, *herald;
+    struct workers *capture, *gpu_wait, *commit, *sweep, *reporter;
     struct workers *copiers;
     s3ckpt_job *jobs; /* A job stays listed until it has ended and any failure has been reported. */
     double due; /* The last save had to end by this time, from clock_now. It is 0 if there was no hurry. */
@@ -24,7 +24,7 @@ struct saver {
     struct cancel stop_sweeping;
     atomic_bool sweeping;
 
-    atomic_int heralds; /* So many have yet to end, which they do within seconds of their saves. */
+    atomic_int reporters; /* So many have yet to end, which they do within seconds of their saves. */
 };
 
 /* Returns NULL if memory or threads run out. */
@@ -37,8 +37,8 @@ s3ckpt_status saver_reap(struct saver *saver, const s3ckpt_job *before, s3ckpt_e
 /* Sweeps the series in the background, unless a sweep is still running. Only the commit thread calls this. */
 void saver_start_sweep(struct saver *saver, struct series *series);
 /*
- * Gives a running sweep a few seconds, but no time past `due`, and then stops it. It waits for the heralds
- * too. Call it once every save has ended. It accepts NULL.
+ * Gives a running sweep a few seconds, but no time past `due`, and then stops it. It waits for the progress
+ * reporters too. Call it once every save has ended. It accepts NULL.
  */
 void saver_end_sweep(struct saver *saver, struct cancel *cancel);
 /* Call this once every save has been reaped. */

@@ -103,7 +103,7 @@ void job_schedule(s3ckpt_job *job)
         /* A blocking save sends host memory from where it lies, and a failed GPU may still be copying. */
         job->capture.done = !job->blocking && !atomic_load(&job->device_failed);
     }
-    herald_update(job);
+    reporter_update(job);
     limits_observe(job);
     pthread_cond_broadcast(&job->changed);
 }

@@ -72,24 +72,24 @@ void shard_fill(struct shard *shard, uint32_t seed)
     fill_noise(shard->ballast, shard->layout.ballast, seed);
 }
 
-struct harvest {
+struct seed_set {
     uint32_t *seeds;
     size_t count;
 };
 
-static void reap(void *user, uint32_t *element, uint32_t base)
+static void add_seed(void *user, uint32_t *element, uint32_t base)
 {
-    struct harvest *harvest = user;
-    for (size_t i = 0; i < harvest->count; i++)
-        if (harvest->seeds[i] == *element - base)
+    struct seed_set *found = user;
+    for (size_t i = 0; i < found->count; i++)
+        if (found->seeds[i] == *element - base)
             return;
-    if (harvest->count < SHARD_SEEDS)
-        harvest->seeds[harvest->count++] = *element - base;
+    if (found->count < SHARD_SEEDS)
+        found->seeds[found->count++] = *element - base;
 }
 
 size_t shard_seeds(struct shard *shard, uint32_t seeds[SHARD_SEEDS])
 {
-    struct harvest harvest = {seeds, 0};
-    each_element(shard, reap, &harvest);
-    return harvest.count;
+    struct seed_set found = {seeds, 0};
+    each_element(shard, add_seed, &found);
+    return found.count;
 }

@@ -1,4 +1,4 @@
-#include "copy/cargo.h"
+#include "copy/plan.h"
 
 #include <string.h>
 
@@ -19,22 +19,22 @@ static s3ckpt_status add_object(void *user, const char *key, uint64_t size, s3ck
 /* The text is kept as it is, with any fields that this release does not know. */
 static s3ckpt_status keep_manifest(void *user, const struct buffer *stored, s3ckpt_error *error)
 {
-    struct cargo *cargo = user;
+    struct copy_plan *plan = user;
     SCOPED(manifest_free) struct manifest parsed = {0};
     TRY(manifest_parse(buffer_text(stored), stored->size, &parsed, error));
-    buffer_append(&cargo->manifest, stored->data, stored->size);
-    return cargo->manifest.failed ? fail_memory(error) : S3CKPT_OK;
+    buffer_append(&plan->manifest, stored->data, stored->size);
+    return plan->manifest.failed ? fail_memory(error) : S3CKPT_OK;
 }
 
-s3ckpt_status cargo_plan_exact(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call)
+s3ckpt_status copy_plan_exact(struct copy_plan *plan, s3ckpt_checkpoint *checkpoint, const struct call *call)
 {
     const struct manifest *manifest = &checkpoint->manifest;
-    cargo->id = manifest->id;
-    cargo->needs = manifest->needs;
-    TRY(catalog_objects(&checkpoint->catalog, manifest, checkpoint->name, add_object, &cargo->objects,
+    plan->id = manifest->id;
+    plan->needs = manifest->needs;
+    TRY(catalog_objects(&checkpoint->catalog, manifest, checkpoint->name, add_object, &plan->objects,
                         call->error));
     return record_fetch(checkpoint->series->store, key_manifest(checkpoint->name, &manifest->id).text, 0, 0,
-                        keep_manifest, cargo, call);
+                        keep_manifest, plan, call);
 }
 
 void outgoing_free(outgoing_list *objects)
@@ -47,8 +47,8 @@ void outgoing_free(outgoing_list *objects)
     *objects = (outgoing_list){0};
 }
 
-void cargo_free(struct cargo *cargo)
+void copy_plan_free(struct copy_plan *plan)
 {
-    outgoing_free(&cargo->objects);
-    buffer_free(&cargo->manifest);
+    outgoing_free(&plan->objects);
+    buffer_free(&plan->manifest);
 }

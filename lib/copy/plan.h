@@ -1,9 +1,9 @@
 /*
- * A cargo is all that a copy must put into a checkpoint's folder at the destination. It follows from the
+ * A plan lists all that a copy must put into a checkpoint's folder at the destination. It follows from the
  * source alone, so an interrupted copy plans the same objects again, and can keep those that have arrived.
  */
-#ifndef COPY_CARGO_H
-#define COPY_CARGO_H
+#ifndef COPY_PLAN_H
+#define COPY_PLAN_H
 
 #include "restore/checkpoint.h"
 
@@ -26,7 +26,7 @@ struct outgoing_object {
 typedef ARRAY(struct outgoing_object) outgoing_list;
 
 /* It is empty when zeroed. Free it whatever happens. */
-struct cargo {
+struct copy_plan {
     outgoing_list objects;
     struct commit_id id;
     struct buffer manifest;
@@ -34,12 +34,12 @@ struct cargo {
 };
 
 /* Plans a copy of every object as it is. */
-s3ckpt_status cargo_plan_exact(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call);
+s3ckpt_status copy_plan_exact(struct copy_plan *plan, s3ckpt_checkpoint *checkpoint, const struct call *call);
 /* Plans a copy that also holds what the checkpoint uses of earlier saves, and so needs none of them. */
-s3ckpt_status cargo_plan_alone(struct cargo *cargo, s3ckpt_checkpoint *checkpoint, const struct call *call);
+s3ckpt_status copy_plan_alone(struct copy_plan *plan, s3ckpt_checkpoint *checkpoint, const struct call *call);
 /* Returns the id of that copy. Its objects have other contents, so they must have other keys. */
-struct commit_id cargo_id_alone(const s3ckpt_checkpoint *checkpoint);
-void cargo_free(struct cargo *cargo);
+struct commit_id copy_id_alone(const s3ckpt_checkpoint *checkpoint);
+void copy_plan_free(struct copy_plan *plan);
 void outgoing_free(outgoing_list *objects);
 
 #endif

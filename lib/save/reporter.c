@@ -1,4 +1,4 @@
-#include "save/herald.h"
+#include "save/reporter.h"
 
 #include "save/job.h"
 #include "store/deletion.h"
@@ -11,35 +11,35 @@
 #define SETTLE_SECONDS 1.0
 #define DELETE_SECONDS 2.0
 
-void herald_init(s3ckpt_job *job)
+void reporter_init(s3ckpt_job *job)
 {
-    job->herald.own = (struct rank_progress){.rank = job->peers.ranks->rank,
-                                             .world_size = job->commit.world_size,
-                                             .expected = job->among_peers,
-                                             .bytes = job->plan.bytes};
+    job->reporter.own = (struct rank_progress){.rank = job->peers.ranks->rank,
+                                               .world_size = job->commit.world_size,
+                                               .expected = job->among_peers,
+                                               .bytes = job->plan.bytes};
 }
 
 /* A batch counts once its block is free again, so chunks that need no upload count too. */
-void herald_update(s3ckpt_job *job)
+void reporter_update(s3ckpt_job *job)
 {
     if (job->error.status || job->state == JOB_FAILING)
         return;
     if (job->state > JOB_UPLOADING)
-        job->herald.own.fraction = 1;
+        job->reporter.own.fraction = 1;
     else if (job->batch_count)
-        job->herald.own.fraction = (double)job->stream.blocks_released / (double)job->batch_count;
+        job->reporter.own.fraction = (double)job->stream.blocks_released / (double)job->batch_count;
 }
 
-s3ckpt_progress herald_progress(const s3ckpt_job *job)
+s3ckpt_progress reporter_progress(const s3ckpt_job *job)
 {
-    const struct herald *herald = &job->herald;
-    s3ckpt_progress progress = herald->others;
+    const struct progress_reporter *reporter = &job->reporter;
+    s3ckpt_progress progress = reporter->others;
     if (progress.ranks_counted)
-        progress.age_seconds += clock_now() - herald->others_read;
-    progress_add(&progress, &herald->own);
+        progress.age_seconds += clock_now() - reporter->others_read;
+    progress_add(&progress, &reporter->own);
     if (job->state == JOB_ENDED && !job->error.status) {
         progress.bytes_done = progress.bytes_total;
-        progress.slowest_rank = job->upload_only ? herald->own.rank : job->report.ranks.slowest_rank;
+        progress.slowest_rank = job->upload_only ? reporter->own.rank : job->report.ranks.slowest_rank;
         progress.slowest_fraction = 1;
         progress.silent_rank = -1;
         progress.age_seconds = 0;
@@ -50,30 +50,30 @@ s3ckpt_progress herald_progress(const s3ckpt_job *job)
 /* Returns false if the save is over first. */
 static bool pause_for(s3ckpt_job *job, double seconds)
 {
-    struct herald *herald = &job->herald;
+    struct progress_reporter *reporter = &job->reporter;
     double end = clock_now() + seconds;
     LOCKED(&job->lock);
-    while (!atomic_load(&herald->over.requested) && clock_now() < end)
-        clock_wait(&herald->woken, &job->lock, end - clock_now());
-    return !atomic_load(&herald->over.requested);
+    while (!atomic_load(&reporter->over.requested) && clock_now() < end)
+        clock_wait(&reporter->woken, &job->lock, end - clock_now());
+    return !atomic_load(&reporter->over.requested);
 }
 
 static struct rank_progress own_progress(s3ckpt_job *job)
 {
     LOCKED(&job->lock);
-    return job->herald.own;
+    return job->reporter.own;
 }
 
 static void read_others(s3ckpt_job *job)
 {
-    struct herald *herald = &job->herald;
+    struct progress_reporter *reporter = &job->reporter;
     s3ckpt_progress others;
-    if (progress_read(job->commit.series->store, job->commit.save, herald->own.rank, &others,
-                      BRIEF_CALL(TIDY_UP_SECONDS, &herald->over, NULL)) != S3CKPT_OK)
+    if (progress_read(job->commit.series->store, job->commit.save, reporter->own.rank, &others,
+                      BRIEF_CALL(TIDY_UP_SECONDS, &reporter->over, NULL)) != S3CKPT_OK)
         return;
     LOCKED(&job->lock);
-    herald->others = others;
-    herald->others_read = clock_now();
+    reporter->others = others;
+    reporter->others_read = clock_now();
 }
 
 static void log_line(s3ckpt_job *job)
@@ -99,14 +99,14 @@ static double next_pause(const s3ckpt_job *job)
 /* A note that cannot be posted or deleted does no harm, and the sweep takes what is left. */
 static void run(struct task *task)
 {
-    s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, herald.task);
-    struct herald *herald = &job->herald;
+    s3ckpt_job *job = CONTAINER_OF(task, s3ckpt_job, reporter.task);
+    struct progress_reporter *reporter = &job->reporter;
     struct store *store = job->commit.series->store;
     struct saver *saver = job->saver;
     bool gathers = job->among_peers && job->commit.publishes && job->commit.world_size > 1, posted = false;
     while (pause_for(job, posted ? next_pause(job) : MAX(FIRST_SECONDS, next_pause(job)))) {
         struct rank_progress own = own_progress(job);
-        progress_post(store, job->commit.save, &own, BRIEF_CALL(TIDY_UP_SECONDS, &herald->over, NULL));
+        progress_post(store, job->commit.save, &own, BRIEF_CALL(TIDY_UP_SECONDS, &reporter->over, NULL));
         posted = true;
         if (gathers && pause_for(job, SETTLE_SECONDS))
             read_others(job);
@@ -114,25 +114,25 @@ static void run(struct task *task)
             log_line(job);
     }
     if (posted)
-        store_remove_key(store, progress_key(job->commit.save, &herald->own).text,
+        store_remove_key(store, progress_key(job->commit.save, &reporter->own).text,
                          BRIEF_CALL(DELETE_SECONDS, NULL, NULL));
     job_release(job);
-    atomic_fetch_sub(&saver->heralds, 1);
+    atomic_fetch_sub(&saver->reporters, 1);
 }
 
-void herald_start(s3ckpt_job *job)
+void reporter_start(s3ckpt_job *job)
 {
     /* The process may be about to end, and a save without an id has failed already. */
     if (job->urgent || !job->commit.save[0])
         return;
     atomic_fetch_add(&job->owners, 1);
-    atomic_fetch_add(&job->saver->heralds, 1);
-    job->herald.task.run = run;
-    workers_submit(job->saver->herald, &job->herald.task);
+    atomic_fetch_add(&job->saver->reporters, 1);
+    job->reporter.task.run = run;
+    workers_submit(job->saver->reporter, &job->reporter.task);
 }
 
-void herald_stop(s3ckpt_job *job)
+void reporter_stop(s3ckpt_job *job)
 {
-    cancel_request(&job->herald.over);
-    pthread_cond_signal(&job->herald.woken);
+    cancel_request(&job->reporter.over);
+    pthread_cond_signal(&job->reporter.woken);
 }
