@@ -139,21 +139,44 @@ static void warn_of_effects(const struct copier *copier, const s3ckpt_info *info
     s3ckpt_close(root, NULL);
 }
 
-/* As with cp(1), the destination may end in the checkpoint's own name. */
-static void drop_name(char *url, const char *name)
+/* Returns where `name` starts in the URL if it is the last folder there, or else NULL. A bucket is no folder.
+ */
+static char *find_last_folder(char *url, const char *name)
 {
     size_t length = strlen(url), tail = strlen(name);
     while (length > 0 && url[length - 1] == '/')
         length--;
-    char *start = url + length - (length > tail ? tail : length);
+    if (length < tail)
+        return NULL;
+    char *start = url + length - tail;
     bool is_bucket = start - url >= 3 && strncmp(start - 3, "://", 3) == 0;
-    if (start > url && start[-1] == '/' && !is_bucket && strncmp(start, name, tail) == 0)
-        *start = '\0';
+    return (start == url || start[-1] == '/') && !is_bucket && strncmp(start, name, tail) == 0 ? start : NULL;
 }
 
 static s3ckpt_status open_destination(struct copier *copier)
 {
+    s3ckpt_close(copier->to.root, NULL);
+    copier->to.root = NULL;
     return s3ckpt_open(&copier->to.root, copier->destination, &copier->to.options, &copier->from.error);
+}
+
+/* As with cp(1), the destination may be the copy's own URL. A root that merely has the same name stays one.
+ */
+static s3ckpt_status open_destination_of(struct copier *copier, const char *name)
+{
+    char *folder = find_last_folder(copier->destination, name);
+    s3ckpt_listing *listing;
+    s3ckpt_status status = open_destination(copier);
+    if (status == S3CKPT_OK && folder)
+        status = s3ckpt_list(copier->to.root, true, &listing, &copier->from.error);
+    if (status != S3CKPT_OK || !folder)
+        return status;
+    bool is_root = s3ckpt_listing_count(listing) > 0;
+    s3ckpt_listing_free(listing);
+    if (is_root)
+        return S3CKPT_OK;
+    snprintf(folder, strlen(folder) + 1, "%s", folder == copier->destination ? "." : "");
+    return open_destination(copier);
 }
 
 static s3ckpt_status copy_chosen(struct copier *copier)
@@ -163,11 +186,10 @@ static s3ckpt_status copy_chosen(struct copier *copier)
     if (status != S3CKPT_OK)
         return status;
     const s3ckpt_info *info = s3ckpt_checkpoint_info(checkpoint);
-    if (copier->from.parent_url && copier->from.name)
-        drop_name(copier->destination, copier->from.name);
-    status = open_destination(copier);
+    const char *name = copier->from.name ? copier->from.name : info->name;
+    status = open_destination_of(copier, name);
     if (status == S3CKPT_OK)
-        status = copy_one(copier, checkpoint, copier->from.name ? copier->from.name : info->name);
+        status = copy_one(copier, checkpoint, name);
     if (status == S3CKPT_OK && strcmp(copier->name, info->name) == 0)
         warn_of_effects(copier, info);
     s3ckpt_checkpoint_close(checkpoint);

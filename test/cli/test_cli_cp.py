@@ -54,6 +54,37 @@ def test_the_latest_a_step_and_all_go_between_directories_and_buckets(
     assert restores_as(there, model)
 
 
+@pytest.mark.parametrize(
+    ("name", "choice"), [("1steps", ["--step", 1]), ("2steps", []), ("final", ["--name", "final"])]
+)
+def test_the_destination_may_be_the_url_of_the_copy(
+    cli, cli_json, names, save_steps, model, root, out, bucket, name, choice
+):
+    save_steps(root, 1, 2)
+    cli("save", model, root, "--name", "final")
+    for there in (out, f"s3://{bucket}", f"s3://{bucket}/run"):
+        cli("cp", root, f"{there}/{name}", *choice)
+        assert names(there) == [name]
+        assert cli_json("cp", root, f"{there}/{name}/", *choice)[0]["skipped"]
+    assert snapshot(out / name) == snapshot(root / name)
+
+
+def test_a_bare_name_is_a_folder_here_but_a_root_of_that_name_stays_a_root(
+    cli, names, save_steps, model, root, out, bucket, monkeypatch
+):
+    for name in ("final", bucket):
+        cli("save", model, root, "--name", name)
+    save_steps(root, 1)
+    save_steps(out / "final", 5)
+    monkeypatch.chdir(out)
+    cli("cp", root, "1steps")
+    assert snapshot(out / "1steps") == snapshot(root / "1steps")
+    cli("cp", root, "final", "--name", "final")
+    assert sorted(names(out / "final")) == ["5steps", "final"]
+    cli("cp", root, f"s3://{bucket}", "--name", bucket)
+    assert names(f"s3://{bucket}") == [bucket]
+
+
 @pytest.mark.real_s3
 def test_one_store_copies_on_the_server(cli, cli_json, restores_as, large, minio, bucket, proxy):
     source, other = f"s3://{bucket}/a b+é%20", minio.new_bucket()
