@@ -21,6 +21,7 @@ struct copy {
     struct copy_plan plan;
     struct folder folder; /* This is the latest listing at the destination. */
     struct key hold;      /* It keeps pruners from the bases. It is empty if none was written. */
+    bool pinned;          /* The source was pinned when the copy began. */
     bool suspects;
 };
 
@@ -155,20 +156,14 @@ static s3ckpt_status deliver(struct copy *copy, const struct call *call)
     return status;
 }
 
-static s3ckpt_status source_is_pinned(struct copy *copy, bool *pinned, const struct call *call)
+/* Looks for the source's pin and flag. A quick copy would turn known damage into a checkpoint that counts as
+ * whole. */
+static s3ckpt_status look_at_source(struct copy *copy, const struct call *call)
 {
-    SCOPED(folder_free) struct folder pins = {0};
-    TRY(folder_list_part(copy->source->series->store, copy->name, "pin", SIZE_MAX, &pins, call));
-    *pinned = folder_is_pinned(&pins);
-    return S3CKPT_OK;
-}
-
-/* A quick copy would turn damage that is known into a checkpoint that pruners count as whole. */
-static s3ckpt_status heed_flag(struct copy *copy, const struct call *call)
-{
-    SCOPED(folder_free) struct folder flags = {0};
-    TRY(folder_list_part(copy->source->series->store, copy->name, "damaged-", SIZE_MAX, &flags, call));
-    if (folder_has(&flags, copy->source->manifest.id.save, KEY_FLAG))
+    SCOPED(folder_free) struct folder top = {0};
+    TRY(folder_list_top(copy->source->series->store, copy->name, &top, call));
+    copy->pinned = folder_is_pinned(&top);
+    if (folder_has(&top, copy->source->manifest.id.save, KEY_FLAG))
         copy->options.quick = false;
     return S3CKPT_OK;
 }
@@ -179,9 +174,7 @@ static s3ckpt_status commit(struct copy *copy, const struct call *call)
     const struct buffer *manifest = &copy->plan.manifest;
     TRY(list_folder(copy, call));
     TRY(check_whole(copy, call));
-    bool pinned;
-    TRY(source_is_pinned(copy, &pinned, call));
-    if (pinned)
+    if (copy->pinned)
         TRY(store_put_bytes(copy->store, key_pin(copy->name).text, "", 0, call));
     struct key key = key_manifest(copy->name, &copy->plan.id);
     s3ckpt_status status = store_put_bytes(copy->store, key.text, manifest->data, manifest->size, call);
@@ -216,9 +209,7 @@ static s3ckpt_status check_earlier_copy(struct copy *copy, const struct call *ca
 /* The source may have been pinned since the earlier copy. */
 static s3ckpt_status pin_earlier_copy(struct copy *copy, const struct call *call)
 {
-    bool pinned;
-    TRY(source_is_pinned(copy, &pinned, call));
-    return pinned && !folder_is_pinned(&copy->folder)
+    return copy->pinned && !folder_is_pinned(&copy->folder)
                ? s3ckpt_pin(copy->root, S3CKPT_NO_STEP, copy->name, call->error)
                : S3CKPT_OK;
 }
@@ -228,13 +219,12 @@ static s3ckpt_status run(struct copy *copy, const struct call *call)
     TRY(list_folder(copy, call));
     TRY(make_plan(copy, call));
     TRY(check_name(copy, call->error));
+    TRY(look_at_source(copy, call));
     copy->copied.skipped = has_head(copy, &copy->plan.id);
     if (copy->copied.skipped) {
         TRY(check_earlier_copy(copy, call));
         return pin_earlier_copy(copy, call);
     }
-    if (copy->options.quick)
-        TRY(heed_flag(copy, call));
     TRY(deliver(copy, call));
     return commit(copy, call);
 }

@@ -31,16 +31,28 @@ static int compare_objects(const void *a, const void *b)
     return strcmp(((const struct folder_object *)a)->key, ((const struct folder_object *)b)->key);
 }
 
-s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start, size_t most,
-                               struct folder *folder, const struct call *call)
+static s3ckpt_status list(struct store *store, const char *name, const char *start, bool shallow, size_t most,
+                          struct folder *folder, const struct call *call)
 {
     struct key copy = key_format("%s", name); /* `name` may point into the folder that is freed here. */
     folder_free(folder);
     text_print(folder->name, NAME_SIZE, "%s", copy.text);
-    TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, *start, see_object,
+    TRY(store->ops->list(store, key_format("%s/%s", copy.text, start).text, shallow, see_object,
                          &(struct folder_lister){folder, most}, call));
     array_sort(&folder->objects, compare_objects);
     return S3CKPT_OK;
+}
+
+s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start, size_t most,
+                               struct folder *folder, const struct call *call)
+{
+    return list(store, name, start, *start, most, folder, call);
+}
+
+s3ckpt_status folder_list_top(struct store *store, const char *name, struct folder *folder,
+                              const struct call *call)
+{
+    return list(store, name, "", true, SIZE_MAX, folder, call);
 }
 
 s3ckpt_status folder_list(struct store *store, const char *name, struct folder *folder,

@@ -31,6 +31,9 @@ s3ckpt_status folder_list(struct store *store, const char *name, struct folder *
 /* Lists only the names that begin with `start`, and gives up with S3CKPT_CANCELLED after `most` objects. */
 s3ckpt_status folder_list_part(struct store *store, const char *name, const char *start, size_t most,
                                struct folder *folder, const struct call *call);
+/* Lists the manifests, the pin, the marks, the flags and the holds, but not the objects of the saves. */
+s3ckpt_status folder_list_top(struct store *store, const char *name, struct folder *folder,
+                              const struct call *call);
 void folder_free(struct folder *folder);
 
 /* Returns the manifest that is the folder's checkpoint, or NULL. No other code decides which one that is. */

@@ -316,6 +316,23 @@ def test_a_quick_copy_does_not_pass_known_damage_as_whole(cli, cli_json, save_st
     assert [item["state"] for item in cli_json("ls", out)] == ["incomplete"]
 
 
+def test_one_listing_finds_both_the_pin_and_the_flag(cli, cli_json, save_steps, minio, bucket, proxy, out):
+    def listings(*command):
+        before = proxy.count("ListObjectsV2")
+        cli(*command, "--endpoint-url", proxy.endpoint)
+        return [request.query for request in proxy.seen("ListObjectsV2")[before:]]
+
+    source = f"s3://{bucket}"
+    save_steps(source, 1)
+    cli("pin", source, "--step", 1)
+    (item,) = cli_json("ls", source)
+    minio.client.put_object(Bucket=bucket, Key=f"1steps/damaged-{item['save_id']}", Body=b"")
+    to_open = listings("inspect", source, "--name", "1steps")
+    to_copy = listings("cp", source, out, "--name", "1steps", "--quick")
+    assert [(query["prefix"], query["delimiter"]) for query in to_copy[len(to_open) :]] == [("1steps/", "/")]
+    assert [(item["state"], item["pinned"]) for item in cli_json("ls", out)] == [("committed", True)]
+
+
 def test_a_copy_that_overtakes_higher_steps_is_warned_of(cli, save_steps, root, out):
     save_steps(root, 9)
     save_steps(root, 1, options=["--rewind"])
