@@ -17,8 +17,8 @@ struct differ {
  */
 static bool is_compared(const struct command_line *settings, const char *name)
 {
-    static const char *const attributes[] = {".s3ckpt/executable/", ".s3ckpt/private/", ".s3ckpt/group-only/",
-                                             ".s3ckpt/folder/"};
+    static const char *const attributes[] = {S3CKPT_ATTR_EXECUTABLE, S3CKPT_ATTR_PRIVATE,
+                                             S3CKPT_ATTR_GROUP_ONLY, S3CKPT_ATTR_FOLDER};
     for (size_t i = 0; i < sizeof attributes / sizeof *attributes; i++)
         if (strncmp(name, attributes[i], strlen(attributes[i])) == 0)
             return is_selected(settings, name) || is_selected(settings, name + strlen(attributes[i]));

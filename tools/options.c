@@ -4,8 +4,6 @@
 
 #include "command.h"
 
-#define BOOKKEEPING ".s3ckpt/"
-
 const struct option general_options[] = {
     {"template", "T", OPTION_TEXT, SETTING(name_template), "the series to use, such as 'llama-{step}steps'",
      0},
@@ -107,6 +105,6 @@ static bool matches(const struct texts *globs, const char *name)
 bool is_selected(const struct command_line *settings, const char *name)
 {
     bool wanted = settings->select.count ? matches(&settings->select, name)
-                                         : strncmp(name, BOOKKEEPING, strlen(BOOKKEEPING)) != 0;
+                                         : strncmp(name, S3CKPT_BOOKKEEPING, strlen(S3CKPT_BOOKKEEPING)) != 0;
     return wanted && !matches(&settings->exclude, name);
 }

@@ -29,7 +29,7 @@ static bool is_content(struct record record, const struct index_head *head)
     struct piece piece;
     struct chunk chunk;
     uint64_t bytes = form_bytes(&record.form);
-    if (!bytes || strncmp(record.name, BOOKKEEPING, strlen(BOOKKEEPING)) == 0)
+    if (!bytes || strncmp(record.name, S3CKPT_BOOKKEEPING, strlen(S3CKPT_BOOKKEEPING)) == 0)
         return false;
     if (record.form.kind != S3CKPT_KIND_VALUE)
         return true;

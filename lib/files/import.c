@@ -180,11 +180,11 @@ static s3ckpt_status choose_model(struct importer *importer)
 static s3ckpt_status add_source(struct importer *importer, const struct source_file *source)
 {
     mode_t mode = source->seen.st_mode;
-    TRY(S_ISDIR(mode) ? add_start(importer, source, ATTR_FOLDER, 0) : add_file(importer, source));
+    TRY(S_ISDIR(mode) ? add_start(importer, source, S3CKPT_ATTR_FOLDER, 0) : add_file(importer, source));
     if (!S_ISDIR(mode) && (mode & S_IXUSR))
-        TRY(add_start(importer, source, ATTR_EXECUTABLE, 0));
+        TRY(add_start(importer, source, S3CKPT_ATTR_EXECUTABLE, 0));
     if (source_is_private(source))
-        TRY(add_start(importer, source, mode & S_IRGRP ? ATTR_GROUP_ONLY : ATTR_PRIVATE, 0));
+        TRY(add_start(importer, source, mode & S_IRGRP ? S3CKPT_ATTR_GROUP_ONLY : S3CKPT_ATTR_PRIVATE, 0));
     return S3CKPT_OK;
 }
 

@@ -92,14 +92,14 @@ static bool has_attribute(const struct export_plan *plan, const char *kind, cons
 
 mode_t imported_denied(const struct export_plan *plan, const char *entry)
 {
-    if (has_attribute(plan, ATTR_PRIVATE, entry))
+    if (has_attribute(plan, S3CKPT_ATTR_PRIVATE, entry))
         return S_IRWXG | S_IRWXO;
-    return has_attribute(plan, ATTR_GROUP_ONLY, entry) ? S_IWGRP | S_IRWXO : 0;
+    return has_attribute(plan, S3CKPT_ATTR_GROUP_ONLY, entry) ? S_IWGRP | S_IRWXO : 0;
 }
 
 void imported_permissions(const struct export_plan *plan, const char *entry, struct output *output)
 {
-    output->executable = has_attribute(plan, ATTR_EXECUTABLE, entry);
+    output->executable = has_attribute(plan, S3CKPT_ATTR_EXECUTABLE, entry);
     output->denied = imported_denied(plan, entry);
 }
 

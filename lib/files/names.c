@@ -24,7 +24,7 @@ const char *name_of_entry(struct buffer *name, const char *attribute, const char
         bool starts_key = at == outside || at[-1] == '/';
         bool leaves_empty_key = *at == '/' && (starts_key || !at[1]);
         if (*at == '%' || (*at == '#' && starts_key) || leaves_empty_key ||
-            (at == outside && name_after(at, ATTR_ANY)))
+            (at == outside && name_after(at, S3CKPT_BOOKKEEPING)))
             buffer_print(name, "%%%02X", (unsigned)*at);
         else
             buffer_append(name, at, 1);

@@ -5,17 +5,9 @@
 #include "format/keys.h"
 #include "s3/text.h"
 
-/*
- * An import stores a file's attributes as blobs. Each is named by one of these prefixes and the file's entry
- * name. All but the header are empty, and count only by being there.
- */
-#define ATTR_ANY BOOKKEEPING
-#define ATTR_HEADER ATTR_ANY "header/"         /* The file's tensors are entries, and this is its header. */
-#define ATTR_INDEX ATTR_ANY "index/"           /* The file is the index of the model's shards. */
-#define ATTR_FOLDER ATTR_ANY "folder/"         /* The path is a folder that is empty or private. */
-#define ATTR_EXECUTABLE ATTR_ANY "executable/" /* The file may be run. */
-#define ATTR_PRIVATE ATTR_ANY "private/"       /* Only the owner may read the file or folder. */
-#define ATTR_GROUP_ONLY ATTR_ANY "group-only/" /* Only the owner and the group may read it. */
+/* These attributes are stored like those that s3ckpt.h names, but depend on how a model was sharded. */
+#define ATTR_HEADER S3CKPT_BOOKKEEPING "header/" /* It is the header of a file whose tensors are entries. */
+#define ATTR_INDEX S3CKPT_BOOKKEEPING "index/"   /* The file is the index of the model's shards. */
 
 #define SAFETENSORS_SUFFIX ".safetensors"
 #define INDEX_SUFFIX ".safetensors.index.json"

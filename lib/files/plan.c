@@ -85,7 +85,7 @@ static s3ckpt_status scan_selection(struct export_planner *planner)
     bool prefix_used = !options->strip_prefix;
     const s3ckpt_entry *entry;
     for (size_t i = 0; (entry = entry_at(planner, i)); i++) {
-        if (name_after(entry->name, ATTR_ANY))
+        if (name_after(entry->name, S3CKPT_BOOKKEEPING))
             continue;
         bool taken = is_named(planner, entry->name) && !is_excluded(planner, entry->name);
         bool tensor = taken && entry->kind == S3CKPT_KIND_TENSOR;
@@ -228,7 +228,7 @@ static bool is_wanted(struct export_planner *planner, const char *name, bool fil
 
 static s3ckpt_status add_entry(struct export_planner *planner, const s3ckpt_entry *entry)
 {
-    const char *folder = name_after(entry->name, ATTR_FOLDER);
+    const char *folder = name_after(entry->name, S3CKPT_ATTR_FOLDER);
     if (folder && is_wanted(planner, folder, true)) {
         struct output *output;
         TRY(plan_add_output(planner->plan, &output, planner->error, "%s", plain_name(planner, folder)));
@@ -236,7 +236,7 @@ static s3ckpt_status add_entry(struct export_planner *planner, const s3ckpt_entr
         imported_permissions(planner->plan, folder, output);
     }
     bool is_index = planner->imported.index && strcmp(entry->name, planner->imported.index) == 0;
-    if (is_index || name_after(entry->name, ATTR_ANY) ||
+    if (is_index || name_after(entry->name, S3CKPT_BOOKKEEPING) ||
         (planner->as_imported && imported_file_of(&planner->imported, entry->name)) ||
         !is_wanted(planner, entry->name, entry->kind == S3CKPT_KIND_FILE))
         return S3CKPT_OK;

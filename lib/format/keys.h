@@ -23,7 +23,6 @@
 #define DEFAULT_TEMPLATE "{step}steps"
 #define NOTES_FOLDER ".s3ckpt/"
 #define UPLOAD_BOOKMARK ".s3ckpt-partial" /* This follows the key of an upload that can be resumed. */
-#define BOOKKEEPING ".s3ckpt/"            /* This starts the name of an entry that only describes others. */
 
 /* This holds any key. It is returned by value: assign it to keep it beyond the expression. */
 struct key {

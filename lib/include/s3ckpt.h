@@ -777,6 +777,17 @@ S3CKPT_API s3ckpt_status s3ckpt_find_series(s3ckpt_root *root,
 /* ---- Files and folders, in and out ---- */
 
 /*
+ * An entry whose name starts with S3CKPT_BOOKKEEPING only describes others. An import records that a path is
+ * an empty or private folder, may be run, or may be read only by its owner or also by its group. Each such
+ * attribute is an empty blob, named by one of these prefixes and the path's entry name.
+ */
+#define S3CKPT_BOOKKEEPING ".s3ckpt/"
+#define S3CKPT_ATTR_FOLDER S3CKPT_BOOKKEEPING "folder/"
+#define S3CKPT_ATTR_EXECUTABLE S3CKPT_BOOKKEEPING "executable/"
+#define S3CKPT_ATTR_PRIVATE S3CKPT_BOOKKEEPING "private/"
+#define S3CKPT_ATTR_GROUP_ONLY S3CKPT_BOOKKEEPING "group-only/"
+
+/*
  * Saves a file or any folder, following symbolic links, as s3ckpt_save does. The tensors of a top-level
  * safetensors model become entries under their own names. The files have been read when it returns, so
  * deleting them does no harm. One that changes before then fails the save. So does a truncated model or a

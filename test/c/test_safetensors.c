@@ -129,7 +129,7 @@ static void any_name_survives_being_an_entry(void **unused)
         text_print(outside, sizeof outside, "%s%s%s%s", parts[i % count], parts[i / count % count],
                    parts[i / count / count % count], parts[i / count / count / count]);
         const char *entry = name_of_entry(&name, "", outside);
-        assert_null(name_after(entry, ATTR_ANY));
+        assert_null(name_after(entry, S3CKPT_BOOKKEEPING));
         assert_null(strstr(entry, "//"));
         buffer_truncate(&plain, 0);
         name_append_plain(&plain, entry);

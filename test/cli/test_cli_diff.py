@@ -52,6 +52,16 @@ def test_a_mode_and_an_empty_folder_are_differences(cli, cli_json, root, tmp_pat
     assert cli_json("diff", *steps, "--exclude", "run.sh", "--exclude", "logs") == []
 
 
+@pytest.mark.parametrize(("mode", "attribute"), [(0o600, "private"), (0o640, "group-only")])
+def test_who_may_read_a_file_is_a_difference(cli, cli_json, root, tmp_path, mode, attribute):
+    folder = make_folder(tmp_path / "in", {"note": b"text"})
+    for step, permissions in enumerate([0o644, mode]):
+        (folder / "note").chmod(permissions)
+        cli("save", folder, root, "--step", step)
+    (row,) = cli_json("diff", root / "0steps", root / "1steps", status=1)
+    assert (row["change"], row["name"]) == ("added", f".s3ckpt/{attribute}/note")
+
+
 @pytest.mark.parametrize("place", [0, MIB - 1, MIB, -1])
 def test_one_bit_in_any_window_is_found(cli_json, save, place):
     weights = np.random.default_rng(0).standard_normal((2300, 1001), np.float32)

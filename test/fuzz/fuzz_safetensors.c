@@ -53,7 +53,7 @@ static void check_name(const char *outside)
 {
     struct buffer entry = {0}, plain = {0};
     name_append_plain(&plain, name_of_entry(&entry, "", outside));
-    REQUIRE(!strcmp(buffer_text(&plain), outside) && !name_after(buffer_text(&entry), ATTR_ANY));
+    REQUIRE(!strcmp(buffer_text(&plain), outside) && !name_after(buffer_text(&entry), S3CKPT_BOOKKEEPING));
     if (name_is_safe_path(outside))
         REQUIRE(*outside != '/' && !name_after(outside, "../") && !strstr(outside, "/../") &&
                 !text_ends(outside, "/.."));
