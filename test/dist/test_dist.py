@@ -1,5 +1,6 @@
 """What `make dist` leaves, in a root file system that has glibc 2.28 and no other library or program."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import zipfile
 
 import pytest
 import s3_server
-from outside import main_job, run
+from outside import incremental_job, main_job, run
 
 pytestmark = pytest.mark.full
 MACHINE = os.uname().machine
@@ -91,15 +92,28 @@ def test_the_command_does_the_main_job_over_tls(bare, tarball, server, place):
     main_job(command, root, bare.folder, bare.env)
 
 
-def test_the_wheel_installs_and_does_the_main_job_over_tls(bare, wheel, server):
+def test_the_command_saves_incrementally_follows_and_copies(bare, tarball, server):
+    run("tar", "-xzf", tarball, "--strip-components=1", cwd=bare.top)
+    bare.trust_the_server(DEBIAN)
+    incremental_job(bare.program("/bin/s3ckpt"), f"s3://{server.new_bucket()}/run", bare.folder, bare.env)
+
+
+@pytest.fixture
+def inside(bare, wheel):
+    """Installs the wheel in the root file system, and returns a script that runs Python there."""
     python = s3_server.setup("conda", "python-oldest", "python=3.10", "pip", "cffi")
     bare.mounts.append(python)
     bare.trust_the_server(DEBIAN)
     shutil.copy(wheel, bare.folder)
-    where, root = {"cwd": bare.folder, "env": bare.env}, f"s3://{server.new_bucket()}/run"
+    where = {"cwd": bare.folder, "env": bare.env}
     inside = bare.program(f"{python}/bin/python")
     assert run(inside, "-c", "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))", **where) == "glibc 2.28\n"
     run(inside, "-m", "pip", "install", "--no-index", "--user", wheel.name, **where)
+    return inside
+
+
+def test_the_wheel_installs_and_does_the_main_job_over_tls(bare, inside, server):
+    where, root = {"cwd": bare.folder, "env": bare.env}, f"s3://{server.new_bucket()}/run"
     main_job(bare.program("/work/.local/bin/s3ckpt"), root, bare.folder, bare.env)
     script = f"""
 import ssl, s3ckpt
@@ -113,6 +127,29 @@ with s3ckpt.Root({root!r}, keep=2) as root:
 """
     assert run(inside, "-c", script, **where) == "1000 2000\n"
     assert (bare.folder / "out/blobs/b.bin").read_bytes() == bytes(range(256)) * 100_000
+
+
+def test_the_wheel_saves_incrementally_follows_and_copies(bare, inside, server, cli):
+    where, root = {"cwd": bare.folder, "env": bare.env}, f"s3://{server.new_bucket()}/run"
+    incremental_job(bare.program("/work/.local/bin/s3ckpt"), root, bare.folder, bare.env)
+    script = f"""
+import random, ssl, s3ckpt
+blob, seen = bytearray(random.randbytes(8 << 20)), bytearray(8 << 20)
+state = s3ckpt.State()
+state.add_blob("b", blob)
+with s3ckpt.Root("{root}-python", incremental=True) as trainer, s3ckpt.Root(trainer.url) as reader:
+    follower = reader.follow(lambda checkpoint, wanted: wanted.add_blob("b", seen))
+    for step in (1, 2):
+        blob[step] ^= 1
+        saved = trainer.save(step, state).wait()
+        follower.fetch(60)
+        follower.apply()
+        print(saved.stored_bytes >> 20, seen == blob)
+"""
+    assert run(inside, "-c", script, **where) == "8 True\n1 True\n"
+    # This system's OpenSSL gives the same digests as the bundled one, so it finds every chunk unchanged.
+    cli("save", bare.folder / "tuned", root, "--step", 3, "--incremental", env=server.env)
+    assert json.loads(cli("ls", root, "--json", env=server.env).stdout)[2]["stored_bytes"] == 0
 
 
 def test_the_bundled_libraries_cannot_clash(wheel, tmp_path):

@@ -43,5 +43,30 @@ def main_job(command, root, folder, env):
     assert (folder / "back/model.safetensors").read_bytes() == file.read_bytes()
 
 
+def incremental_job(command, root, folder, env):
+    """Saves two incremental steps, follows them, and copies the second so that it stands alone."""
+
+    def result(*arguments):
+        return json.loads(run(command, *arguments, "--json", cwd=folder, env=env))
+
+    files = {"frozen": random.Random(0).randbytes(7 << 20)}
+    (folder / "tuned").mkdir()
+    for step in (1, 2):
+        files["adapter"] = random.Random(step).randbytes(100_000)
+        for name, content in files.items():
+            (folder / "tuned" / name).write_bytes(content)
+        result("save", "tuned", root, "--step", step, "--incremental")
+        assert result("follow", root, "followed", "--until", step)["step"] == step
+        assert {name: (folder / "followed" / name).read_bytes() for name in files} == files
+    second = result("ls", root)[1]
+    assert second["needs"] == ["1steps"]
+    assert second["stored_bytes"] < 2 << 20
+    for source, copy in ((root, f"{root}-copy"), (f"{root}-copy", "copy")):
+        assert result("cp", source, copy)[0]["made_to_stand_alone"] == (source == root)
+        assert result("diff", root, copy) == []
+    result("restore", "copy", "copied")
+    assert {name: (folder / "copied" / name).read_bytes() for name in files} == files
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (CHECKOUT / page).read_text(), re.MULTILINE | re.DOTALL)
