@@ -54,6 +54,37 @@ def test_the_latest_a_step_and_all_go_between_directories_and_buckets(
     assert restores_as(there, model)
 
 
+@pytest.mark.parametrize(
+    ("name", "choice"), [("1steps", ["--step", 1]), ("2steps", []), ("final", ["--name", "final"])]
+)
+def test_the_destination_may_be_the_url_of_the_copy(
+    cli, cli_json, names, save_steps, model, root, out, bucket, name, choice
+):
+    save_steps(root, 1, 2)
+    cli("save", model, root, "--name", "final")
+    for there in (out, f"s3://{bucket}", f"s3://{bucket}/run"):
+        cli("cp", root, f"{there}/{name}", *choice)
+        assert names(there) == [name]
+        assert cli_json("cp", root, f"{there}/{name}/", *choice)[0]["skipped"]
+    assert snapshot(out / name) == snapshot(root / name)
+
+
+def test_a_bare_name_is_a_folder_here_but_a_root_of_that_name_stays_a_root(
+    cli, names, save_steps, model, root, out, bucket, monkeypatch
+):
+    for name in ("final", bucket):
+        cli("save", model, root, "--name", name)
+    save_steps(root, 1)
+    save_steps(out / "final", 5)
+    monkeypatch.chdir(out)
+    cli("cp", root, "1steps")
+    assert snapshot(out / "1steps") == snapshot(root / "1steps")
+    cli("cp", root, "final", "--name", "final")
+    assert sorted(names(out / "final")) == ["5steps", "final"]
+    cli("cp", root, f"s3://{bucket}", "--name", bucket)
+    assert names(f"s3://{bucket}") == [bucket]
+
+
 @pytest.mark.real_s3
 def test_one_store_copies_on_the_server(cli, cli_json, restores_as, large, minio, bucket, proxy):
     source, other = f"s3://{bucket}/a b+é%20", minio.new_bucket()
@@ -283,6 +314,23 @@ def test_a_quick_copy_does_not_pass_known_damage_as_whole(cli, cli_json, save_st
     cli("verify", root, status=1)
     assert "check the source" in cli("cp", root, out, "--quick", status=1).stderr
     assert [item["state"] for item in cli_json("ls", out)] == ["incomplete"]
+
+
+def test_one_listing_finds_both_the_pin_and_the_flag(cli, cli_json, save_steps, minio, bucket, proxy, out):
+    def listings(*command):
+        before = proxy.count("ListObjectsV2")
+        cli(*command, "--endpoint-url", proxy.endpoint)
+        return [request.query for request in proxy.seen("ListObjectsV2")[before:]]
+
+    source = f"s3://{bucket}"
+    save_steps(source, 1)
+    cli("pin", source, "--step", 1)
+    (item,) = cli_json("ls", source)
+    minio.client.put_object(Bucket=bucket, Key=f"1steps/damaged-{item['save_id']}", Body=b"")
+    to_open = listings("inspect", source, "--name", "1steps")
+    to_copy = listings("cp", source, out, "--name", "1steps", "--quick")
+    assert [(query["prefix"], query["delimiter"]) for query in to_copy[len(to_open) :]] == [("1steps/", "/")]
+    assert [(item["state"], item["pinned"]) for item in cli_json("ls", out)] == [("committed", True)]
 
 
 def test_a_copy_that_overtakes_higher_steps_is_warned_of(cli, save_steps, root, out):
