@@ -15,6 +15,7 @@
  * It also includes one of the checksum_*.h files.
  */
 #include "base/size.h"
+#include "codec/checksum_lines.h"
 
 #define EACH_CLASS(c) UNROLLED for (size_t c = 0; c < CLASSES; c++)
 /* Each hot loop is a function of its own, so that its variables all fit in registers. */
@@ -331,14 +332,6 @@ static INLINE void prefetch_group(uintptr_t group, size_t width)
     UNROLLED for (size_t i = 0; i < width; i++) __builtin_prefetch((const void *)(group + i * LINE));
 }
 
-static INLINE checksum checksum_group(checksum sum, const uint8_t *group, size_t width)
-{
-    if (width == 1)
-        return checksum_add(sum, group);
-    sum = checksum_add_two(sum, group);
-    return width == 2 ? sum : checksum_add_two(sum, group + (size_t)2 * LINE);
-}
-
 /* Returns the number of changes. */
 static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const uint8_t *raw, size_t groups,
                                    size_t width)
@@ -357,7 +350,7 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
         find_classes(base + offset, width, header.limits, masks[g]);
         list_bits(changed, (uint32_t)(g * GROUP_ELEMENTS), work->strip.places + count);
         count += ones(changed);
-        sum = checksum_group(sum, raw + offset, width);
+        sum = checksum_lines(sum, raw + offset, width);
     }
     walk->sum = sum;
     memcpy(members, walk->members, sizeof members);
@@ -395,7 +388,7 @@ static INLINE void classify_strip(struct walk *walk, const uint8_t *raw, size_t 
         find_above(raw + g * group_size, width, header.limits, above);
         UNROLLED for (size_t c = 1; c < CLASSES; c++) masks[c * READ_GROUPS + g] = above[c - 1];
         if (is_behind)
-            sum = checksum_group(sum, raw - (READ_GROUPS - g) * group_size, width);
+            sum = checksum_lines(sum, raw - (READ_GROUPS - g) * group_size, width);
     }
     walk->sum = sum;
     walk->is_behind = walk->is_summed;

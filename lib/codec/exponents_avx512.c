@@ -67,7 +67,7 @@ static INLINE void stream(uint8_t *to, vector bytes)
 
 #define end_streams _mm_sfence
 
-#define HOLD(row) __asm__("" : "+v"((row)[0]))
+#define HOLD(bytes) __asm__("" : "+v"(bytes))
 
 #include "codec/checksum_avx512.h"
 #include "codec/exponents_loops.h"

@@ -15,19 +15,24 @@
  *   expand(group, mask, hits, from)  reads them back into bytes that were 0, where `hits` has 0xff
  *   stream(to, v)                    stores an aligned vector past the cache
  *   end_streams()                    makes such stores visible to other threads
- *   checksum, checksum_begin(crc), checksum_add(sum, line), checksum_end(sum)
- *                                    compute a CRC32C, a line of 64 bytes at a time
+ *   checksum, checksum_begin(crc), checksum_add(sum, line), checksum_add_two(sum, lines), checksum_end(sum)
+ *                                    compute a CRC32C, one or two lines of 64 bytes at a time
  *
  * Memory is slower than the arithmetic, so the loops keep it busy all the time. For every group they prefetch
  * some input, and write out a little of the output that they made just before.
  */
 #include "base/size.h"
+#include "codec/checksum_lines.h"
 
 /*
- * This stops the compiler from loading a row again. A path that checksums in vector registers keeps it there.
+ * These stop the compiler from loading the same bytes again. A path that checksums in vector registers
+ * defines HOLD, which keeps a vector in one. Any other keeps a copy of its lines in memory.
  */
-#ifndef HOLD
-#define HOLD(row) __asm__("" : "+m"(row))
+#ifdef HOLD
+#define HOLD_LINE(line)
+#else
+#define HOLD(bytes)
+#define HOLD_LINE(line) __asm__("" : "+m"(line))
 #endif
 
 #define VECTORS (GROUP_ELEMENTS / sizeof(vector))
@@ -75,12 +80,25 @@ static INLINE vector load(const uint8_t *from)
 {
     vector bytes;
     memcpy(&bytes, from, sizeof bytes);
+    HOLD(bytes);
     return bytes;
 }
 
 static INLINE void store(uint8_t *to, vector bytes)
 {
     memcpy(to, &bytes, sizeof bytes);
+}
+
+/* Each byte is read once, so the checksum fits the lines even if their source changes meanwhile. */
+static INLINE checksum load_lines(vector lines[][VECTORS], const uint8_t *from, size_t count, checksum sum)
+{
+    UNROLLED for (size_t k = 0; k < count; k++)
+    {
+        EACH_VECTOR (i)
+            lines[k][i] = load(from + k * LINE + i * sizeof(vector));
+        HOLD_LINE(lines[k]);
+    }
+    return checksum_lines(sum, (const uint8_t *)lines, count);
 }
 
 static INLINE size_t groups_of(size_t count)
@@ -96,32 +114,33 @@ static INLINE size_t plain_bytes(const struct exponent_code *code)
 
 /* ---- Traffic to and from memory ---- */
 
-/*
- * While one block is worked on, the next is prefetched, a share for each group. The shares take turns among
- * its quarters, since the hardware runs ahead within each page, and so more reads are in flight.
- */
+/* While one block is worked on, the next is prefetched, a share for each group. */
 struct lookahead {
     uintptr_t block;
     size_t share; /* This is the block's size divided by its groups. */
     size_t turn;
 };
 
-static INLINE void prefetch(struct lookahead *ahead, size_t lines)
+/*
+ * On AMD's processors the shares go in order, straight to the first-level cache. On others they take turns
+ * among the block's quarters, since the hardware runs ahead within each page, and so more reads are in
+ * flight. They then wait in the second-level cache until shortly before `input` reaches them.
+ */
+static INLINE void prefetch(struct lookahead *ahead, const uint8_t *input, size_t lines)
 {
-    uintptr_t address = ahead->block + ahead->turn / 4 % BLOCK_GROUPS * ahead->share;
-    if (prefetch_to_first_level)
-        UNROLLED for (size_t i = 0; i < lines; i++) __builtin_prefetch((const void *)(address + i * LINE));
-    else
+    if (prefetch_to_first_level) {
         UNROLLED for (size_t i = 0; i < lines; i++)
-            __builtin_prefetch((const void *)(address + i * LINE), 0, 2);
-    ahead->turn += BLOCK_GROUPS + 1;
-}
-
-/* Brings input from the second-level cache into the first, shortly before it is needed. */
-static INLINE void prefetch_near(const uint8_t *input, size_t lines)
-{
+            __builtin_prefetch((const void *)(ahead->block + i * LINE));
+        ahead->block += ahead->share;
+        return;
+    }
+    uintptr_t address = ahead->block + ahead->turn / 4 % BLOCK_GROUPS * ahead->share;
     UNROLLED for (size_t i = 0; i < lines; i++)
+    {
+        __builtin_prefetch((const void *)(address + i * LINE), 0, 2);
         __builtin_prefetch((const void *)((uintptr_t)input + (8 + i) * LINE));
+    }
+    ahead->turn += BLOCK_GROUPS + 1;
 }
 
 /* Output that is finished, but is still in working memory. */
@@ -132,29 +151,30 @@ struct queue {
     bool bypass_cache;
 };
 
-static INLINE void write_line(struct queue *queue)
+/* Writes up to four lines, or none if fewer are queued. */
+static INLINE void write_lines(struct queue *queue, size_t count)
 {
-    if (__builtin_expect(queue->from > queue->end - LINE, 0))
+    if (__builtin_expect(queue->end - queue->from < (ptrdiff_t)(count * LINE), 0))
         return;
-    vector line[VECTORS];
-    EACH_VECTOR (i)
-        line[i] = load(queue->from + i * sizeof(vector));
-    queue->written = checksum_add(queue->written, queue->from);
-    if (__builtin_expect(queue->bypass_cache, 1))
-        EACH_VECTOR (i)
-            stream(queue->to + i * sizeof(vector), line[i]);
-    else
-        EACH_VECTOR (i)
-            store(queue->to + i * sizeof(vector), line[i]);
-    queue->from += LINE;
-    queue->to += LINE;
+    vector lines[4][VECTORS];
+    queue->written = load_lines(lines, queue->from, count, queue->written);
+    UNROLLED for (size_t k = 0; k < count; k++, queue->to += LINE)
+    {
+        if (__builtin_expect(queue->bypass_cache, 1))
+            EACH_VECTOR (i)
+                stream(queue->to + i * sizeof(vector), lines[k][i]);
+        else
+            EACH_VECTOR (i)
+                store(queue->to + i * sizeof(vector), lines[k][i]);
+    }
+    queue->from += count * LINE;
 }
 
 static INLINE void write_whole_lines(struct queue *shared)
 {
     struct queue queue = *shared;
     while (queue.end - queue.from >= LINE)
-        write_line(&queue);
+        write_lines(&queue, 1);
     *shared = queue;
 }
 
@@ -169,6 +189,9 @@ static TARGET void write_bytes(struct queue *queue, size_t size)
 /* Queues another buffer, which frees the last one. A last, partial line moves to the front of the new one. */
 static LOOP void enqueue(struct queue *queue, uint8_t *bytes, size_t size)
 {
+    /* Otherwise a store past the cache waits for the address of each new page, and holds up all behind it. */
+    UNROLLED for (size_t at = 0; at < STRIP_BYTES; at += PAGE)
+        __builtin_prefetch((const void *)((uintptr_t)queue->to + 2 * STRIP_BYTES + at), 0, 0);
     write_whole_lines(queue);
     size_t left = (size_t)(queue->end - queue->from), unaligned = -(uintptr_t)queue->to % LINE;
     if (left)
@@ -243,8 +266,8 @@ static INLINE void encode_group(const struct code_tables *tables, unsigned bits,
     vector codes[VECTORS];
     EACH_VECTOR (i)
         codes[i] = codes_of(tables, symbols[i]);
-    uint64_t escapes = write_plane(codes, 0, planes);
-    UNROLLED for (unsigned bit = 1; bit < bits; bit++) escapes &= write_plane(codes, bit, planes);
+    uint64_t escapes = get_plane(codes, 7);
+    UNROLLED for (unsigned bit = 0; bit < bits; bit++) write_plane(codes, bit, planes);
     compact(symbols, escapes, *escaped);
     *escaped += __builtin_popcountll(escapes);
 }
@@ -285,17 +308,9 @@ static INLINE void encode_strip_of(struct encoder *encoder, const struct exponen
     uint8_t *planes = encoder->planes, *escaped = encoder->escaped;
     const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
     for (const uint8_t *end = raw + groups * width * LINE; raw < end; raw += width * LINE) {
-        prefetch(&ahead, width);
-        prefetch_near(raw, width);
-        /* Each byte is read once, so the checksum fits the stored bytes even if the caller changes them. */
+        prefetch(&ahead, raw, width);
         vector rows[4][VECTORS], symbols[VECTORS];
-        UNROLLED for (size_t k = 0; k < width; k++)
-        {
-            EACH_VECTOR (i)
-                rows[k][i] = load(raw + k * LINE + i * sizeof(vector));
-            HOLD(rows[k]);
-            sum = checksum_add(sum, (const uint8_t *)rows[k]);
-        }
+        sum = load_lines(rows, raw, width, sum);
         EACH_VECTOR (i)
             symbols[i] = turn(rows[0][i], width, rotation, 0, false);
         UNROLLED for (size_t k = 1; k < width; k++, plain += LINE)
@@ -313,7 +328,7 @@ static INLINE void encode_strip_of(struct encoder *encoder, const struct exponen
                 symbols[i] &= (uint8_t)((1 << symbol_bits) - 1);
         }
         encode_group(encoder->tables, bits, symbols, &planes, &escaped);
-        UNROLLED for (size_t k = 0; k < MAX(width - 1, 1); k++) write_line(&queue);
+        write_lines(&queue, MAX(width - 1, 1));
     }
     encoder->queue = queue;
     encoder->raw = sum;
@@ -339,7 +354,7 @@ static INLINE void encode_level_of(struct encoder *encoder, size_t level, unsign
         EACH_VECTOR (i)
             symbols[i] = load(from + i * sizeof(vector));
         encode_group(&encoder->tables[level], bits, symbols, &planes, &escaped);
-        write_line(&queue);
+        write_lines(&queue, 1);
     }
     encoder->queue = queue;
     encoder->planes = planes;
@@ -424,8 +439,7 @@ static INLINE void decode_strip_of(struct decoder *decoder, const struct exponen
     struct decoder d = *decoder;
     const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
     for (const uint8_t *end = raw + size; raw < end; raw += width * LINE) {
-        prefetch(&d.ahead, width);
-        prefetch_near(d.plain, width - 1);
+        prefetch(&d.ahead, d.plain, width);
         vector symbols[VECTORS];
         decode_group(code->levels[0].symbols, bits, &d.planes, &d.escaped, symbols);
         const uint8_t *rows = d.plain;
@@ -446,7 +460,7 @@ static INLINE void decode_strip_of(struct decoder *decoder, const struct exponen
         }
         EACH_VECTOR (i)
             store(raw + i * sizeof(vector), turn(symbols[i], width, rotation, 0, true));
-        UNROLLED for (size_t k = 0; k < width; k++) write_line(&d.queue);
+        write_lines(&d.queue, width);
     }
     *decoder = d;
 }
@@ -467,7 +481,7 @@ static INLINE void decode_level_of(struct decoder *decoder, const uint8_t *table
         decode_group(table, bits, &d.planes, &d.escaped, symbols);
         EACH_VECTOR (i)
             store(to + i * sizeof(vector), symbols[i]);
-        write_line(&d.queue);
+        write_lines(&d.queue, 1);
     }
     *decoder = d;
 }
@@ -548,7 +562,7 @@ static TARGET bool decode_blocks(const struct exponent_code *code, struct expone
         if (!take_block(code, groups, pass, &block))
             break;
         /* The next block's codes lie at its end but are read first, so prefetching begins further on. */
-        decoder.ahead = (struct lookahead){.block = (uintptr_t)pass->from + 2 * PAGE,
+        decoder.ahead = (struct lookahead){.block = (uintptr_t)pass->from + PAGE,
                                            .share = (size_t)(pass->from - decoder.plain) / BLOCK_GROUPS + 1};
         if (!decode_block(&decoder, code, &block, pass->work, &strips))
             break;

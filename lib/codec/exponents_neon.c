@@ -102,6 +102,7 @@ static INLINE void expand(vector group[], uint64_t mask, const vector hits[], co
 
 typedef uint32_t checksum;
 #define checksum_begin(crc) (~(uint32_t)(crc))
+#define checksum_add_two(sum, lines) checksum_add(checksum_add(sum, lines), (lines) + LINE)
 #define checksum_end(sum) (~(sum))
 
 static INLINE checksum checksum_add(checksum sum, const uint8_t *line)
