@@ -50,6 +50,8 @@ static size_t symbol_count(const struct code_level *level)
 void code_tables_fill(struct code_tables *tables, const struct code_level *level)
 {
     memset(tables, 0xff, sizeof *tables);
+    /* No symbol may match an unused entry, but 0xff would match the last. */
+    tables->symbol_by_low_bits[TABLE_SIZE - 1] = 0;
     for (size_t code = 0; code < symbol_count(level); code++) {
         uint8_t symbol = level->symbols[code], low_bits = symbol % TABLE_SIZE;
         if (tables->code_by_low_bits[low_bits] == 0xff) {

@@ -23,18 +23,24 @@ static INLINE __m512i load_table(const uint8_t *table)
     return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
 }
 
-static INLINE vector codes_of(const struct code_tables *tables, vector symbols)
-{
-    __m512i s = (__m512i)symbols;
-    __mmask64 listed =
-        _mm512_cmpeq_epi8_mask(s, _mm512_permutexvar_epi8(s, load_table(tables->symbol_by_low_bits)));
-    return (vector)_mm512_mask_permutexvar_epi8(_mm512_set1_epi8(-1), listed, s,
-                                                load_table(tables->code_by_low_bits));
-}
-
 static INLINE vector symbols_of(const uint8_t *table, vector codes)
 {
     return (vector)_mm512_shuffle_epi8(load_table(table), (__m512i)codes);
+}
+
+static INLINE __mmask64 unlisted(const struct code_tables *tables, vector symbols)
+{
+    return _mm512_cmpneq_epi8_mask(
+        (__m512i)symbols, (__m512i)symbols_of(tables->symbol_by_low_bits, symbols & (TABLE_SIZE - 1)));
+}
+
+#define escapes_of(tables, symbols, codes) unlisted(tables, (symbols)[0])
+
+static INLINE vector codes_of(const struct code_tables *tables, vector symbols)
+{
+    return (vector)_mm512_mask_mov_epi8(
+        (__m512i)symbols_of(tables->code_by_low_bits, symbols & (TABLE_SIZE - 1)), unlisted(tables, symbols),
+        _mm512_set1_epi8(-1));
 }
 
 static INLINE uint64_t get_plane(const vector group[], unsigned bit)

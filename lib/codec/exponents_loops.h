@@ -35,6 +35,11 @@
 #define HOLD_LINE(line) __asm__("" : "+m"(line))
 #endif
 
+/* A path may have a quicker way to the mask of the symbols that escape. */
+#ifndef escapes_of
+#define escapes_of(tables, symbols, codes) get_plane(codes, 7)
+#endif
+
 #define VECTORS (GROUP_ELEMENTS / sizeof(vector))
 #define EACH_VECTOR(i) UNROLLED for (size_t i = 0; i < VECTORS; i++)
 /* Each hot loop is a function of its own, so that its variables all fit in registers. */
@@ -190,8 +195,9 @@ static TARGET void write_bytes(struct queue *queue, size_t size)
 static LOOP void enqueue(struct queue *queue, uint8_t *bytes, size_t size)
 {
     /* Otherwise a store past the cache waits for the address of each new page, and holds up all behind it. */
-    UNROLLED for (size_t at = 0; at < STRIP_BYTES; at += PAGE)
-        __builtin_prefetch((const void *)((uintptr_t)queue->to + 2 * STRIP_BYTES + at), 0, 0);
+    for (size_t at = 0; at < size; at += PAGE)
+        __builtin_prefetch(
+            (const void *)(((uintptr_t)queue->to + at) / PAGE * PAGE + (size_t)2 * STRIP_BYTES), 0, 0);
     write_whole_lines(queue);
     size_t left = (size_t)(queue->end - queue->from), unaligned = -(uintptr_t)queue->to % LINE;
     if (left)
@@ -266,7 +272,7 @@ static INLINE void encode_group(const struct code_tables *tables, unsigned bits,
     vector codes[VECTORS];
     EACH_VECTOR (i)
         codes[i] = codes_of(tables, symbols[i]);
-    uint64_t escapes = get_plane(codes, 7);
+    uint64_t escapes = escapes_of(tables, symbols, codes);
     UNROLLED for (unsigned bit = 0; bit < bits; bit++) write_plane(codes, bit, planes);
     compact(symbols, escapes, *escaped);
     *escaped += __builtin_popcountll(escapes);
