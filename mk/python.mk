@@ -13,7 +13,7 @@ $(PYTHON_BUILT): $(BUILD)/lib/libs3ckpt.so $(BUILD)/bin/s3ckpt python/build_nati
 TEST_NEEDS_format += $(PYTHON_BUILT)
 
 PYTEST_SUITES += torch
-CONDA_SUITES += torch torch-oldest torch-newest
+CONDA_SUITES += torch
 PYTEST_COMMAND_torch = $(torch_python) -m pytest test/torch
 TEST_NEEDS_torch += python
 
@@ -21,6 +21,7 @@ TEST_NEEDS_torch += python
 TORCH_BASICS += $(patsubst %,test/torch/test_%.py,values checkpointer exact_trees exact_objects exact_ranks distributed parallelism dcp golden_torch)
 ifneq ($(filter test-full,$(MAKECMDGOALS)),)
 PYTEST_SUITES += torch-oldest torch-newest
+CONDA_SUITES += torch-oldest torch-newest
 endif
 PYTEST_COMMAND_torch-oldest = $$(scripts/setup-torch oldest) -m pytest -m 'not full' $(TORCH_BASICS)
 PYTEST_COMMAND_torch-newest = $$(scripts/setup-torch newest) -m pytest -m 'not full' $(TORCH_BASICS)

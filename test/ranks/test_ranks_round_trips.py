@@ -221,7 +221,12 @@ def test_open_uploads_are_dated_side_by_side(on_minio, proxy, minio, bucket):
 
 @pytest.mark.parametrize(
     ("server", "others_kept", "whole_bucket"),
-    [("MinIO", True, True), ("nginx", True, True), ("AmazonS3", False, False)],
+    [
+        ("MinIO", True, True),
+        # Behind a proxy, MinIO is known by a header that moto does not send.
+        pytest.param("nginx", True, True, marks=pytest.mark.real_s3),
+        ("AmazonS3", False, False),
+    ],
 )
 def test_only_minio_is_asked_for_the_whole_buckets_uploads(
     on_minio, proxy, server, others_kept, whole_bucket
