@@ -38,7 +38,9 @@ static bool find_local_cpus(const struct lane *lane, cpu_set_t *cpus)
 static void fault_in_step(char *data, size_t size)
 {
 #ifdef MADV_POPULATE_WRITE
-    if (madvise(data, size, MADV_POPULATE_WRITE) == 0)
+    /* An emulator such as qemu reports success for advice that it ignores. */
+    unsigned char resident;
+    if (madvise(data, size, MADV_POPULATE_WRITE) == 0 && mincore(data, 1, &resident) == 0 && (resident & 1))
         return;
 #endif
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
