@@ -1,11 +1,12 @@
 """The C tests and the command for aarch64, under qemu. This shows nothing of memory ordering."""
 
+import json
 import os
 import subprocess
 
 import pytest
 import s3_server
-from outside import CHECKOUT, main_job
+from outside import CHECKOUT, incremental_job, main_job
 
 pytestmark = pytest.mark.full
 TESTS = sorted(path.stem for path in CHECKOUT.glob("test/c/test_*.c"))
@@ -32,10 +33,23 @@ def test_a_c_test(build, emulated, bucket, minio, name):
     assert "PASSED" in done.stderr
 
 
-def test_what_the_command_saves_on_aarch64_restores_here(build, cli, emulated, bucket, tmp_path):
-    command, root = tmp_path / "s3ckpt", f"s3://{bucket}/run"
+@pytest.fixture
+def command(build, tmp_path):
+    command = tmp_path / "s3ckpt"
     command.write_text(f'#!/bin/sh\nexec qemu-aarch64 {build}/aarch64/bin/s3ckpt "$@"\n')
     command.chmod(0o755)
+    return command
+
+
+def test_an_incremental_run_on_aarch64_goes_on_here(command, cli, emulated, bucket, tmp_path):
+    root = f"s3://{bucket}/run"
+    incremental_job(command, root, tmp_path, emulated)
+    done = cli("save", tmp_path / "tuned", root, "--step", 3, "--incremental", "--json")
+    assert json.loads(done.stdout)["stored_bytes"] == 0
+
+
+def test_what_the_command_saves_on_aarch64_restores_here(command, cli, emulated, bucket, tmp_path):
+    root = f"s3://{bucket}/run"
     main_job(command, root, tmp_path, emulated)
     cli("restore", root, tmp_path / "here")
     assert (tmp_path / "here/model.safetensors").read_bytes() == (
