@@ -256,10 +256,12 @@ static bool is_untidy(const struct folder_summary *summary)
     return summary->saves.count > (summary_head(summary) ? 1 : 0);
 }
 
+/* The new commit is read too, since a listing dates it only to the second, which earlier ones may share. */
 static bool decides_plan(const struct folder_summary *summary)
 {
     const struct save *head = summary_head(summary);
-    return is_untidy(summary) || (head && (head->relied_on || save_is_dropped(head)));
+    return is_untidy(summary) ||
+           (head && (head->relied_on || head->verdict == KEEP_LATEST_COMMIT || save_is_dropped(head)));
 }
 
 /*

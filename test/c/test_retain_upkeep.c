@@ -459,6 +459,19 @@ TEST(a_trainer_sweeps_at_its_first_commit_and_then_hourly)
     assert_folders("6steps");
 }
 
+/* A store may date objects to the second, and then only the manifests tell these commits apart. */
+TEST(a_commit_is_the_most_recent_even_of_several_in_one_second)
+{
+    const int64_t steps[] = {1100, 600, 700}, second = shelf.now_ms + 1000;
+    client.root.series.policy = &S3CKPT_POLICY(.keep = 1);
+    for (int i = 0; i < 3; i++) {
+        shelf.now_ms = second - 1000;
+        SAVE(.step = steps[i], .committed_ms = second + 100 + i);
+    }
+    after_commit("700steps");
+    assert_folders("1100steps 700steps");
+}
+
 TEST(a_trainer_that_did_not_rewind_keeps_one_step_below_the_highest)
 {
     client.root.series.policy = &S3CKPT_POLICY(.keep = 1);
@@ -498,6 +511,7 @@ int main(void)
         CASE(deletes_are_batched_and_requests_grow_linearly),
         CASE(a_commit_costs_few_requests),
         CASE(a_trainer_sweeps_at_its_first_commit_and_then_hourly),
+        CASE(a_commit_is_the_most_recent_even_of_several_in_one_second),
         CASE(a_trainer_that_did_not_rewind_keeps_one_step_below_the_highest),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
