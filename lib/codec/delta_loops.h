@@ -257,9 +257,9 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
     size_t count, large;
     if (!take_gaps(reader, ranks, &count, elements))
         return false;
-    uint64_t rank = UINT64_MAX;
-    UNROLLED for (size_t i = 0; i < count; i++) ranks[i] = (uint32_t)(rank += (uint64_t)ranks[i] + 1);
-    if ((*needed = rank + 1) > elements)
+    uint64_t skipped = 0;
+    UNROLLED for (size_t i = 0; i < count; i++) ranks[i] = (uint32_t)((skipped += ranks[i]) + i);
+    if ((*needed = skipped + count) > elements)
         return false;
     memset(ranks + count, 0xff, RANKS_AT_ONCE * sizeof *ranks);
 
@@ -415,20 +415,22 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
     uint32_t *steps = walk->work->strip.steps;
     size_t count = 0;
     classify_strip(walk, raw, groups, width, masks);
+    struct tally tallies[CLASSES];
+    EACH_CLASS(c)
+    tallies[c] = tally_of(&masks[c * READ_GROUPS]);
     EACH_CLASS(c)
     {
-        struct tally tally = tally_of(&masks[c * READ_GROUPS]);
         uint32_t *next = walk->next_step[c], passed = (uint32_t)walk->members[c];
         for (size_t found = RANKS_AT_ONCE; found == RANKS_AT_ONCE; count += found, next += found) {
-            found = locate(&tally, next + LIST_ROOM, passed, (uint16_t)(c * STRIP_MAX), spots + count);
+            found = locate(&tallies[c], next + LIST_ROOM, passed, (uint16_t)(c * STRIP_MAX), spots + count);
             memcpy(steps + count, next, RANKS_AT_ONCE * sizeof *steps);
         }
         walk->next_step[c] = next;
-        walk->members[c] += tally.total;
+        walk->members[c] += tallies[c].total;
     }
     for (size_t i = 0; i < count; i++) {
-        size_t mask = spots[i] / GROUP_ELEMENTS, rank = spots[i] % GROUP_ELEMENTS;
-        size_t place = mask % READ_GROUPS * GROUP_ELEMENTS + nth_bit(masks[mask], rank);
+        uint32_t spot = spots[i], mask = spot / GROUP_ELEMENTS, rank = spot % GROUP_ELEMENTS;
+        size_t place = (spot & (STRIP_MAX - GROUP_ELEMENTS)) + nth_bit(masks[mask], rank);
         uint32_t element = element_at(raw, place, width) + steps[i];
         memcpy(raw + place * width, &element, width);
     }

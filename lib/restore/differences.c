@@ -78,6 +78,9 @@ static s3ckpt_status fetch_span(void *user, size_t index, const struct call *cal
     struct store *store = fetch->checkpoint->reader;
     uint64_t size = span->end - span->start;
     atomic_fetch_add(&fetch->checkpoint->stored_bytes, size);
+    if (!buffer_extend(&span->bytes, size))
+        return fail_memory(call->error);
+    buffer_truncate(&span->bytes, 0);
     TRY(store->ops->get(store,
                         checkpoint_data_key(fetch->checkpoint, span->writer, span->base, span->object).text,
                         span->start, size, store_append, &span->bytes, call));

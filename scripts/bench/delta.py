@@ -1,6 +1,6 @@
 """Incremental saves and following, on SmolLM2-135M-Instruct as train_snapshots.py trained it.
 
-usage: delta.py BUILD [PART...]        the parts are lora, sizes, speed and link
+usage: delta.py BUILD [PART...]        the parts are lora, sizes, speed, chain and link
 """
 
 import os
@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import fireworks_delta_compression as fireworks
 import peft
@@ -21,7 +23,8 @@ import s3_server
 import torch
 import zstd
 from contest import Table, Target
-from delta_link import seconds_to_follower
+from delta_chain import save_chain, seconds_to_restore
+from delta_link import ROOT, seconds_to_follower
 from s3ckpt.torch import Checkpointer
 from safetensors.torch import load_file
 from train_snapshots import STAGES, batches
@@ -152,10 +155,24 @@ class Parts:
         ]
         return "Differences of 2% on one thread", lines, targets
 
+    def chain(self) -> Result:
+        stores: dict[str, places.Place] = {
+            "AWS-like": partial(places.like_aws, 10**9),
+            "MinIO": places.minio,
+            **({"MinIO at 1 Gbit/s": places.capped} if places.in_own_namespace() else {}),
+        }
+        lines, targets = [["from", "differences", "whole, s", "halfway, s", "last, s"]], []
+        for name, place in stores.items():
+            with place() as variables, mock.patch.dict(os.environ, variables):
+                last = save_chain(ROOT, self.trained)
+                seconds = seconds_to_restore(ROOT, self.trained, [0, last // 2, last], ROUNDS)
+            lines.append([name, str(last), *(f"{each:.3f}" for each in seconds)])
+            targets.append(Target(f"{name}, last to whole", seconds[2] / seconds[0], 1.5, at_most=True))
+        return "A cold restore along a chain", lines, targets
+
     def link(self) -> Result:
         def run(incremental: bool, steps: int) -> list[float]:
-            with places.capped() as variables:
-                os.environ.update(variables)
+            with places.capped() as variables, mock.patch.dict(os.environ, variables):
                 return seconds_to_follower(self.pretrained, self.trained, incremental, steps)
 
         # Sixteen steps take in the whole save with which a chain ends.
@@ -189,7 +206,8 @@ if __name__ == "__main__":
     chosen = Parts(Path(sys.argv[1]))
     s3_server.setup("program", "minio")
     places.enter_own_namespace()
+    print(f"Measured on {places.choose_scratch(SCALE)}\n", flush=True)
     s3_server.isolate(os.environ)
     torch.set_num_threads(1)
-    for text in tables(chosen, sys.argv[2:] or ["lora", "sizes", "speed", "link"]):
+    for text in tables(chosen, sys.argv[2:] or ["lora", "sizes", "speed", "chain", "link"]):
         print(text, flush=True)

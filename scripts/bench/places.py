@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,24 @@ LINK_BYTES_PER_SECOND = 125e6
 SYSTEM_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 ONE_CERTIFICATE = "S3CKPT_BENCH_CERTIFICATE"
 OUTER_NAMESPACE = "S3CKPT_BENCH_OUTER_NAMESPACE"
+RAM_DISK = Path("/dev/shm")
+SCRATCH_BYTES = 8e9
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    processor = model[1] if model else os.uname().machine
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {processor} with {memory:.0f} GiB, shared by client and server"
+
+
+def choose_scratch(scale: float) -> str:
+    """Puts temporary files on a RAM disk if there is room, and describes that and the machine."""
+    in_ram = RAM_DISK.is_dir() and shutil.disk_usage(RAM_DISK).free > SCRATCH_BYTES * scale
+    if in_ram:
+        tempfile.tempdir = str(RAM_DISK)
+    return f"{machine()}. Files and MinIO's data are on {'a RAM disk' if in_ram else 'disk'}."
 
 
 def network_namespace() -> str:

@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import re
-import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -14,17 +12,6 @@ import s3_server
 from contestants import Contestants
 from sections import NAMES, Sections
 
-RAM_DISK = Path("/dev/shm")
-SCRATCH_BYTES = 8e9
-
-
-def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    processor = model[1] if model else os.uname().machine
-    cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of {processor} with {memory:.0f} GiB, shared by client and server"
-
 
 def measure(arguments: argparse.Namespace, kept: Path) -> None:
     # Whatever needs the network comes first.
@@ -34,10 +21,7 @@ def measure(arguments: argparse.Namespace, kept: Path) -> None:
     places.enter_own_namespace()
     s3_server.isolate(os.environ)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    in_ram = RAM_DISK.is_dir() and shutil.disk_usage(RAM_DISK).free > SCRATCH_BYTES * arguments.scale
-    if in_ram:
-        tempfile.tempdir = str(RAM_DISK)
-    where = f"{machine()}. Files and MinIO's data are on {'a RAM disk' if in_ram else 'disk'}."
+    where = places.choose_scratch(arguments.scale)
     print(f"{where}\nMedians, with the least and greatest of the runs.\n", flush=True)
 
     everything = []

@@ -1,0 +1,40 @@
+"""Times restores along a chain of differences, each by a new reader."""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from delta_link import weights_at
+from s3ckpt.torch import Checkpointer
+
+
+def save_chain(root: str, trained: Path) -> int:
+    """Saves steps from 0 on until the chain ends, and returns its last step."""
+    state = {"model": {name: tensor.clone() for name, tensor in weights_at(trained, 0).items()}}
+    step = 0
+    with Checkpointer(root, incremental=True) as checkpoints:
+        while True:
+            for name, tensor in weights_at(trained, step).items():
+                state["model"][name].copy_(tensor)
+            report = checkpoints.save(step, state).wait()
+            if step and report.stored_bytes > report.bytes / 4:
+                return step - 1
+            step += 1
+
+
+def seconds_to_restore(root: str, trained: Path, steps: list[int], rounds: int) -> list[float]:
+    """Gives the median for each step. The steps take turns."""
+    model = {name: torch.ones_like(tensor) for name, tensor in weights_at(trained, 0).items()}
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds):
+        for step, its_times in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            with Checkpointer(root) as checkpoints:
+                checkpoints.restore({"model": model}, step=step)
+                its_times.append(time.perf_counter() - start)
+            if not all(
+                torch.equal(model[name], tensor) for name, tensor in weights_at(trained, step).items()
+            ):
+                raise SystemExit(f"step {step} was restored wrongly")
+    return [statistics.median(each) for each in times]
