@@ -6,7 +6,10 @@
 #include "format/limits.h"
 #include "store/store.h"
 
-enum { DEFAULT_TIMEOUT = 600, MOST_DEFAULT_THREADS = 16, DEFAULT_CHAIN = 16, MOST_THREADS = 1024 };
+enum { DEFAULT_TIMEOUT = 600, MOST_DEFAULT_THREADS = 16, MOST_THREADS = 1024 };
+/* A restore applies every difference, and from a fast store four of them take nearly half as long as the
+ * rest. */
+enum { DEFAULT_CHAIN = 5 };
 
 s3ckpt_status engine_init(struct engine *engine, s3ckpt_options *options, s3ckpt_error *error)
 {

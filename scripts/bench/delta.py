@@ -3,6 +3,7 @@
 usage: delta.py BUILD [PART...]        the parts are lora, sizes, speed, chain and link
 """
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -32,6 +33,7 @@ from transformers import AutoModelForCausalLM
 
 SCALE = float(os.environ.get("SCALE", "1"))
 ROUNDS = 7 if SCALE >= 1 else 1
+LONG_CHAIN = 16
 # A part gives its title, the lines of its table, and its targets.
 Result = tuple[str, list[list[str]], list[Target]]
 Weights = dict[str, torch.Tensor]
@@ -161,22 +163,27 @@ class Parts:
             "MinIO": places.minio,
             **({"MinIO at 1 Gbit/s": places.capped} if places.in_own_namespace() else {}),
         }
-        lines, targets = [["from", "differences", "whole, s", "halfway, s", "last, s"]], []
-        for name, place in stores.items():
+        lines, targets = [["from", "differences", "whole, s", "last, s", "ratio"]], []
+        for (name, place), longest in itertools.product(stores.items(), (None, LONG_CHAIN)):
             with place() as variables, mock.patch.dict(os.environ, variables):
-                last = save_chain(ROOT, self.trained)
-                seconds = seconds_to_restore(ROOT, self.trained, [0, last // 2, last], ROUNDS)
-            lines.append([name, str(last), *(f"{each:.3f}" for each in seconds)])
-            targets.append(Target(f"{name}, last to whole", seconds[2] / seconds[0], 1.5, at_most=True))
-        return "A cold restore along a chain", lines, targets
+                last = save_chain(ROOT, self.trained, longest)
+                whole, chained = seconds_to_restore(ROOT, self.trained, [0, last], ROUNDS)
+            lines.append([name, str(last), f"{whole:.3f}", f"{chained:.3f}", f"{chained / whole:.2f}"])
+            if not longest:
+                targets.append(Target(f"{name}, by default, to whole", chained / whole, 1.5, at_most=True))
+        return "A cold restore of a chain's last step", lines, targets
 
     def link(self) -> Result:
-        def run(incremental: bool, steps: int) -> list[float]:
+        def run(steps: int, **options: Any) -> list[float]:
             with places.capped() as variables, mock.patch.dict(os.environ, variables):
-                return seconds_to_follower(self.pretrained, self.trained, incremental, steps)
+                return seconds_to_follower(self.pretrained, self.trained, options, steps if SCALE >= 1 else 2)
 
-        # Sixteen steps take in the whole save with which a chain ends.
-        runs = {"whole": run(False, min(ROUNDS, 3)), "incremental": run(True, 16 if SCALE >= 1 else 2)}
+        # So many steps take in a fair share of the whole saves with which chains end.
+        runs = {
+            "whole": run(3),
+            "incremental": run(15, incremental=True),
+            f"`longest_chain={LONG_CHAIN}`": run(LONG_CHAIN, incremental=True, longest_chain=LONG_CHAIN),
+        }
         lines = [["saves", "median, s", "least, s", "greatest, s", "mean, s"]]
         for name, times in runs.items():
             lines.append(

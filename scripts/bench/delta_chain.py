@@ -9,11 +9,11 @@ from delta_link import weights_at
 from s3ckpt.torch import Checkpointer
 
 
-def save_chain(root: str, trained: Path) -> int:
+def save_chain(root: str, trained: Path, longest_chain: int | None) -> int:
     """Saves steps from 0 on until the chain ends, and returns its last step."""
     state = {"model": {name: tensor.clone() for name, tensor in weights_at(trained, 0).items()}}
     step = 0
-    with Checkpointer(root, incremental=True) as checkpoints:
+    with Checkpointer(root, incremental=True, longest_chain=longest_chain) as checkpoints:
         while True:
             for name, tensor in weights_at(trained, step).items():
                 state["model"][name].copy_(tensor)

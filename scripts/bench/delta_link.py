@@ -26,7 +26,7 @@ def weights_at(trained: Path, step: int) -> Any:
 
 
 def publish(
-    rank: int, folder: str, pretrained: Path, trained: Path, incremental: bool, steps: int, turn: Any
+    rank: int, folder: str, pretrained: Path, trained: Path, options: dict[str, Any], steps: int, turn: Any
 ) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -34,7 +34,7 @@ def publish(
     )
     model = AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.bfloat16)
     fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
-    with Checkpointer(ROOT, incremental=incremental, keep=2) as checkpoints:
+    with Checkpointer(ROOT, keep=2, **options) as checkpoints:
         for step in range(steps + 1):
             for name, whole in weights_at(trained, step).items():
                 model.get_parameter(name).data.to_local().copy_(whole.chunk(RANKS)[rank])
@@ -44,14 +44,14 @@ def publish(
     dist.destroy_process_group()
 
 
-def seconds_to_follower(pretrained: Path, trained: Path, incremental: bool, steps: int) -> list[float]:
+def seconds_to_follower(pretrained: Path, trained: Path, options: dict[str, Any], steps: int) -> list[float]:
     """Gives a time for each step after the first."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     context = multiprocessing.get_context("spawn")
     turn = context.Barrier(RANKS + 1, timeout=PATIENCE_SECONDS)
     model, times = AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.bfloat16), []
     with tempfile.TemporaryDirectory() as folder, Checkpointer(ROOT) as checkpoints:
-        arguments = (folder, pretrained, trained, incremental, steps, turn)
+        arguments = (folder, pretrained, trained, options, steps, turn)
         ranks = [
             context.Process(target=publish, args=(rank, *arguments), daemon=True) for rank in range(RANKS)
         ]

@@ -219,7 +219,7 @@ class Sections:
                 "ZipNN": in_python("zipnn", file),
             }
             title = f"Codec on one thread, {size_of(file)} of {STATES[state]}"
-            table = contest(title, places.nowhere, contestants, self.rounds(5))
+            table = contest(title, places.nowhere, contestants, self.rounds(15))
             table.faster(OURS, "ZipNN", save=4, restore=3)
             for copy in COPIES:
                 table.faster(OURS, copy, save=0.8, restore=1)
