@@ -68,7 +68,7 @@ enum {
     PLANE_BYTES = GROUP_ELEMENTS / 8,
     BLOCK_GROUPS = BLOCK_ELEMENTS / GROUP_ELEMENTS,
     /* Raw bytes are worked on in strips of this size, which stay in the first-level cache. */
-    STRIP_BYTES = 8192,
+    STRIP_BYTES = 4096,
     /* At worst every symbol escapes from every level. */
     CODES_MAX = LEVELS_MAX * sizeof(uint16_t) + BLOCK_ELEMENTS * (LEVELS_MAX * CODE_BITS_MAX + 8) / 8,
 };
@@ -124,6 +124,7 @@ struct lookahead {
     uintptr_t block;
     size_t share; /* This is the block's size divided by its groups. */
     size_t turn;
+    bool in_order;
 };
 
 /*
@@ -133,7 +134,7 @@ struct lookahead {
  */
 static INLINE void prefetch(struct lookahead *ahead, const uint8_t *input, size_t lines)
 {
-    if (prefetch_to_first_level) {
+    if (ahead->in_order) {
         UNROLLED for (size_t i = 0; i < lines; i++)
             __builtin_prefetch((const void *)(ahead->block + i * LINE));
         ahead->block += ahead->share;
@@ -196,8 +197,8 @@ static LOOP void enqueue(struct queue *queue, uint8_t *bytes, size_t size)
 {
     /* Otherwise a store past the cache waits for the address of each new page, and holds up all behind it. */
     for (size_t at = 0; at < size; at += PAGE)
-        __builtin_prefetch(
-            (const void *)(((uintptr_t)queue->to + at) / PAGE * PAGE + (size_t)2 * STRIP_BYTES), 0, 0);
+        __builtin_prefetch((const void *)(((uintptr_t)queue->to + at) / PAGE * PAGE + (size_t)4 * PAGE), 0,
+                           0);
     write_whole_lines(queue);
     size_t left = (size_t)(queue->end - queue->from), unaligned = -(uintptr_t)queue->to % LINE;
     if (left)
@@ -223,6 +224,22 @@ static TARGET uint32_t queue_end(struct queue *queue, struct exponent_pass *pass
     pass->to = queue->to;
     return checksum_end(queue->written);
 }
+
+/*
+ * This runs the statement with `width`, `bits` and `usual` as constants. In the usual case, prefetching is in
+ * order, output bypasses the cache, and symbols have 8 bits. Knowing that frees enough registers to make a
+ * loop a tenth faster.
+ */
+#define WITH_STRIP_CONSTANTS(code, queue, ...)                                                               \
+    WITH_WIDTH((code)->width, WITH_BITS((code)->levels[0].bits,                                              \
+                                        if (width > 1 && prefetch_to_first_level && (queue)->bypass_cache && \
+                                            (code)->symbol_bits == 8) {                                      \
+                                            const bool usual = true;                                         \
+                                            __VA_ARGS__;                                                     \
+                                        } else {                                                             \
+                                            const bool usual = false;                                        \
+                                            __VA_ARGS__;                                                     \
+                                        }))
 
 /* ---- One group ---- */
 
@@ -306,13 +323,16 @@ struct encoder {
 
 /* Writes the plain bytes of some groups, and codes their symbols in the first level. */
 static INLINE void encode_strip_of(struct encoder *encoder, const struct exponent_code *code, size_t width,
-                                   unsigned bits, const uint8_t *raw, size_t groups, uint8_t *plain)
+                                   unsigned bits, bool usual, const uint8_t *raw, size_t groups,
+                                   uint8_t *plain)
 {
     struct queue queue = encoder->queue;
-    struct lookahead ahead = {encoder->ahead.block, width * LINE, encoder->ahead.turn};
+    struct lookahead ahead = {encoder->ahead.block, width * LINE, encoder->ahead.turn,
+                              usual || prefetch_to_first_level};
+    queue.bypass_cache |= usual;
     checksum sum = encoder->raw;
     uint8_t *planes = encoder->planes, *escaped = encoder->escaped;
-    const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
+    const unsigned rotation = code->rotation, symbol_bits = usual ? 8 : code->symbol_bits;
     for (const uint8_t *end = raw + groups * width * LINE; raw < end; raw += width * LINE) {
         prefetch(&ahead, raw, width);
         vector rows[4][VECTORS], symbols[VECTORS];
@@ -346,8 +366,8 @@ static INLINE void encode_strip_of(struct encoder *encoder, const struct exponen
 static LOOP void encode_strip(struct encoder *restrict encoder, const struct exponent_code *code,
                               const uint8_t *raw, size_t groups, uint8_t *plain)
 {
-    WITH_WIDTH(code->width, WITH_BITS(code->levels[0].bits,
-                                      encode_strip_of(encoder, code, width, bits, raw, groups, plain)));
+    WITH_STRIP_CONSTANTS(code, &encoder->queue,
+                         encode_strip_of(encoder, code, width, bits, usual, raw, groups, plain));
 }
 
 static INLINE void encode_level_of(struct encoder *encoder, size_t level, unsigned bits, const uint8_t *from,
@@ -440,10 +460,12 @@ struct decoder {
 
 /* Decodes the first level of a strip, and joins the symbols with their plain bytes. */
 static INLINE void decode_strip_of(struct decoder *decoder, const struct exponent_code *code, size_t width,
-                                   unsigned bits, size_t size, uint8_t *raw)
+                                   unsigned bits, bool usual, size_t size, uint8_t *raw)
 {
     struct decoder d = *decoder;
-    const unsigned rotation = code->rotation, symbol_bits = code->symbol_bits;
+    d.ahead.in_order = usual || prefetch_to_first_level;
+    d.queue.bypass_cache |= usual;
+    const unsigned rotation = code->rotation, symbol_bits = usual ? 8 : code->symbol_bits;
     for (const uint8_t *end = raw + size; raw < end; raw += width * LINE) {
         prefetch(&d.ahead, d.plain, width);
         vector symbols[VECTORS];
@@ -474,8 +496,8 @@ static INLINE void decode_strip_of(struct decoder *decoder, const struct exponen
 static LOOP void decode_strip(struct decoder *decoder, const struct exponent_code *restrict code, size_t size,
                               uint8_t *raw)
 {
-    WITH_WIDTH(code->width,
-               WITH_BITS(code->levels[0].bits, decode_strip_of(decoder, code, width, bits, size, raw)));
+    WITH_STRIP_CONSTANTS(code, &decoder->queue,
+                         decode_strip_of(decoder, code, width, bits, usual, size, raw));
 }
 
 static INLINE void decode_level_of(struct decoder *decoder, const uint8_t *table, unsigned bits, size_t count,

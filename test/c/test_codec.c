@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "codec/crc32c.h"
+#include "codec/exponents_path.h"
 #include "codec/planes.h"
 #include "codec/sample.h"
 #include "codec/shuffle.h"
@@ -94,8 +95,11 @@ static void fill_weights(size_t width, size_t size, bool squared)
 static void every_path_of_the_exponent_codec_agrees(void **state)
 {
     (void)state;
-    for (uint64_t seed = 1; seed <= (testing_in_full() ? 20000 : 600); seed++)
-        check_exponent_case(seed);
+    /* Each maker's way to prefetch has loops of its own, and any processor can run both. */
+    for (uint64_t turn = 0; turn < (testing_in_full() ? 40000 : 1200); turn++) {
+        prefetch_to_first_level = !prefetch_to_first_level;
+        check_exponent_case(1 + turn / 2);
+    }
 }
 
 static void planes_match_their_definition(void **state)
