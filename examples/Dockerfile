@@ -1,7 +1,7 @@
 # This is an image for prune-cronjob.yaml. It has not been built or run yet.
 #
 #   make dist
-#   docker build -f examples/Dockerfile -t your-registry.example/s3ckpt:0.1.0 build/dist
+#   docker build -f examples/Dockerfile -t your-registry.example/s3ckpt:0.2.0 build/dist
 FROM debian:12-slim AS unpacked
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 COPY s3ckpt-*-linux-*.tar.gz /s3ckpt.tar.gz

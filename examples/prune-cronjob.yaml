@@ -30,7 +30,7 @@ spec:
               type: RuntimeDefault
           containers:
             - name: prune
-              image: your-registry.example/s3ckpt:0.1.0
+              image: your-registry.example/s3ckpt:0.2.0
               command: [s3ckpt, prune, "s3://bucket/runs", --recursive]
               envFrom:
                 - secretRef:

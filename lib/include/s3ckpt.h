@@ -40,7 +40,7 @@ extern "C" {
 #endif
 
 #define S3CKPT_API __attribute__((visibility("default")))
-#define S3CKPT_VERSION "0.1.0"
+#define S3CKPT_VERSION "0.2.0"
 
 /* Returns the version of the library that is loaded. */
 S3CKPT_API const char *s3ckpt_version(void);
