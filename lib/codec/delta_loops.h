@@ -381,7 +381,8 @@ static INLINE void classify_strip(struct walk *walk, const uint8_t *raw, size_t 
     checksum sum = walk->sum;
     bool is_behind = walk->is_behind;
     for (size_t g = 0; g < groups; g++) {
-        /* Memory is half as fast again if the two halves of the next strip are asked for in turn. */
+        /* Taking the two halves of the next strip in turn keeps more reads in flight, and gains two fifths.
+         */
         prefetch_group((uintptr_t)raw + (READ_GROUPS + g % 2 * (READ_GROUPS / 2) + g / 2) * group_size,
                        width);
         uint64_t above[CLASSES - 1];
@@ -402,9 +403,8 @@ static INLINE void classify_strip(struct walk *walk, const uint8_t *raw, size_t 
             left = above;
         }
     }
-    for (size_t g = groups; g < READ_GROUPS; g++)
-        EACH_CLASS(c)
-    masks[c * READ_GROUPS + g] = 0;
+    for (size_t c = 0; groups < READ_GROUPS && c < CLASSES; c++)
+        memset(&masks[c * READ_GROUPS + groups], 0, (READ_GROUPS - groups) * sizeof *masks);
 }
 
 /* Only the classes are found for every element. All other work is in proportion to the changes. */
@@ -416,8 +416,7 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
     size_t count = 0;
     classify_strip(walk, raw, groups, width, masks);
     struct tally tallies[CLASSES];
-    EACH_CLASS(c)
-    tallies[c] = tally_of(&masks[c * READ_GROUPS]);
+    UNROLLED for (size_t c = 0; c < CLASSES; c++) tallies[c] = tally_of(&masks[c * READ_GROUPS]);
     EACH_CLASS(c)
     {
         uint32_t *next = walk->next_step[c], passed = (uint32_t)walk->members[c];
