@@ -3,7 +3,8 @@
     python examples/torch_follow.py s3://bucket/run
 
 The trainer has fp32 masters, and publishes them as bf16 after every step. The follower is another process,
-which could be on another machine. After the first step it fetches only the few weights that have changed.
+which could be on another machine. It fetches everything at the first step of each chain, and otherwise only
+the few weights that have changed. So the trainer asks for long chains, although they slow a cold restore.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def train(root: str, steps: int, pause: float) -> None:
     masters = build_model()
     published = copy.deepcopy(masters).bfloat16()
     optimizer = torch.optim.AdamW(masters.parameters(), lr=1e-6)
-    with Checkpointer(root, incremental=True, keep=2) as checkpoints:
+    with Checkpointer(root, incremental=True, longest_chain=16, keep=2) as checkpoints:
         for step in range(1, steps + 1):
             torch.autograd.backward(loss_of(masters))
             optimizer.step()

@@ -1,5 +1,6 @@
 """What incremental saves store, as the library and the independent reader see it."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -204,7 +205,7 @@ def test_a_restore_fetches_at_most_half_as_much_again(tmp_path):
     def add(_, state):
         state.add_tensor("w", elements.ctypes.data, "bf16", elements.shape, owner=None)
 
-    with launch(tmp_path) as save_step:
+    with launch(tmp_path, longest_chain=64) as save_step:
         fetched = []
         for step in range(10):
             held = nudge(elements, 0.2, step)
@@ -214,9 +215,51 @@ def test_a_restore_fetches_at_most_half_as_much_again(tmp_path):
     assert 1.2 * fetched[0] < max(fetched) <= 1.5 * fetched[0]
 
 
-@pytest.mark.parametrize("longest", [2, 5, None])
+def subtly_wrong(difference, before, after):
+    """Flips a bit that changes the result but no exponent, so that later differences still apply."""
+    for bit in range(32, 8 * len(difference)):
+        flipped = bytearray(difference)
+        flipped[bit // 8] ^= 1 << bit % 8
+        with contextlib.suppress(AssertionError, IndexError, RuntimeError, ValueError):
+            result = np.frombuffer(reader.apply_difference(bytes(flipped), before.tobytes()), "<u2")
+            if 0 < (result ^ after).max() < 0x80:
+                return flipped
+    raise AssertionError("no bit will do")
+
+
+@pytest.mark.parametrize("action", ["read", "verify"])
+@pytest.mark.parametrize("harm", ["malformed", "wrong result"])
+@pytest.mark.parametrize("step", range(5))
+def test_damage_is_blamed_on_the_layer_that_has_it(tmp_path, step, harm, action):
+    """Step 0 has the whole chunk, and each later one a difference."""
+    elements = model(16_000)
+    held = [nudge(elements, 0.005, each) for each in range(5)]
+    with launch(tmp_path, longest_chain=5) as save_step:
+        for each in range(5):
+            save_step(each, held[each])
+    assert needs(tmp_path)[4] == [0, 1, 2, 3]
+    (data,) = tmp_path.glob(f"{step}steps/*/data/*")
+    stored = bytearray(data.read_bytes())
+    if harm == "malformed":
+        stored[0] = 3  # No element has this width.
+    elif step:
+        stored = subtly_wrong(stored, held[step - 1]["w"][1], held[step]["w"][1])
+    else:
+        stored[100] ^= 1
+    data.write_bytes(stored)
+    with (
+        s3ckpt.Root(tmp_path) as opened,
+        opened.open(4) as checkpoint,
+        pytest.raises(s3ckpt.DamagedError) as caught,
+    ):
+        checkpoint.verify() if action == "verify" else checkpoint.read(state_of(held[4]))
+    assert caught.value.key == str(data.relative_to(tmp_path))
+    assert {flag.parent.name for flag in tmp_path.glob("*/damaged-*")} == {f"{step}steps", "4steps"}
+
+
+@pytest.mark.parametrize("longest", [2, 5, 16, None])
 def test_a_chain_is_bounded_and_then_begins_anew(tmp_path, longest):
-    elements, limit = model(64_000), longest or 16
+    elements, limit = model(64_000), longest or 5
     with launch(tmp_path, longest_chain=longest) as save_step:
         for step in range(2 * limit + 1):
             held = nudge(elements, 0.002, step)
@@ -237,7 +280,7 @@ def test_a_frozen_model_outlasts_the_chains_that_build_on_it(tmp_path):
 
 def test_rows_that_change_in_turn_do_not_keep_every_save(tmp_path):
     rows = {str(row): random_bytes(str(row), 1000) for row in range(12)}
-    with launch(tmp_path, keep=1) as save_step:
+    with launch(tmp_path, keep=1, longest_chain=64) as save_step:
         for step in range(20):
             rows |= {str((3 * step + k) % 12): random_bytes(f"{step} {k}", 1000) for k in range(4)}
             save_step(step, rows)
