@@ -184,6 +184,7 @@ static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t 
     if (!count)
         return true;
     uint32_t order = (uint32_t)take_bits(reader, ORDER_BITS), start = (uint32_t)reader->at;
+    /* At first `numbers` holds the places of the ones, after that of an imagined one before the list. */
     numbers[0] = start - 1;
     if (!find_ones(reader, numbers + 1, count))
         return false;
@@ -196,7 +197,7 @@ static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t 
     lanes numbering, all_lengths = {0}, one = (lanes){0} + 1;
     for (uint32_t i = 0; i < LANES; i++)
         numbering[i] = i;
-    /* Lanes past the end of the list get numbers without zeros. */
+    /* The last vector overhangs the list. Adjacent places there give lengths of `order`, which are valid. */
     store_lanes(numbers + count + 1, numbering + values);
     /* A value begins after the zeros of the numbers before it, and `order` more bits for each of them. */
     lanes shifts = numbering * (order - 1) + (values - start + 1);
@@ -261,6 +262,7 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
     UNROLLED for (size_t i = 0; i < count; i++) ranks[i] = (uint32_t)((skipped += ranks[i]) + i);
     if ((*needed = skipped + count) > elements)
         return false;
+    /* These ranks lie in no strip, so `locate` stops at them. */
     memset(ranks + count, 0xff, RANKS_AT_ONCE * sizeof *ranks);
 
     size_t signs = reader->at;
@@ -286,7 +288,7 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
 
 struct walk {
     checksum sum;
-    bool is_summed;
+    bool is_summed; /* The reader has been asked for a checksum. */
     bool is_behind; /* The reader has changed a strip, and checksums it while it works on the next. */
     struct delta_work *work;
     struct delta_header header;
@@ -393,6 +395,7 @@ static INLINE void classify_strip(struct walk *walk, const uint8_t *raw, size_t 
     }
     walk->sum = sum;
     walk->is_behind = walk->is_summed;
+    /* Each mask so far also has the members of the higher classes, which this takes out. */
     UNROLLED for (size_t g = 0; g < READ_GROUPS; g += sizeof(lanes) / sizeof *masks)
     {
         lanes left = ~(lanes){0};

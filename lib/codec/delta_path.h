@@ -28,7 +28,10 @@ struct delta_header {
 struct delta_work {
     /* A change takes at most 41 bits for its rank, 1 for its sign, and 37 + 63 if it is large. */
     uint8_t stored[18 * CHANGES_MAX];
-    /* These list a strip's changes. The writer has their places, and the reader their spots and steps. */
+    /*
+     * These list a strip's changes. The writer has their places, and the reader their steps and spots, which
+     * delta_tally.h defines.
+     */
     struct {
         _Alignas(LINE) uint32_t places[STRIP_MAX + GROUP_ELEMENTS], steps[STRIP_MAX + RANKS_AT_ONCE];
         uint16_t spots[STRIP_MAX + RANKS_AT_ONCE];
