@@ -24,11 +24,15 @@ def save_chain(root: str, trained: Path, longest_chain: int | None) -> int:
 
 
 def seconds_to_restore(root: str, trained: Path, steps: list[int], rounds: int) -> list[float]:
-    """Gives the median for each step. The steps take turns."""
+    """Gives the median for each step. The steps take turns, and every other round reverses their order."""
     model = {name: torch.ones_like(tensor) for name, tensor in weights_at(trained, 0).items()}
     times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds):
-        for step, its_times in zip(steps, times, strict=True):
+    turns = list(zip(steps, times, strict=True))
+    for number in range(rounds):
+        for step, its_times in turns[:: -1 if number % 2 else 1]:
+            # All even steps have the same weights, so what the last restore left would pass the check.
+            for tensor in model.values():
+                tensor.fill_(1)
             start = time.perf_counter()
             with Checkpointer(root) as checkpoints:
                 checkpoints.restore({"model": model}, step=step)
