@@ -35,7 +35,8 @@ static INLINE void find_above(const uint8_t *group, size_t width, const uint8_t 
     }
 }
 
-/* Counts the set bits up to each byte, to find the byte in which this one lies. */
+/* Counts the set bits up to each byte, to find the byte in which this one lies. Making a coder fills the
+ * table. */
 static INLINE size_t nth_bit(uint64_t bits, size_t n)
 {
     const uint64_t each_byte = 0x0101010101010101;

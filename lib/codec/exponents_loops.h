@@ -195,7 +195,7 @@ static TARGET void write_bytes(struct queue *queue, size_t size)
 /* Queues another buffer, which frees the last one. A last, partial line moves to the front of the new one. */
 static LOOP void enqueue(struct queue *queue, uint8_t *bytes, size_t size)
 {
-    /* Otherwise a store past the cache waits for the address of each new page, and holds up all behind it. */
+    /* This has the processor look up the next pages of output, for which a store would otherwise wait. */
     for (size_t at = 0; at < size; at += PAGE)
         __builtin_prefetch((const void *)(((uintptr_t)queue->to + at) / PAGE * PAGE + (size_t)4 * PAGE), 0,
                            0);
@@ -265,12 +265,11 @@ static INLINE void exchange(vector *first, vector *row, size_t width, size_t k)
     *row = blend(byte_k, old_first, *row);
 }
 
-static INLINE uint64_t write_plane(const vector group[], unsigned bit, uint8_t **to)
+static INLINE void write_plane(const vector group[], unsigned bit, uint8_t **to)
 {
     uint64_t plane = get_plane(group, bit);
     memcpy(*to, &plane, sizeof plane);
     *to += sizeof plane;
-    return plane;
 }
 
 static INLINE uint64_t read_plane(vector group[], unsigned bit, const uint8_t **from)

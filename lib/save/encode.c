@@ -31,12 +31,15 @@ static unsigned allowed_codecs(const s3ckpt_job *job)
     }
 }
 
-/* A restore fetches every difference, so together they may take only two fifths of what they are applied to.
+/*
+ * A restore fetches every difference, so together they may take only two fifths of what they are applied to.
+ * It also takes time for every change. So where a chunk has several, a shorter chain allows them less.
  */
-static size_t room_for_difference(const struct chunk *old)
+static size_t room_for_difference(const struct chunk *old, size_t longest_chain)
 {
     struct wire differences = old->differences;
-    size_t room = (size_t)old->stored_size * 2 / 5;
+    size_t fortieths = wire_more(&differences) ? MIN(longest_chain, 16) : 16;
+    size_t room = (size_t)old->stored_size * fortieths / 40;
     for (struct layer layer; index_next_difference(&differences, &layer);)
         room -= MIN(room, layer.stored_size);
     return room;
@@ -52,7 +55,7 @@ static void encode_difference(const s3ckpt_job *job, struct slice *slice, struct
     size_t size = old ? delta_encode(scratch->coder, slice->source->item.form.dtype, shadow->bytes,
                                      slice->bytes, chunk->raw_size, scratch->stored, &chunk->crc32c)
                       : 0;
-    if (size && size <= room_for_difference(old)) {
+    if (size && size <= room_for_difference(old, job->commit.longest_chain)) {
         slice->reused = old;
         chunk->stored_size = (uint32_t)size;
     }

@@ -25,7 +25,7 @@ import torch
 import zstd
 from contest import Table, Target
 from delta_chain import save_chain, seconds_to_restore
-from delta_link import ROOT, seconds_to_follower
+from delta_link import ROOT, seconds_to_follower, weights_at
 from s3ckpt.torch import Checkpointer
 from safetensors.torch import load_file
 from train_snapshots import STAGES, batches
@@ -163,14 +163,20 @@ class Parts:
             "MinIO": places.minio,
             **({"MinIO at 1 Gbit/s": places.capped} if places.in_own_namespace() else {}),
         }
-        lines, targets = [["from", "differences", "whole, s", "last, s", "ratio"]], []
-        for (name, place), longest in itertools.product(stores.items(), (None, LONG_CHAIN)):
+        lines, targets = (
+            [["from", "changed", "`longest_chain`", "differences", "whole, s", "last, s", "ratio"]],
+            [],
+        )
+        cases = [("usual", "2%", None), ("dense", "19%", None), ("usual", "2%", LONG_CHAIN)]
+        for (name, place), (other, changed, longest) in itertools.product(stores.items(), cases):
+            weights = partial(weights_at, self.trained, other=other)
             with place() as variables, mock.patch.dict(os.environ, variables):
-                last = save_chain(ROOT, self.trained, longest)
-                whole, chained = seconds_to_restore(ROOT, self.trained, [0, last], ROUNDS)
-            lines.append([name, str(last), f"{whole:.3f}", f"{chained:.3f}", f"{chained / whole:.2f}"])
+                last = save_chain(ROOT, weights, longest)
+                whole, chained = seconds_to_restore(ROOT, weights, [0, last], ROUNDS)
+            figures = [str(last), f"{whole:.3f}", f"{chained:.3f}", f"{chained / whole:.2f}"]
+            lines.append([name, changed, str(longest or "default"), *figures])
             if not longest:
-                targets.append(Target(f"{name}, by default, to whole", chained / whole, 1.5, at_most=True))
+                targets.append(Target(f"{name}, at {changed}, to whole", chained / whole, 1.5, at_most=True))
         return "A cold restore of a chain's last step", lines, targets
 
     def link(self) -> Result:

@@ -2,20 +2,22 @@
 
 import statistics
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
-from delta_link import weights_at
 from s3ckpt.torch import Checkpointer
 
+# This gives the tensors of a step.
+Weights = Callable[[int], dict[str, torch.Tensor]]
 
-def save_chain(root: str, trained: Path, longest_chain: int | None) -> int:
+
+def save_chain(root: str, weights: Weights, longest_chain: int | None) -> int:
     """Saves steps from 0 on until the chain ends, and returns its last step."""
-    state = {"model": {name: tensor.clone() for name, tensor in weights_at(trained, 0).items()}}
+    state = {"model": {name: tensor.clone() for name, tensor in weights(0).items()}}
     step = 0
     with Checkpointer(root, incremental=True, longest_chain=longest_chain) as checkpoints:
         while True:
-            for name, tensor in weights_at(trained, step).items():
+            for name, tensor in weights(step).items():
                 state["model"][name].copy_(tensor)
             report = checkpoints.save(step, state).wait()
             if step and report.stored_bytes > report.bytes / 4:
@@ -23,9 +25,9 @@ def save_chain(root: str, trained: Path, longest_chain: int | None) -> int:
             step += 1
 
 
-def seconds_to_restore(root: str, trained: Path, steps: list[int], rounds: int) -> list[float]:
+def seconds_to_restore(root: str, weights: Weights, steps: list[int], rounds: int) -> list[float]:
     """Gives the median for each step. The steps take turns, and every other round reverses their order."""
-    model = {name: torch.ones_like(tensor) for name, tensor in weights_at(trained, 0).items()}
+    model = {name: torch.ones_like(tensor) for name, tensor in weights(0).items()}
     times: list[list[float]] = [[] for _ in steps]
     turns = list(zip(steps, times, strict=True))
     for number in range(rounds):
@@ -37,8 +39,6 @@ def seconds_to_restore(root: str, trained: Path, steps: list[int], rounds: int) 
             with Checkpointer(root) as checkpoints:
                 checkpoints.restore({"model": model}, step=step)
                 its_times.append(time.perf_counter() - start)
-            if not all(
-                torch.equal(model[name], tensor) for name, tensor in weights_at(trained, step).items()
-            ):
+            if not all(torch.equal(model[name], tensor) for name, tensor in weights(step).items()):
                 raise SystemExit(f"step {step} was restored wrongly")
     return [statistics.median(each) for each in times]

@@ -20,9 +20,9 @@ ROOT = f"s3://{BUCKET}/run"
 RANKS, POLL_SECONDS, PATIENCE_SECONDS = 2, 0.02, 300
 
 
-def weights_at(trained: Path, step: int) -> Any:
-    """The steps go to and fro between two snapshots, which differ in 2% of their elements."""
-    return load_file(trained / f"{'usual' if step % 2 else 'first'}.safetensors")
+def weights_at(trained: Path, step: int, other: str = "usual") -> Any:
+    """The steps go to and fro between two snapshots. The usual ones differ in 2% of their elements."""
+    return load_file(trained / f"{other if step % 2 else 'first'}.safetensors")
 
 
 def publish(

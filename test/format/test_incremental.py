@@ -215,6 +215,17 @@ def test_a_restore_fetches_at_most_half_as_much_again(tmp_path):
     assert 1.2 * fetched[0] < max(fetched) <= 1.5 * fetched[0]
 
 
+@pytest.mark.parametrize(
+    ("share", "longest", "expected"),
+    [(0.01, None, "WddddW"), (0.2, None, "WdWdWd"), (0.3, None, "WdWdWd"), (0.2, 16, "WddddW")],
+)
+def test_a_short_chain_piles_up_few_changes(tmp_path, share, longest, expected):
+    elements = model(MIB)
+    with launch(tmp_path, longest_chain=longest) as save_step:
+        stored = [save_step(step, nudge(elements, share, step))[0].stored_bytes for step in range(6)]
+    assert "".join("W" if size > MIB / 2 else "d" for size in stored) == expected
+
+
 def subtly_wrong(difference, before, after):
     """Flips a bit that changes the result but no exponent, so that later differences still apply."""
     for bit in range(32, 8 * len(difference)):

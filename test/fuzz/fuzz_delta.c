@@ -8,7 +8,7 @@
 
 #define PREFIX 2
 /* These sizes span two strips of the reader. One rare prefix stands for the largest chunk, which is slow. */
-#define SIZES 10000
+#define SIZES 20000
 
 static const s3ckpt_dtype dtypes[] = {S3CKPT_F8_E4M3, S3CKPT_BF16, S3CKPT_F32};
 static uint8_t base[CHUNK_MAX], changed[CHUNK_MAX], stored[PREFIX + CHUNK_MAX / 2];
@@ -55,6 +55,8 @@ static uint64_t apply(size_t path, const void *difference, size_t stored_size, s
     uint32_t crc;
     s3ckpt_status status = delta_apply(coder, difference, stored_size, memcpy(raw, base, size), size, &crc);
     REQUIRE(status == S3CKPT_DAMAGED || (status == S3CKPT_OK && crc == crc32c(0, raw, size)));
+    REQUIRE(delta_apply(coder, difference, stored_size, memcpy(raw, base, size), size, NULL) == status);
+    REQUIRE(status || crc == crc32c(0, raw, size));
     free(raw);
     return status ? UINT64_MAX : crc;
 }
