@@ -178,8 +178,9 @@ static INLINE bool find_ones(const struct bit_reader *reader, uint32_t *places, 
     return true;
 }
 
-/* The place of a number's one tells where its value lies, so no number waits for the one before it. */
-static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t count)
+/* The place of a number's one tells where its value lies, so no number waits for the one before it. Each is
+ * increased by `extra`. */
+static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t count, uint32_t extra)
 {
     if (!count)
         return true;
@@ -205,7 +206,8 @@ static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t 
         lanes before = load_lanes(numbers + i), lengths = load_lanes(numbers + i + 1) - before + (order - 1);
         lanes tops = one << lengths % 32;
         all_lengths |= lengths;
-        store_lanes(numbers + i, (words_at(from, before + shifts) & (tops - 1)) + tops - (1U << order));
+        store_lanes(numbers + i,
+                    (words_at(from, before + shifts) & (tops - 1)) + tops + (extra - (1U << order)));
     }
     uint32_t lengths = 0;
     for (size_t i = 0; i < LANES; i++)
@@ -213,11 +215,12 @@ static LOOP bool take_list(struct bit_reader *reader, uint32_t *numbers, size_t 
     return lengths < 32;
 }
 
-/* Reads the gaps of a set that has at most `bound` members. */
+/* Reads a set of at most `bound` members, and gives how far each is past the one before. The first counts
+ * from -1. */
 static INLINE bool take_gaps(struct bit_reader *reader, uint32_t *gaps, size_t *count, size_t bound)
 {
     *count = take_bits(reader, COUNT_BITS);
-    return *count <= MIN(bound, CHANGES_MAX) && take_list(reader, gaps, *count);
+    return *count <= MIN(bound, CHANGES_MAX) && take_list(reader, gaps, *count, 1);
 }
 
 /* ---- A class's changes ---- */
@@ -258,9 +261,9 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
     size_t count, large;
     if (!take_gaps(reader, ranks, &count, elements))
         return false;
-    uint64_t skipped = 0;
-    UNROLLED for (size_t i = 0; i < count; i++) ranks[i] = (uint32_t)((skipped += ranks[i]) + i);
-    if ((*needed = skipped + count) > elements)
+    uint64_t last = UINT64_MAX;
+    UNROLLED for (uint32_t *rank = ranks; rank < ranks + count; rank++) *rank = (uint32_t)(last += *rank);
+    if ((*needed = last + 1) > elements)
         return false;
     /* These ranks lie in no strip, so `locate` stops at them. */
     memset(ranks + count, 0xff, RANKS_AT_ONCE * sizeof *ranks);
@@ -274,12 +277,12 @@ static LOOP bool take_class(struct bit_reader *reader, struct delta_work *work, 
         for (uint32_t i = 0; i < 32; i++)
             steps[first + i] = -(negative >> i & 1) | 1;
     }
-    if (!take_list(reader, sizes, large))
+    if (!take_list(reader, sizes, large, 2))
         return false;
-    for (uint64_t i = 0, change = 0; i < large; i++, change++) {
+    for (uint64_t i = 0, change = UINT64_MAX; i < large; i++) {
         if ((change += numbers[i]) >= count)
             return false;
-        steps[change] *= sizes[i] + 2;
+        steps[change] *= sizes[i];
     }
     return true;
 }
@@ -430,7 +433,8 @@ static INLINE void change_strip(struct walk *walk, uint8_t *raw, size_t groups, 
         walk->next_step[c] = next;
         walk->members[c] += tallies[c].total;
     }
-    for (size_t i = 0; i < count; i++) {
+    UNROLLED for (size_t i = 0; i < count; i++)
+    {
         uint32_t spot = spots[i], mask = spot / GROUP_ELEMENTS, rank = spot % GROUP_ELEMENTS;
         size_t place = (spot & (STRIP_MAX - GROUP_ELEMENTS)) + nth_bit(masks[mask], rank);
         uint32_t element = element_at(raw, place, width) + steps[i];

@@ -166,12 +166,14 @@ static INLINE void write_lines(struct queue *queue, size_t count)
     queue->written = load_lines(lines, queue->from, count, queue->written);
     UNROLLED for (size_t k = 0; k < count; k++, queue->to += LINE)
     {
-        if (__builtin_expect(queue->bypass_cache, 1))
+        if (__builtin_expect(queue->bypass_cache, 1)) {
             EACH_VECTOR (i)
                 stream(queue->to + i * sizeof(vector), lines[k][i]);
-        else
+        } else {
+            __builtin_prefetch((const void *)((uintptr_t)queue->to + (size_t)2 * PAGE), 1);
             EACH_VECTOR (i)
                 store(queue->to + i * sizeof(vector), lines[k][i]);
+        }
     }
     queue->from += count * LINE;
 }

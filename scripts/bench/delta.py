@@ -32,7 +32,7 @@ from train_snapshots import STAGES, batches
 from transformers import AutoModelForCausalLM
 
 SCALE = float(os.environ.get("SCALE", "1"))
-ROUNDS = 7 if SCALE >= 1 else 1
+ROUNDS = 15 if SCALE >= 1 else 1
 LONG_CHAIN = 16
 # A part gives its title, the lines of its table, and its targets.
 Result = tuple[str, list[list[str]], list[Target]]
@@ -187,8 +187,8 @@ class Parts:
         # So many steps take in a fair share of the whole saves with which chains end.
         runs = {
             "whole": run(3),
-            "incremental": run(15, incremental=True),
-            f"`longest_chain={LONG_CHAIN}`": run(LONG_CHAIN, incremental=True, longest_chain=LONG_CHAIN),
+            "incremental": run(40, incremental=True),
+            f"`longest_chain={LONG_CHAIN}`": run(2 * LONG_CHAIN, incremental=True, longest_chain=LONG_CHAIN),
         }
         lines = [["saves", "median, s", "least, s", "greatest, s", "mean, s"]]
         for name, times in runs.items():
