@@ -358,13 +358,15 @@ static INLINE size_t compare_strip(struct walk *walk, const uint8_t *base, const
         sum = checksum_lines(sum, raw + offset, width);
     }
     walk->sum = sum;
-    memcpy(members, walk->members, sizeof members);
-    for (size_t g = 0; g < groups; g++)
-        for (size_t c = 0; c < CLASSES; c++) {
+    UNROLLED for (size_t c = 0; c < CLASSES; c++) members[c] = walk->members[c];
+    for (size_t g = 0; g < groups; g++) {
+        EACH_CLASS(c)
+        {
             before[g][c] = members[c];
             members[c] += ones(masks[g][c]);
         }
-    memcpy(walk->members, members, sizeof members);
+    }
+    UNROLLED for (size_t c = 0; c < CLASSES; c++) walk->members[c] = members[c];
     for (size_t i = 0; i < count; i++) {
         size_t place = work->strip.places[i], g = place / GROUP_ELEMENTS;
         uint32_t old = element_at(base, place, width), step = element_at(raw, place, width) - old;

@@ -12,7 +12,7 @@ enum { CLASSES = 4, COUNT_BITS = 19, ORDER_BITS = 5, CHANGES_MAX = 1 << 18 };
  * A strip of so many groups is worked on while it is in the first-level cache. The writer reads twice as much
  * memory, which its short strips keep busy.
  */
-enum { WRITE_GROUPS = 8, READ_GROUPS = 64, STRIP_MAX = READ_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
+enum { WRITE_GROUPS = 16, READ_GROUPS = 64, STRIP_MAX = READ_GROUPS * GROUP_ELEMENTS, WIDTH_MAX = 4 };
 
 /* The reader looks for so many changes of a class at a time. */
 enum { RANKS_AT_ONCE = 32 };
